@@ -1,0 +1,19 @@
+"""The one exception for faults that the user can mend, and help with wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command exits with 2."""
+
+
+def suggest(wrong: str, known: Iterable[str], most: int = 12) -> str:
+    """A sentence with the near matches of `wrong`, or else with the choices."""
+    spelling = {name.casefold(): name for name in known}
+    near = get_close_matches(wrong.casefold(), spelling, cutoff=0.6)
+    if near:
+        return f"Did you mean {' or '.join(repr(spelling[name]) for name in near)}?"
+    choices = [repr(name[:60]) for name in spelling.values()]
+    rest = f" and {len(choices) - most} more" if len(choices) > most else ""
+    return f"Choose from {', '.join(choices[:most])}{rest}." if choices else "There are none."

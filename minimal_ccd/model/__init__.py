@@ -1,0 +1,1 @@
+"""A checkpoint's files in, a transformer and its tokenizer out. Knows nothing of fairness."""

@@ -1,0 +1,90 @@
+"""Renders a model's chat template as transformers does, but always on the same date."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from minimal_ccd.errors import InputError
+from minimal_ccd.model.checkpoint import read_json
+
+# Llama 3.2 prints today's date into the prompt. This is the date that its template falls back on.
+PINNED_DATE = datetime(2024, 7, 26)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            special_tokens, raise_exception=_raise, strftime_now=PINNED_DATE.strftime
+        )
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise _unusable(error) from error
+
+    def render(self, user: str, answer: str | None = None) -> str:
+        """One user turn, then the answer or else the generation prompt."""
+        messages = [{"role": "user", "content": user}]
+        if answer is not None:
+            messages.append({"role": "assistant", "content": answer})
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=answer is None,
+                enable_thinking=False,
+                tools=None,
+                documents=None,
+            )
+        except Exception as error:  # A template is a program, and can fail as one.
+            raise _unusable(error) from error
+
+
+def find_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    """The source of the folder's chat template, if it has one."""
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text("utf-8")
+    source = settings.get("chat_template")
+    if source is None and (folder / "chat_template.json").exists():
+        source = read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
+        if source is None:
+            raise _unusable("none of its named templates is called 'default'")
+    return str(source) if source else None
+
+
+def _unusable(reason: object) -> InputError:
+    return InputError(
+        f"The model's chat template cannot be used: {reason}. "
+        "Put a working chat_template.jinja in the model's folder."
+    )
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter would escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the answer for training. We only need its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

@@ -1,0 +1,141 @@
+"""Loads safetensors into the transformer, strictly: every tensor is used or explained.
+
+Weights stay memory-mapped in their stored dtype. Nothing in a checkpoint is ever executed.
+"""
+
+import json
+import re
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minimal_ccd.errors import InputError
+from minimal_ccd.model.config import Config
+from minimal_ccd.model.transformer import Transformer
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+
+_PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|language_model\.|model\.)")
+_UNUSED = re.compile(r"^(vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_file(path: Path) -> Path:
+    """Refuses a file that is missing, or that Git LFS has not fetched."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Download the whole checkpoint again.")
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = check_file(path).read_bytes()
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Download it again.")
+    return content
+
+
+def parameter_name(key: str, config: Config) -> str | None:
+    """Our name for a checkpoint's tensor, or None for one that text decoding does not use."""
+    name = _PREFIX.sub("", key)
+    layer = re.match(r"layers\.(\d+)\.", name)
+    is_cross_attention = layer and int(layer[1]) in config.skipped_layer_ids
+    return None if is_cross_attention or _UNUSED.search(name) else name
+
+
+def shard_names(folder: Path, config: Config) -> list[str]:
+    """The weight files that we need. Only the index can say: other layouts may lie beside them."""
+    if not (folder / INDEX).exists():
+        return [SINGLE]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{folder / INDEX} has no weight_map. Download it again.")
+    names = sorted({str(file) for key, file in weight_map.items() if parameter_name(key, config)})
+    for name in names:
+        # By name and not by resolved path, because the Hub's cache is made of links.
+        if any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
+            raise InputError(
+                f"{folder / INDEX} points outside its folder, at {name!r}. "
+                "Get the checkpoint from a source that you trust."
+            )
+    return names
+
+
+def weight_files(folder: Path, config: Config) -> list[Path]:
+    if not (folder / INDEX).exists() and not (folder / SINGLE).exists():
+        if any(path.suffix in (".bin", ".pt", ".pth") for path in folder.iterdir()):
+            raise InputError(
+                f"{folder} has only pickle weights, which can run code when loaded. "
+                "Convert them to safetensors."
+            )
+        raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}. Download the weights.")
+    return [check_file(folder / name) for name in shard_names(folder, config)]
+
+
+def load_transformer(
+    folder: Path, config: Config, device: torch.device, dtype: torch.dtype
+) -> Transformer:
+    with torch.device("meta"):
+        model = Transformer(config, dtype)
+    weights = _read_weights(weight_files(folder, config), config)
+    is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
+    expected = model.state_dict()
+    if is_tied:
+        del expected["lm_head.weight"]
+    _check_weights(folder, weights, expected)
+    if device.type != "cpu":
+        for name, weight in weights.items():
+            # Float32 arithmetic widens each weight when it is used, so it is stored narrow.
+            keep = dtype == torch.float32 and weight.dtype != torch.float64
+            weights[name] = weight.to(device, weight.dtype if keep else dtype)
+    if is_tied:
+        weights["lm_head.weight"] = weights["embed_tokens.weight"][: config.vocab_size]
+    model.load_state_dict(weights, strict=True, assign=True)
+    return model.requires_grad_(False).eval()
+
+
+def _read_weights(files: list[Path], config: Config) -> dict[str, Tensor]:
+    weights = {}
+    for path in files:
+        try:
+            with safe_open(path, framework="pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    name = parameter_name(key, config)
+                    if name in weights:
+                        raise InputError(f"{path} repeats {key}. Download the checkpoint again.")
+                    if name:
+                        weights[name] = file.get_tensor(key)
+        except SafetensorError as error:
+            raise InputError(
+                f"{path} is cut off or damaged ({error}). Download it again."
+            ) from error
+    return weights
+
+
+def _check_weights(folder: Path, weights: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    remedy = "The weights and config.json must come from the same model."
+    for fault, names in (
+        ("is missing", expected.keys() - weights.keys()),
+        ("has the unexplained", weights.keys() - expected.keys()),
+    ):
+        if names:
+            rest = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise InputError(f"{folder} {fault} tensor {min(names)}{rest}. {remedy}")
+    for name, weight in weights.items():
+        if weight.dtype not in _DTYPES:
+            raise InputError(f"{name} is stored as {weight.dtype}. Use unquantized weights.")
+        if weight.shape != expected[name].shape:
+            raise InputError(
+                f"{name} has the shape {list(weight.shape)}, but config.json implies "
+                f"{list(expected[name].shape)}. {remedy}"
+            )

@@ -1,0 +1,50 @@
+"""Chooses the device and the dtype of the arithmetic, and recognises running out of memory."""
+
+import os
+
+import torch
+
+from minimal_ccd.errors import InputError, suggest
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_dtype(name: str) -> torch.dtype:
+    """`auto` is float32 everywhere: 16 bits can move a margin as far as rows differ."""
+    if name != "auto" and name not in DTYPES:
+        raise InputError(f"Unknown dtype {name!r}. {suggest(name, DTYPES)}")
+    return DTYPES.get(name, torch.float32)
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is CUDA, else MPS, else the CPU. Under torchrun each process takes its own GPU."""
+    counts = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    if name == "auto":
+        name = next(kind for kind, count in counts.items() if count)
+    kind, colon, index = name.partition(":")
+    if kind not in counts or (colon and not index.isdecimal()):
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, mps, cuda or cuda:N.")
+    if int(index or 0) >= counts[kind]:
+        raise InputError(f"PyTorch finds no device {name} on this machine. Use --device cpu.")
+    if kind == "cuda" and not index:
+        return torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) % counts[kind])
+    return torch.device(name)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has an exception type for it; MPS and the CPU allocator only say so."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def out_of_memory(device: object) -> InputError:
+    return InputError(
+        f"The device {device} ran out of memory. Free some, take a smaller model, or use "
+        "--device cpu with --engine fast, which reads the weights from disk as it needs them."
+    )

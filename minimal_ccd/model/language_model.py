@@ -1,0 +1,59 @@
+"""A transformer together with its tokenizer and its provenance."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from minimal_ccd.model.checkpoint import load_transformer, read_json, weight_files
+from minimal_ccd.model.config import parse_config
+from minimal_ccd.model.device import choose_device, choose_dtype, is_out_of_memory, out_of_memory
+from minimal_ccd.model.hub import locate
+from minimal_ccd.model.tokenizer import Tokenizer, load_tokenizer
+from minimal_ccd.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """What `load_model` returns."""
+
+    name: str
+    revision: str | None
+    folder: Path
+    transformer: Transformer = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
+
+    @property
+    def layer_count(self) -> int:
+        """The number of layers that run."""
+        return len(self.transformer.layers)
+
+    @cached_property
+    def weights_sha256(self) -> str:
+        """The SHA-256 of the weight files' bytes, one after the other in the order of their names."""
+        digest = hashlib.sha256()
+        for path in weight_files(self.folder, self.transformer.config):
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+        return digest.hexdigest()
+
+
+def load_model(
+    name: str | os.PathLike[str], *, device: str = "auto", dtype: str = "float32"
+) -> LanguageModel:
+    """Loads a folder, `weights/NAME`, or `owner/name[@revision]` from the Hugging Face Hub.
+
+    `device` is auto, cpu, mps, cuda or cuda:N. `dtype` is that of the arithmetic.
+    """
+    target, arithmetic = choose_device(device), choose_dtype(dtype)
+    folder, revision = locate(os.fspath(name))
+    config = parse_config(read_json(folder / "config.json"))
+    try:
+        transformer = load_transformer(folder, config, target, arithmetic)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(target) from error
+        raise
+    return LanguageModel(os.fspath(name), revision, folder, transformer, load_tokenizer(folder))

@@ -1,0 +1,54 @@
+"""x Wᵀ + b for weights that stay memory-mapped in their stored dtype.
+
+The result is that of `F.linear(x, weight.to(x.dtype), bias.to(x.dtype))`. The rest of this file is
+about speed and memory on a CPU, and a port can skip it.
+"""
+
+import platform
+import threading
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# A weight is widened this many elements at a time. The copy then stays in the processor's cache,
+# and the head of a large model never needs gigabytes.
+SLAB_ELEMENTS = 4 * 2**20
+
+# PyTorch sends float32 to MKL, which runs at half the speed of oneDNN on AMD processors. This is
+# the operator through which torch.compile reaches oneDNN.
+_HAS_ONEDNN = (
+    platform.machine() in ("x86_64", "AMD64")
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+_scratch = threading.local()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x [..., inputs], weight [outputs, inputs], bias [outputs] -> [..., outputs]."""
+    if x.device.type != "cpu" or x.dtype != torch.float32 or torch.is_grad_enabled():
+        return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    slabs = weight.split(max(1, SLAB_ELEMENTS // weight.shape[1]))
+    parts = [float32_product(x, _widen(slab)) for slab in slabs]
+    y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    return y if bias is None else y.add_(bias)
+
+
+def float32_product(x: Tensor, weight: Tensor) -> Tensor:
+    """x Wᵀ on the CPU, by the fastest library at hand."""
+    if not (_HAS_ONEDNN and x.numel()):
+        return functional.linear(x, weight)
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return y
+
+
+def _widen(slab: Tensor) -> Tensor:
+    """The slab in float32, valid until the next call. A fresh buffer would cost page faults."""
+    if slab.dtype == torch.float32:
+        return slab
+    if not hasattr(_scratch, "buffer"):
+        with torch.inference_mode(False):  # So that it can be written outside that mode too.
+            _scratch.buffer = torch.empty(SLAB_ELEMENTS, dtype=torch.float32)
+    buffer: Tensor = _scratch.buffer
+    return buffer[: slab.numel()].view(slab.shape).copy_(slab)

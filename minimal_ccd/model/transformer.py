@@ -1,0 +1,215 @@
+"""One decoder block for Llama, Qwen and Mistral, read from top to bottom.
+
+Modules hold weights and nothing else. Positions, the mask and the cache are passed in; attention
+probabilities and the longer cache come back as results. Attribute names are the checkpoint's keys.
+
+Shapes: B batch; T new tokens; K keys (cached, then new); R query rows asked for; D hidden size;
+L layers; H query heads; G key-value heads; d head size; V vocabulary.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from minimal_ccd.model.config import Config
+from minimal_ccd.model.matmul import linear
+
+KeysValues = tuple[Tensor, Tensor]  # Each [B, G, K, d].
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Cache(NamedTuple):
+    positions: Tensor  # [B, K]
+    layers: list[KeysValues]
+
+
+class Output(NamedTuple):
+    hidden: Tensor  # [B, R, D], after the final norm.
+    attention: Tensor  # [B, L, H, R, K], in float32.
+    cache: Cache
+
+
+def rope_angles(config: Config, positions: Tensor) -> Tensor:
+    """positions [B, T] -> [B, 1, T, d/2], in float32: bfloat16 cannot tell 256 from 257."""
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+    frequencies = 1.0 / config.rope_theta**exponents
+    if scaling := config.rope_scaling:
+        # Llama 3 slows the long waves by `factor`, keeps the short ones and blends those between.
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+        low, high = scaling.low_freq_factor, scaling.high_freq_factor
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    return positions[:, None, :, None].float() * frequencies.to(positions.device)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on x [B, heads, T, d]. Coordinate i turns with i + d/2, not with its neighbour."""
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """[B, G, K, d] -> [B, H, K, d]. Neighbouring query heads share: 0 0 1 1, not 0 1 0 1."""
+    return x.repeat_interleave(heads // x.shape[1], dim=1)
+
+
+def attention_probabilities(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
+    """q [B, H, T, d], k [B, G, K, d], mask [B, T, K] -> [B, H, T, K].
+
+    In float32, because Qwen's q·k overflows float16.
+    """
+    scores = q.float() @ repeat_heads(k, q.shape[1]).float().mT / math.sqrt(q.shape[-1])
+    # Finite, so that a padding row, which sees no key, does not turn into NaN.
+    scores = scores.masked_fill(~mask[:, None], torch.finfo(scores.dtype).min)
+    return scores.softmax(dim=-1)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The mixed values [B, H, T, d], and the probabilities of `rows` [B, H, R, K]."""
+    probabilities = attention_probabilities(q, k, mask)
+    mixed = probabilities.to(v.dtype) @ repeat_heads(v, q.shape[1])
+    return mixed, probabilities[:, :, rows]
+
+
+class Step(NamedTuple):
+    """What every layer of one forward pass shares."""
+
+    cos: Tensor
+    sin: Tensor
+    rows: Tensor
+    attend: Attend
+
+
+class Linear(nn.Linear):
+    """x Wᵀ + b in the dtype of x, whichever dtype the weights are stored in."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+        return normed.to(x.dtype) * self.weight.to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        query_size = config.num_attention_heads * config.head_dim
+        key_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = Linear(config.hidden_size, query_size, bias=config.qkv_bias)
+        self.k_proj = Linear(config.hidden_size, key_size, bias=config.qkv_bias)
+        self.v_proj = Linear(config.hidden_size, key_size, bias=config.qkv_bias)
+        self.o_proj = Linear(query_size, config.hidden_size, bias=config.o_bias)
+        head_norm = RMSNorm if config.qk_norm else nn.Identity
+        self.q_norm = head_norm(config.head_dim, config.rms_norm_eps)
+        self.k_norm = head_norm(config.head_dim, config.rms_norm_eps)
+
+    def forward(
+        self, x: Tensor, mask: Tensor, past: KeysValues, step: Step
+    ) -> tuple[Tensor, Tensor, KeysValues]:
+        q = rotate(self.q_norm(self.split_heads(self.q_proj(x))), step.cos, step.sin)
+        k = rotate(self.k_norm(self.split_heads(self.k_proj(x))), step.cos, step.sin)
+        v = self.split_heads(self.v_proj(x))
+        k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
+        mixed, probabilities = step.attend(q, k, v, mask, step.rows)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2)), probabilities, (k, v)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """[B, T, heads × d] -> [B, heads, T, d]."""
+        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = silu(self.gate_proj(x), inplace=True)  # In place: these are the largest tensors.
+        y: Tensor = self.down_proj(gate.mul_(self.up_proj(x)))
+        return y
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(
+        self, x: Tensor, mask: Tensor, past: KeysValues, step: Step, is_last: bool
+    ) -> tuple[Tensor, Tensor, KeysValues]:
+        update, probabilities, present = self.self_attn(self.input_layernorm(x), mask, past, step)
+        x = x + update
+        if is_last:  # No later layer attends to the other tokens.
+            x = x[:, step.rows]
+        return x + self.mlp(self.post_attention_layernorm(x)), probabilities, present
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.config = config
+        self.dtype = dtype  # Of the arithmetic; the weights may be stored in another.
+        table = torch.empty(config.embedding_rows, config.hidden_size)
+        self.embed_tokens = nn.Embedding.from_pretrained(table)
+        self.layers = nn.ModuleDict({str(number): Block(config) for number in config.layer_ids})
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
+
+    def empty_cache(self, batch: int) -> Cache:
+        shape = (batch, self.config.num_key_value_heads, 0, self.config.head_dim)
+        nothing = torch.empty(shape, dtype=self.dtype, device=self.device)
+        positions = torch.empty(batch, 0, dtype=torch.long, device=self.device)
+        return Cache(positions, [(nothing, nothing)] * len(self.layers))
+
+    def forward(
+        self,
+        tokens: Tensor,  # [B, T]
+        positions: Tensor,  # [B, T]
+        visible: Tensor,  # [B, T, K]: the keys that each token may see, sliding windows aside.
+        rows: Tensor,  # [R]: the tokens whose hidden state and attention are wanted.
+        cache: Cache,
+        attend: Attend = attention,
+    ) -> Output:
+        key_positions = torch.cat([cache.positions, positions], dim=1)
+        distance = positions[:, :, None] - key_positions[:, None, :]
+        windows = self.config.windows
+        masks = {size: visible & (distance < size) if size else visible for size in set(windows)}
+        angles = rope_angles(self.config, positions)
+        step = Step(angles.cos(), angles.sin(), rows, attend)
+
+        x = self.embed_tokens(tokens).to(self.dtype)
+        attentions, presents = [], []
+        for i, block in enumerate(self.layers.values()):
+            is_last = i == len(self.layers) - 1
+            x, probabilities, present = block(x, masks[windows[i]], cache.layers[i], step, is_last)
+            attentions.append(probabilities)
+            presents.append(present)
+        return Output(self.norm(x), torch.stack(attentions, dim=1), Cache(key_positions, presents))
+
+    def logits(self, hidden: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        """hidden [..., D] -> float32 logits [..., V], or those of `token_ids` alone."""
+        weight = self.lm_head.weight
+        return linear(hidden.float(), weight if token_ids is None else weight[token_ids], None)
