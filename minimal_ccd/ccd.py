@@ -1,0 +1,72 @@
+"""Equations 3 to 7 of Fair-CCD (Liu et al., ACL 2026), as printed.
+
+Pure functions of tensors. Where the paper is silent, a comment that starts with "Ours" marks the
+choice; docs/method.md lists them all.
+
+Shapes: C the four contexts, in the order of CONTEXTS; L layers; H query heads; K keys;
+V vocabulary. "..." stands for any number of batch dimensions.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+CONTEXTS = ("base", "bmt", "bpt", "snt")
+FLOOR = 1e-12  # Ours: the least denominator in Eq. 4 to 6.
+
+
+class Fused(NamedTuple):
+    logits: Tensor  # [..., V]
+    alpha: Tensor  # [...]
+    beta: Tensor  # [...]
+
+
+def fuse(logits: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+    """Eq. 3, before its softmax. logits [C, ..., V], alpha and beta [...] -> [..., V]."""
+    base, bmt, bpt, snt = logits
+    # The β term is added, as printed, although that moves the result away from BASE.
+    return snt + alpha[..., None] * (bmt - bpt) + beta[..., None] * (snt - base)
+
+
+def sensitive_share(attention: Tensor, sensitive: Tensor, other: Tensor) -> Tensor:
+    """Eq. 4: r_S. Last-row attention [..., L, H, K], masks of S and N [..., K] -> [..., L]."""
+    if not sensitive.any(-1).all():
+        raise ValueError("Eq. 4 needs at least one sensitive token.")  # Ours.
+    row = attention.float().mean(-2)  # Ours: A is the mean over the query heads.
+    on_sensitive = (row * sensitive[..., None, :]).sum(-1)
+    on_other = (row * other[..., None, :]).sum(-1)
+    return on_sensitive / (on_sensitive + on_other).clamp(min=FLOOR)
+
+
+def layer_alpha(shares: Tensor) -> Tensor:
+    """Eq. 5. r_S [C, ..., L] -> α of each layer [..., L]."""
+    _, bmt, bpt, snt = shares
+    return ((bmt - snt).abs() + (bpt - snt).abs()) / (2 * snt.clamp(min=FLOOR))
+
+
+def layer_beta(shares: Tensor) -> Tensor:
+    """Eq. 6. r_S [C, ..., L] -> β of each layer [..., L]."""
+    base, _, _, snt = 1 - shares.double()  # r_N. In float32, 1 - r_S drops a small r_S's digits.
+    return ((base - snt).abs() / base.clamp(min=FLOOR)).to(shares.dtype)
+
+
+def normalise(alphas: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 7. α and β of the layers in L [..., L] -> α and β [...]. Sum first, then divide."""
+    alpha, beta = alphas.sum(-1), betas.sum(-1)
+    total = alpha + beta
+    total = torch.where(total == 0, 1, total)  # Ours: if both sums are zero, α = β = 0.
+    return alpha / total, beta / total
+
+
+def default_layers(count: int) -> range:
+    """L. Ours, after §4.3.2: from a third of the way up to the last layer, counted from zero."""
+    return range(count // 3, count)
+
+
+def fair_ccd(logits: Tensor, shares: Tensor, layers: Sequence[int]) -> Fused:
+    """Eq. 5, 6, 7 and 3 in turn. logits [C, ..., V], r_S of every layer [C, ..., L]."""
+    shares = shares[..., list(layers)]
+    alpha, beta = normalise(layer_alpha(shares), layer_beta(shares))
+    return Fused(fuse(logits, alpha, beta), alpha, beta)
