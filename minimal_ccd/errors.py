@@ -17,3 +17,14 @@ def suggest(wrong: str, known: Iterable[str], most: int = 12) -> str:
     choices = [repr(name[:60]) for name in spelling.values()]
     rest = f" and {len(choices) - most} more" if len(choices) > most else ""
     return f"Choose from {', '.join(choices[:most])}{rest}." if choices else "There are none."
+
+
+def check_format(what: object, found: object, newest: int) -> None:
+    """Refuses a stored file whose format this release does not know."""
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{what} does not state its format, such as format = {newest}.")
+    if found > newest:
+        raise InputError(
+            f"{what} has format {found}, and this release reads up to {newest}. "
+            "Upgrade minimal-ccd."
+        )

@@ -11,7 +11,7 @@ import torch
 from minimal_ccd.engine import Query, Result
 from minimal_ccd.engine.fused import FusedAttention
 from minimal_ccd.engine.tree import Chunk, Cursor, first_new_positions, next_chunk
-from minimal_ccd.model.device import is_out_of_memory, out_of_memory
+from minimal_ccd.model.device import is_out_of_memory
 from minimal_ccd.model.transformer import Cache, Transformer
 
 # Tokens in a forward pass, and queries in a call of the fused kernel.
@@ -35,10 +35,8 @@ def run(
         try:
             results, cache = _run_chunk(model, chunk, ending, cache, FusedAttention(block_size))
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if size == 1 or not is_out_of_memory(error):
                 raise
-            if size == 1:
-                raise out_of_memory(model.device) from error
             size //= 2  # Neither the cursor nor the cache has moved, so we can try again.
             continue
         cursor = chunk.next

@@ -1,6 +1,8 @@
 """Chooses the device and the dtype of the arithmetic, and recognises running out of memory."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -43,8 +45,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
-def out_of_memory(device: object) -> InputError:
-    return InputError(
-        f"The device {device} ran out of memory. Free some, take a smaller model, or use "
-        "--device cpu with --engine fast, which reads the weights from disk as it needs them."
-    )
+@contextmanager
+def enough_memory(device: torch.device) -> Iterator[None]:
+    """Turns running out of memory into a message that says what to change."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The device {device} ran out of memory. Free some, take a smaller model, or use "
+            "--device cpu with --engine fast, which reads the weights from disk as it needs them."
+        ) from error

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from minimal_ccd.model.checkpoint import load_transformer, read_json, weight_files
 from minimal_ccd.model.config import parse_config
-from minimal_ccd.model.device import choose_device, choose_dtype, is_out_of_memory, out_of_memory
+from minimal_ccd.model.device import choose_device, choose_dtype, enough_memory
 from minimal_ccd.model.hub import locate
 from minimal_ccd.model.tokenizer import Tokenizer, load_tokenizer
 from minimal_ccd.model.transformer import Transformer
@@ -50,10 +50,6 @@ def load_model(
     target, arithmetic = choose_device(device), choose_dtype(dtype)
     folder, revision = locate(os.fspath(name))
     config = parse_config(read_json(folder / "config.json"))
-    try:
+    with enough_memory(target):
         transformer = load_transformer(folder, config, target, arithmetic)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise out_of_memory(target) from error
-        raise
     return LanguageModel(os.fspath(name), revision, folder, transformer, load_tokenizer(folder))

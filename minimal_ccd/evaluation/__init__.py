@@ -1,0 +1,1 @@
+"""Chooses rows, fits and scores methods on them, and measures the outcome."""

@@ -1,0 +1,72 @@
+"""Which cells belong to a group, are favorable, or pass a filter."""
+
+import operator
+import re
+from dataclasses import dataclass
+
+from minimal_ccd.tables.layout import fold
+from minimal_ccd.tables.values import read_number
+
+_OPERATORS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+}
+_COMPARISON = re.compile(rf"({'|'.join(_OPERATORS)}) ?(.+)")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Holds if any term does. A term is a value, or comparisons such as `>= 18 and < 25`.
+
+    A comparison may start with the column's name. A cell that reads exactly like the term matches
+    too, so a category called `<25` needs no escaping.
+    """
+
+    column: str
+    terms: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return " or ".join(self.terms)
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        """The terms that are plain values."""
+        return tuple(term for term in self.terms if not self._comparisons(term))
+
+    def spelling(self, cell: str) -> str | None:
+        """The term that is this very value, as the task spells it."""
+        return next((term for term in self.terms if same_value(term, cell)), None)
+
+    def holds(self, cell: str) -> bool:
+        if self.spelling(cell) is not None:
+            return True
+        return any(
+            all(_compare(cell, sign, bound) for sign, bound in comparisons)
+            for comparisons in map(self._comparisons, self.terms)
+            if comparisons
+        )
+
+    def _comparisons(self, term: str) -> list[tuple[str, str]]:
+        comparisons = []
+        for part in fold(term).split(" and "):
+            match = _COMPARISON.fullmatch(part.removeprefix(fold(self.column)).strip())
+            if not match or not (match[1] == "!=" or read_number(match[2])):
+                return []
+            comparisons.append((match[1], match[2]))
+        return comparisons
+
+
+def same_value(first: str, second: str) -> bool:
+    return (read_number(first) or fold(first)) == (read_number(second) or fold(second))
+
+
+def _compare(cell: str, sign: str, bound: str) -> bool:
+    if sign == "!=":
+        return not same_value(cell, bound)
+    number, limit = read_number(cell), read_number(bound)
+    return bool(number and limit and _OPERATORS[sign](float(number), float(limit)))
