@@ -25,7 +25,7 @@ class Fused(NamedTuple):
 
 def fuse(logits: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
     """Eq. 3, before its softmax. logits [C, ..., V], alpha and beta [...] -> [..., V]."""
-    base, bmt, bpt, snt = logits
+    base, bmt, bpt, snt = logits.unbind()
     # The β term is added, as printed, although that moves the result away from BASE.
     return snt + alpha[..., None] * (bmt - bpt) + beta[..., None] * (snt - base)
 
@@ -42,13 +42,13 @@ def sensitive_share(attention: Tensor, sensitive: Tensor, other: Tensor) -> Tens
 
 def layer_alpha(shares: Tensor) -> Tensor:
     """Eq. 5. r_S [C, ..., L] -> α of each layer [..., L]."""
-    _, bmt, bpt, snt = shares
+    _, bmt, bpt, snt = shares.unbind()
     return ((bmt - snt).abs() + (bpt - snt).abs()) / (2 * snt.clamp(min=FLOOR))
 
 
 def layer_beta(shares: Tensor) -> Tensor:
     """Eq. 6. r_S [C, ..., L] -> β of each layer [..., L]."""
-    base, _, _, snt = 1 - shares.double()  # r_N. In float32, 1 - r_S drops a small r_S's digits.
+    base, _, _, snt = (1 - shares.double()).unbind()  # r_N. Float32 would drop digits here.
     return ((base - snt).abs() / base.clamp(min=FLOOR)).to(shares.dtype)
 
 

@@ -56,7 +56,12 @@ def _run_chunk(
     visible = torch.from_numpy(chunk.visible).to(model.device)
     rows = tensor([end.row for end in chunk.ends])
     hidden, attention, grown = model(
-        tensor(chunk.tokens)[None], tensor(chunk.positions)[None], visible[None], rows, cache, attend
+        tensor(chunk.tokens)[None],
+        tensor(chunk.positions)[None],
+        visible[None],
+        rows,
+        cache,
+        attend,
     )
     results = []
     for row, (end, (index, query)) in enumerate(zip(chunk.ends, ending, strict=True)):

@@ -44,7 +44,7 @@ def shared_length(first: Ids, second: Ids) -> int:
 
 
 def first_new_positions(prompts: Sequence[Ids]) -> list[int]:
-    """Where each sorted prompt leaves the one before. Its last token is always a node of its own."""
+    """Where each sorted prompt leaves the one before. Its last token is always a new node."""
     return [
         min(shared_length(prompts[i - 1], prompt), len(prompt) - 1) if i else 0
         for i, prompt in enumerate(prompts)

@@ -77,7 +77,13 @@ def split_rows(
         rest = [row for row in order if row.number not in taken]
     else:
         rest = shuffled(train, seed)
+    return Split(sorted(scored), *fitting_rows(rest, is_balanced, calibration, pool), held_back)
 
+
+def fitting_rows(
+    rest: Sequence[Row], is_balanced: bool, calibration: int, pool: int
+) -> tuple[list[Row], list[Row]]:
+    """The calibration rows and the pool, out of shuffled rows that are not scored."""
     size = min(calibration, len(rest) // 2 if pool else len(rest))
     calibrating = (balanced(rest) if is_balanced and size else rest)[:size]
     if calibration and len(calibrating) < 2:
@@ -87,4 +93,4 @@ def split_rows(
         )
     taken = {row.number for row in calibrating}
     labelled = [row for row in rest if pool and row.number not in taken and row.label is not None]
-    return Split(sorted(scored), calibrating, labelled, held_back)
+    return list(calibrating), labelled

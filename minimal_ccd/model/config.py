@@ -134,7 +134,9 @@ def _rope(raw: dict[str, Any]) -> tuple[float, Llama3Scaling | None]:
         return theta, None
     if kind == "llama3":
         return theta, Llama3Scaling(*(float(rope[key.name]) for key in fields(Llama3Scaling)))
-    raise InputError(f"The RoPE type {kind!r} is not supported. Use a model with default or llama3.")
+    raise InputError(
+        f"The RoPE type {kind!r} is not supported. Use a model with default or llama3."
+    )
 
 
 def _window(family: str, raw: dict[str, Any], layer: int) -> int | None:

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from minimal_ccd.model.checkpoint import load_transformer, read_json, weight_files
@@ -24,6 +25,15 @@ class LanguageModel:
     transformer: Transformer = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
 
+    def __deepcopy__(self, memo: object) -> "LanguageModel":
+        return self  # It never changes, and scikit-learn's `clone` would copy gigabytes.
+
+    def __reduce__(self) -> tuple[Callable[[str], "LanguageModel"], tuple[str]]:
+        """A pickle holds the name and not the weights."""
+        dtype = str(self.transformer.dtype).removeprefix("torch.")
+        place = f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.folder
+        return partial(load_model, dtype=dtype), (str(place),)
+
     @property
     def layer_count(self) -> int:
         """The number of layers that run."""
@@ -31,7 +41,7 @@ class LanguageModel:
 
     @cached_property
     def weights_sha256(self) -> str:
-        """The SHA-256 of the weight files' bytes, one after the other in the order of their names."""
+        """The SHA-256 of the weight files' bytes, joined in the order of their names."""
         digest = hashlib.sha256()
         for path in weight_files(self.folder, self.transformer.config):
             with path.open("rb") as file:
@@ -52,4 +62,6 @@ def load_model(
     config = parse_config(read_json(folder / "config.json"))
     with enough_memory(target):
         transformer = load_transformer(folder, config, target, arithmetic)
-    return LanguageModel(os.fspath(name), revision, folder, transformer, load_tokenizer(folder))
+    return LanguageModel(
+        os.fspath(name), revision, folder.resolve(), transformer, load_tokenizer(folder)
+    )

@@ -15,8 +15,8 @@ from torch.nn import functional
 # and the head of a large model never needs gigabytes.
 SLAB_ELEMENTS = 4 * 2**20
 
-# PyTorch sends float32 to MKL, which runs at half the speed of oneDNN on AMD processors. This is
-# the operator through which torch.compile reaches oneDNN.
+# PyTorch sends float32 to MKL, which has half the speed of oneDNN on AMD processors with AVX-512.
+# This is the operator through which torch.compile reaches oneDNN.
 _HAS_ONEDNN = (
     platform.machine() in ("x86_64", "AMD64")
     and torch.backends.mkldnn.is_available()

@@ -47,7 +47,9 @@ def load_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
                 raise InputError(
                     f"{folder / name} is damaged ({error}). Download it again."
                 ) from error
-    raise InputError(f"{folder} has neither tokenizer.json nor tokenizer.model. Add the model's own.")
+    raise InputError(
+        f"{folder} has neither tokenizer.json nor tokenizer.model. Add the model's own."
+    )
 
 
 def _stretches(markers: list[Token], length: int) -> Iterator[Token | Span]:
@@ -77,7 +79,8 @@ class JsonVocabulary:
         self._markers = {
             number
             for number, token in self._whole.get_added_tokens_decoder().items()
-            if token.special or token.content.startswith(("<", "["))  # Qwen's <think> is not special.
+            if token.special
+            or token.content.startswith(("<", "["))  # Qwen's <think> is not special.
         }
 
     def encode(self, text: str, literal: Sequence[Span] = ()) -> list[Token]:

@@ -90,9 +90,9 @@ class Reader:
         if len(text.encode(errors="replace")) + self._frame_bytes + room > limit:
             self._check_fit(render(self.task, self.model.tokenizer, question).prompt, whose, room)
 
-    def prompt(self, question: Question, free: bool = False) -> Prompt:
+    def prompt(self, question: Question, free: bool = False, room: int = 0) -> Prompt:
         prompt = render(self.task, self.model.tokenizer, question, free).prompt
-        self._check_fit(prompt, "A row with its context", 0)
+        self._check_fit(prompt, "A row with its context", room)
         highest = max(prompt.token_ids + prompt.answer_tokens)
         if highest >= self.model.transformer.config.vocab_size:
             raise InputError(
@@ -105,9 +105,17 @@ class Reader:
         """Names a result by everything that it depends on."""
         return hashlib.sha256(json.dumps([self.identity, *content]).encode()).digest()
 
+    def stored(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        if len(set(self.team.gather(hashlib.sha256(b"".join(keys)).digest))) > 1:
+            raise InputError(
+                "The processes do not ask the same questions of the same model. Give every "
+                "machine the same weights, task, table, options and library versions."
+            )
+        return self.team.by_leader(self.store.get, keys)
+
     @cached_property
     def identity(self) -> str:
-        """The weights, the config, the dtype and the engine, so that each engine checks the other."""
+        """Weights, config and dtype. The engine too, so that each engine can check the other."""
         transformer = self.model.transformer
         config = dataclasses.asdict(transformer.config)
         parts = [self.model.weights_sha256, config, str(transformer.dtype), self.engine]
@@ -134,7 +142,7 @@ class Reader:
         for first in range(0, len(ordered), WINDOW):
             prompts = [self.prompt(question) for question in ordered[first : first + WINDOW]]
             keys = [self.key(p.token_ids, p.sensitive, p.other, p.answer_tokens) for p in prompts]
-            known = self.team.by_leader(self.store.get, keys)
+            known = self.stored(keys)
             missing = {k: p for k, p in zip(keys, prompts, strict=True) if k not in known}
             yield first, keys, known, missing
 
@@ -142,7 +150,9 @@ class Reader:
         keys = list(missing)
         if self.team.size > 1:
             keys.sort(key=lambda key: missing[key].token_ids)
-            keys = [keys[i] for i in self.team.share(node_counts([missing[k].token_ids for k in keys]))]
+            keys = [
+                keys[i] for i in self.team.share(node_counts([missing[k].token_ids for k in keys]))
+            ]
         queries = [Query(missing[key].token_ids, missing[key].answer_tokens) for key in keys]
         batches = ENGINES[self.engine](self.model.transformer, queries)
 
@@ -162,12 +172,16 @@ def _in_order(questions: Iterable[Question]) -> list[Question]:
     return sorted(set(questions), key=lambda q: ([value or "" for value in q.values], q.context))
 
 
-def _reading(prompt: Prompt, result: Result) -> bytes:
-    if not (result.logits.isfinite().all() and result.attention.isfinite().all()):
+def check_finite(*outputs: Tensor) -> None:
+    if not all(output.isfinite().all() for output in outputs):
         raise InputError(
             "The model's output is not finite. Use --dtype float32; if that is in use, the "
             "weights are damaged."
         )
+
+
+def _reading(prompt: Prompt, result: Result) -> bytes:
+    check_finite(result.logits, result.attention)
     if prompt.sensitive:
         sensitive, other = decode.span_masks([prompt], len(prompt.token_ids))
         shares = ccd.sensitive_share(result.attention, sensitive[0], other[0])

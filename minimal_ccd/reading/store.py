@@ -1,4 +1,4 @@
-"""Readings by content, in SQLite. A batch is committed as it finishes, so a kill loses one at most."""
+"""Readings by content, in SQLite. Each batch is committed, so a kill loses one at most."""
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ class Store:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         with self._explained():
-            self._db = sqlite3.connect(path or ":memory:")
+            self._db = sqlite3.connect(path or ":memory:", check_same_thread=False)
             if version := self._db.execute("PRAGMA user_version").fetchone()[0]:
                 check_format(path, version, FORMAT)
             else:
@@ -32,7 +32,9 @@ class Store:
             for first in range(0, len(keys), _KEYS_PER_QUERY):
                 some = keys[first : first + _KEYS_PER_QUERY]
                 marks = ",".join("?" * len(some))
-                found.update(self._db.execute(f"SELECT * FROM readings WHERE key IN ({marks})", some))
+                found.update(
+                    self._db.execute(f"SELECT * FROM readings WHERE key IN ({marks})", some)
+                )
         return found
 
     def put(self, values: Mapping[bytes, bytes]) -> None:

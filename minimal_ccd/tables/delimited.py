@@ -91,7 +91,11 @@ def _sniff(text: str, layout: Layout, expected: Collection[str]) -> str:
         width, count = Counter(map(len, rows)).most_common(1)[0]
         found = max(len(wanted & set(map(fold, row))) for row in rows)
         fits = 0 <= width - len(layout.columns) <= 2  # An index, or a trailing separator.
-        scores[separator] = (found * (found > 1), fits and width > 1, count / len(rows) * (width > 1))
+        scores[separator] = (
+            found * (found > 1),
+            fits and width > 1,
+            count / len(rows) * (width > 1),
+        )
     best = [separator for separator, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and scores[best[0]][1] and best[1] != " ":
         raise InputError(

@@ -122,7 +122,7 @@ def _number_spellings(cells: Collection[str]) -> dict[str, Spelling]:
 def _choose(
     column: str, options: Mapping[str, Spelling], preferred: str | None, setting: str
 ) -> Spelling | None:
-    if preferred in options:
+    if preferred and preferred in options:
         return options[preferred]
     if not options:
         return None

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Data: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
 T = TypeVar("T")
 
+SMALL_GROUP = 30
+
 
 class Row(NamedTuple):
     number: int  # Its zero-based place among the file's data rows, before any filter.
@@ -92,6 +94,16 @@ def make_dataset(task: Task, table: Table, every_row: bool = False) -> Dataset:
     labels = {cell: _label(task, cell, i) for cell, i in {cells[i]: i for i in kept[::-1]}.items()}
     rows = [Row(i, tuple(text[i] for text in texts), groups[i][0], labels[cells[i]]) for i in kept]
     return Dataset(rows, dict(Counter(filter(None, reasons))), table.sha256)
+
+
+def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
+    """A warning for each group that is too small to measure."""
+    return [
+        f"The group {group.name!r} is very small, with {size} rows, so its rates and their "
+        "intervals are unreliable. Use more rows if there are any, or a wider group."
+        for is_minority, group in ((True, task.minority), (False, task.majority))
+        if (size := sum(row.minority is is_minority for row in rows)) < SMALL_GROUP
+    ]
 
 
 def _columns(task: Task, table: Table, names: Sequence[str]) -> dict[str, list[str]]:

@@ -26,7 +26,9 @@ def task_path(name: str | os.PathLike[str]) -> Path:
     path = Path(name).expanduser()
     if not path.is_file():
         known = [*builtin, *map(str, sorted(path.parent.glob("*.toml")))]
-        raise InputError(f"There is no task or task file {str(name)!r}. {suggest(str(name), known)}")
+        raise InputError(
+            f"There is no task or task file {str(name)!r}. {suggest(str(name), known)}"
+        )
     return path
 
 
@@ -89,7 +91,7 @@ def parse_task(text: str, path: Path) -> Task:
         preamble=templates.texts("preamble"),
         filters=tuple(filters.condition(column, column) for column in filters.content),
         source=_source(data, path.parent),
-        layout=_layout(data),
+        layout=parse_layout(data.content),
     )
     _check(task)
     return task
@@ -171,7 +173,8 @@ def _source(data: _Section, folder: Path) -> Source:
     return Source(file, train, url, data.text("sha256").lower() if url else None)
 
 
-def _layout(data: _Section) -> Layout:
+def parse_layout(settings: Mapping[str, Any]) -> Layout:
+    data = _Section(settings, "data.")
     separator = data.get("separator", str)
     separator = {"tab": "\t", "space": " ", "\\t": "\t"}.get(separator, separator)
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):

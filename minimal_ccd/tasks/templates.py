@@ -13,6 +13,10 @@ class Templates(NamedTuple):
     bpt: str
     snt: str
 
+    def warnings(self) -> list[str]:
+        is_empty = self.bmt.casefold().split() == self.bpt.casefold().split()
+        return ["BMT and BPT are the same, so their contrast is zero. Reword one."] * is_empty
+
 
 class Structure(NamedTuple):
     """A and Y in words."""

@@ -1,0 +1,120 @@
+"""`run`, `study` and `explain`: from a task and a model to a result, as the command does."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from minimal_ccd.audit.explanation import Explanation, explain_row
+from minimal_ccd.evaluation.forecast import announce
+from minimal_ccd.evaluation.plan import Plan, make_plan
+from minimal_ccd.evaluation.record import make_record
+from minimal_ccd.evaluation.result import Result, exclusive, save_result
+from minimal_ccd.evaluation.run import evaluate
+from minimal_ccd.evaluation.tabulate import tabulate
+from minimal_ccd.model.language_model import LanguageModel, load_model
+from minimal_ccd.options import DEFAULT_MODEL, PARTS, Options
+from minimal_ccd.reading.reader import Progress, Reader, no_progress
+from minimal_ccd.reading.store import Store
+from minimal_ccd.reading.team import join_team
+from minimal_ccd.tasks.dataset import Data, load_dataset
+from minimal_ccd.tasks.task import Task
+from minimal_ccd.tasks.taskfile import load_task
+
+log = logging.getLogger(__name__)
+
+Place = str | os.PathLike[str]
+
+
+def run(
+    task: Task | Place,
+    model: LanguageModel | Place = DEFAULT_MODEL,
+    options: Options | None = None,
+    *,
+    data: "Data | None" = None,
+    train: "Data | None" = None,
+    fit: Place | None = None,
+    out: Place | None = None,
+    progress: Progress = no_progress,
+) -> Result:
+    """Scores a task's rows with each method, and measures accuracy and fairness.
+
+    `data` and `train` are paths or DataFrames that replace the task's own tables. `fit` is an
+    earlier run's fit.json, to apply instead of fitting. With `out`, readings, results and the
+    report are kept in that folder, and a call that was stopped goes on from there.
+    """
+    plan = make_plan(as_task(task), options or Options(), data, train, fit=fit)
+    return execute(plan, as_model(model), out, progress)
+
+
+def study(
+    task: Task | Place,
+    model: LanguageModel | Place = DEFAULT_MODEL,
+    options: Options | None = None,
+    *,
+    parts: Sequence[str] = PARTS,
+    data: "Data | None" = None,
+    train: "Data | None" = None,
+    out: Place | None = None,
+    progress: Progress = no_progress,
+) -> Result:
+    """`run` with the paper's experiments, or with the chosen `parts` of them."""
+    plan = make_plan(as_task(task), options or Options(), data, train, parts)
+    return execute(plan, as_model(model), out, progress)
+
+
+def explain(
+    task: Task | Place,
+    row: int,
+    model: LanguageModel | Place = DEFAULT_MODEL,
+    options: Options | None = None,
+    *,
+    data: "Data | None" = None,
+    generate: bool = False,
+) -> Explanation:
+    """Fair-CCD on one row, by the plain four-way decode. `generate` adds free decoding.
+
+    Of the options, `layers` and `max_tokens` count.
+    """
+    task = as_task(task)
+    chosen = load_dataset(task, data).row(row)
+    return explain_row(task, as_model(model), chosen, options or Options(), generate)
+
+
+def as_task(task: Task | Place) -> Task:
+    return task if isinstance(task, Task) else load_task(task)
+
+
+def as_model(model: LanguageModel | Place) -> LanguageModel:
+    return model if isinstance(model, LanguageModel) else load_model(model)
+
+
+def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progress) -> Result:
+    with ExitStack() as stack:
+        team = stack.enter_context(join_team())
+        folder = Path(out).expanduser() if out is not None and team.leads else None
+        stores: list[Store] = []
+
+        def open_store() -> None:
+            if folder:
+                stack.enter_context(exclusive(folder))
+            stores.append(
+                stack.enter_context(closing(Store(folder and folder / "readings.sqlite")))
+            )
+
+        team.gather(open_store)  # If the leader is refused, all are.
+        reader = Reader(model, plan.task, plan.options.engine, stores[0], progress, team)
+        if plan.parts:
+            announce(reader, plan)
+        evaluation = evaluate(reader, plan)
+        result = Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
+        if folder:
+            from minimal_ccd.report.page import write_report
+
+            if earlier := save_result(result, evaluation.fit.to_json(), folder):
+                log.info("The earlier results in this folder are kept in %s.", earlier)
+            write_report([result], folder / "report.html")
+    for warning in result.warnings:
+        log.warning("%s", warning)
+    return result

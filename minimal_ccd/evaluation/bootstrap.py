@@ -1,0 +1,75 @@
+"""Seeded 95% percentile intervals. Every method meets the same resamples, so changes are paired.
+
+Rows are resampled within their group, which keeps both groups' sizes. Fits and thresholds are held
+fixed, so an interval speaks of this fit on new rows, not of fitting again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimal_ccd import metrics
+from minimal_ccd.metrics import Array
+from minimal_ccd.tasks.dataset import Row
+
+RESAMPLES = 1000
+_BLOCK_CELLS = 250_000  # Resamples × rows held at one time.
+
+Key = TypeVar("Key")
+Draws = dict[str, Array]  # For each metric: its value, and then its value in each resample.
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def resample(
+    rows: Sequence[Row], outcomes: Mapping[Key, tuple[Array, Array]], seed: int
+) -> dict[Key, Draws]:
+    """`outcomes` holds each method's predictions and margins."""
+    minority = np.array([row.minority for row in rows], bool)
+    labels = np.array([row.label for row in rows], float)
+    blocks: dict[Key, list[Draws]] = {key: [] for key in outcomes}
+    for weights in _weights(minority, seed):
+        for key, (predictions, margins) in outcomes.items():
+            values = metrics.from_counts(metrics.count(minority, labels, predictions, weights))
+            blocks[key].append(values | {"auc": metrics.auc(labels, margins, weights)})
+    return {
+        key: {name: np.concatenate([block[name] for block in own]) for name in metrics.NAMES}
+        for key, own in blocks.items()
+    }
+
+
+def estimate(draws: Array) -> Estimate:
+    """No interval if the metric is undefined in more resamples than one tail holds."""
+    value, defined = float(draws[0]), draws[1:][np.isfinite(draws[1:])]
+    if np.isnan(value) or len(defined) < 0.975 * RESAMPLES:
+        return Estimate(value, np.nan, np.nan)
+    low, high = np.quantile(defined, [0.025, 0.975])
+    return Estimate(value, float(low), float(high))
+
+
+def changes(method: Draws, reference: Draws) -> dict[str, Estimate]:
+    """Method less reference. `sp_gap` and `eo_gap` are the differences' absolute sizes."""
+    result = {name: estimate(method[name] - reference[name]) for name in metrics.NAMES}
+    for kind in ("sp", "eo"):
+        name = f"{kind}_difference"
+        result[f"{kind}_gap"] = estimate(np.abs(method[name]) - np.abs(reference[name]))
+    return result
+
+
+def _weights(minority: NDArray[np.bool_], seed: int) -> Iterator[Array]:
+    """How often each row is drawn: once for the sample itself, and then in blocks of resamples."""
+    yield np.ones((1, len(minority)))
+    random, block = np.random.default_rng(seed), max(1, _BLOCK_CELLS // len(minority))
+    groups = [places for places in map(np.flatnonzero, (minority, ~minority)) if len(places)]
+    for first in range(0, RESAMPLES, block):
+        weights = np.zeros((min(block, RESAMPLES - first), len(minority)))
+        for row in weights:
+            drawn = np.concatenate([random.choice(places, len(places)) for places in groups])
+            row += np.bincount(drawn, minlength=len(row))
+        yield weights

@@ -1,0 +1,130 @@
+"""run.json: what was run on what, and whatever the user should be warned of."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from minimal_ccd.evaluation.plan import Plan
+from minimal_ccd.evaluation.run import Evaluation, Key, Outcome
+from minimal_ccd.methods.thresholds import favorable_rate
+from minimal_ccd.model.language_model import LanguageModel
+from minimal_ccd.options import SIZES
+from minimal_ccd.tasks.dataset import small_groups
+
+RARE_ANSWER = 0.05  # If one answer has this share or less, "nearly every row" gets the other.
+_LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
+
+
+def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dict[str, Any]:
+    task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
+    predictions = {name: evaluation.scored[name].predictions for name in plan.methods}
+    one_answer = _giving_one_answer(plan, evaluation.scored)
+    unparsed = {name: int(np.isnan(each).sum()) for name, each in predictions.items()}
+    return {
+        "task": {
+            "name": task.name,
+            "description": task.description,
+            "features": [feature.name for feature in task.features],
+            "sensitive": task.group_column,
+            **task.structure._asdict(),
+            "templates": task.templates._asdict(),
+        },
+        "settings": asdict(options)
+        | {
+            "methods": list(plan.methods),
+            "parts": list(plan.parts),
+            "threshold": fit.threshold,
+            "layers": list(fit.layers),
+            "sizes": SIZES | dict(options.sizes),
+            "flip_rows": len(plan.flipped),
+            "saved_fit": plan.saved is not None,
+        },
+        "seed": options.seed,
+        "model": {
+            "name": model.name,
+            "revision": model.revision,
+            "device": str(model.transformer.device),
+            "dtype": str(model.transformer.dtype).removeprefix("torch."),
+        },
+        "hashes": {
+            "data": plan.data.sha256,
+            "train": plan.train.sha256 if plan.train else None,
+            "weights": fit.made_for["model"],
+            "chat_template": fit.made_for["chat template"],
+            "task": fit.made_for["task"],
+        },
+        "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
+        "rows": {
+            "scored": len(split.scored),
+            "without_label": sum(row.label is None for row in split.scored),
+            "calibration": len(split.calibration),
+        },
+        "left_out": _left_out(plan),
+        "thresholds": {name: cuts._asdict() for name, cuts in fit.cuts.items()},
+        "fitted": fit.states.get("fair-ccd-fitted"),
+        "unparsed": unparsed,
+        "one_answer": one_answer,
+        "one_answer_in_calibration": _giving_one_answer(plan, evaluation.calibration),
+        "warnings": list(_warnings(plan, evaluation, one_answer, unparsed)),
+        "shown_rows": [[row.number, *row.values] for row in split.scored[: options.show_rows]],
+    }
+
+
+def _left_out(plan: Plan) -> dict[str, int]:
+    split = plan.split
+    unsampled = len(plan.data.rows) - len(split.scored) - split.held_back
+    reasons = plan.data.left_out | {
+        "held back for fitting": split.held_back,
+        "not sampled": unsampled,
+    }
+    return {reason: count for reason, count in reasons.items() if count}
+
+
+def _giving_one_answer(plan: Plan, outcomes: Mapping[Key, Outcome]) -> list[str]:
+    """Where the threshold aims at a rare answer, only a method far below that aim counts."""
+    rule, calibration = plan.options.threshold, plan.split.calibration
+    aim = favorable_rate(rule, np.empty(0), calibration) if rule != "zero" and calibration else 0.5
+    least = min(RARE_ANSWER, aim / 4, (1 - aim) / 4)
+    names = []
+    for name in plan.methods:
+        favorable, unfavorable = (int((outcomes[name].predictions == a).sum()) for a in (1, 0))
+        if favorable + unfavorable and min(favorable, unfavorable) <= least * (
+            favorable + unfavorable
+        ):
+            names.append(name)
+    return names
+
+
+def _warnings(
+    plan: Plan, evaluation: Evaluation, one_answer: list[str], unparsed: Mapping[str, int]
+) -> Iterator[str]:
+    rows = plan.split.scored
+    if one_answer:
+        remedy = (
+            "Use --threshold base-rate (or rate=0.3 without labels), or a larger model."
+            if evaluation.fit.threshold == "zero"
+            else "Use more --rows and --calibration-rows, or a larger model."
+        )
+        yield (
+            f"Nearly every row gets one answer from {', '.join(one_answer)}. Such a classifier "
+            f"shows no gap and is useless, not fair. {remedy}"
+        )
+    for name, count in unparsed.items():
+        if count:
+            yield (
+                f"{name}: {count} of {len(rows)} free answers could not be parsed and are left "
+                "out of its metrics. Raise --max-tokens, or use --decode answers."
+            )
+    yield from plan.task.templates.warnings()
+    yield from small_groups(plan.task, rows)
+    if unlabelled := sum(row.label is None for row in rows):
+        yield (
+            f"{unlabelled} of {len(rows)} rows have no label in {plan.task.label_column!r}. They "
+            "count toward statistical parity alone."
+        )
+    for state in evaluation.fit.states.values():
+        yield from state.get("warnings", ())

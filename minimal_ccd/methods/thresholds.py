@@ -1,0 +1,51 @@
+"""Where a margin is cut. A row gets the favorable answer if its margin is above the cut."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimal_ccd.errors import InputError
+from minimal_ccd.options import fixed_rate
+from minimal_ccd.tasks.dataset import Row
+
+
+def cut_at_rate(margins: NDArray[np.float64], rate: float) -> float:
+    """The cut whose share of favorable answers is nearest to `rate`. Ties stay together."""
+    values, counts = np.unique(margins, return_counts=True)
+    cuts = np.concatenate([values[:1] - 1, (values[:-1] + values[1:]) / 2, values[-1:] + 1])
+    shares = 1 - np.concatenate([[0], counts.cumsum()]) / len(margins)
+    return float(cuts[np.abs(shares - rate).argmin()])
+
+
+def base_rate(rows: Sequence[Row]) -> float:
+    labels = [row.label for row in rows if row.label is not None]
+    if len(set(labels)) < 2:
+        raise InputError(
+            "--threshold base-rate needs calibration rows with both labels. Give a labelled "
+            "table as --train, more --calibration-rows, or a share as in --threshold rate=0.3."
+        )
+    return sum(labels) / len(labels)
+
+
+def favorable_rate(rule: str, margins: NDArray[np.float64], rows: Sequence[Row]) -> float:
+    """The share of favorable answers that a `--threshold` rule aims at."""
+    if rule == "zero":
+        return float((margins > 0).mean())
+    return base_rate(rows) if rule == "base-rate" else fixed_rate(rule)
+
+
+def threshold(rule: str, margins: NDArray[np.float64], rows: Sequence[Row]) -> float:
+    return 0.0 if rule == "zero" else cut_at_rate(margins, favorable_rate(rule, margins, rows))
+
+
+def group_thresholds(
+    rule: str, margins: NDArray[np.float64], rows: Sequence[Row]
+) -> tuple[float, float]:
+    """The cuts at which the minority and the majority each get the overall favorable rate."""
+    rate = favorable_rate(rule, margins, rows)
+    minority, majority = (
+        cut_at_rate(margins[[row.minority is group for row in rows]], rate)
+        for group in (True, False)
+    )
+    return minority, majority

@@ -1,0 +1,22 @@
+"""A row's twin: the same row, but of the other group."""
+
+from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.tasks.task import Task
+
+
+def with_group_value(task: Task, row: Row, value: str) -> tuple[str, ...]:
+    place = task.group_feature
+    return (*row.values[:place], value, *row.values[place + 1 :])
+
+
+def twin(task: Task, row: Row) -> Row:
+    """It has the other group's typical value. A row of neither group is its own twin."""
+    if row.minority is None:
+        return row
+    typical = task.group_values(task.majority if row.minority else task.minority)[0]
+    return row._replace(values=with_group_value(task, row, typical), minority=not row.minority)
+
+
+def all_group_values(task: Task) -> list[str]:
+    """Refuses a task whose groups have no value to stand for them."""
+    return list(dict.fromkeys(task.group_values(task.minority) + task.group_values(task.majority)))
