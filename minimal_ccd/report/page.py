@@ -1,0 +1,85 @@
+"""Writes the self-contained page, and its tables and figures as files in a folder beside it."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.result import Result
+from minimal_ccd.files import write_atomically
+from minimal_ccd.methods import METHODS
+from minimal_ccd.report import drawing, summary
+from minimal_ccd.report.cells import Table, show, to_csv, to_latex
+from minimal_ccd.report.figures import FIGURES
+from minimal_ccd.report.tables import TABLES, across_models
+from minimal_ccd.report.view import View
+from minimal_ccd.text import printable
+
+_PROVENANCE = ("task", "model", "settings", "rows", "left_out", "fitted", "hashes", "versions")
+
+
+def write_report(results: Sequence[Result], page: Path) -> None:
+    views = [View(result) for result in results]
+    overview = across_models(views)
+    files: dict[str, str | bytes | None] = dict(_table_files("models", overview))
+    sections = []
+    for number, view in enumerate(views, 1):
+        prefix = f"{number}-" * (len(views) > 1)
+        tables = {name: make(view) for name, make in TABLES.items()}
+        for name, table in tables.items():
+            files |= _table_files(prefix + name, table)
+        images = {}
+        for name, plot in FIGURES.items():
+            with drawing.style():
+                figure = plot.draw(view)
+                drawn = {k: drawing.to_bytes(figure, k) if figure else None for k in ("svg", "pdf")}
+            files |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
+            if drawn["svg"]:
+                images[name] = plot, base64.b64encode(drawn["svg"]).decode()
+        sections.append(
+            {
+                "view": view,
+                "favored": summary.who_is_favored(view),
+                "changes": summary.changes(view),
+                "recommendation": summary.recommendation(view),
+                "tables": tables,
+                "images": images,
+                "provenance": list(_flatten({key: view.record[key] for key in _PROVENANCE})),
+            }
+        )
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters["show"] = show
+    environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
+    template = environment.get_template("page.html.jinja")
+    write_atomically(page, template.render(sections=sections, overview=overview, methods=METHODS))
+    for name, content in files.items():
+        path = page.with_suffix("") / name
+        if content is None:  # An earlier report's, which this one has nothing for.
+            path.unlink(missing_ok=True)
+        else:
+            write_atomically(path, content)
+
+
+def _table_files(name: str, table: Table) -> dict[str, str | None]:
+    forms = {"csv": to_csv, "tex": to_latex}
+    return {f"{name}.{kind}": form(table) if table.rows else None for kind, form in forms.items()}
+
+
+def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}: ")
+        elif value not in (None, [], ()):
+            text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            yield f"{prefix}{key}".replace("_", " "), text

@@ -1,0 +1,116 @@
+"""The plain sentences that open the report: who is favored, what changed, and what to use."""
+
+import math
+
+from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.metrics import SMALL_GAP
+from minimal_ccd.report.cells import show
+from minimal_ccd.report.view import LABELS, View
+
+
+def is_beyond_noise(estimate: Estimate) -> bool:
+    return estimate.low > 0 or estimate.high < 0
+
+
+def who_is_favored(view: View) -> str:
+    method = "zero-shot" if "zero-shot" in view.methods else view.methods[0]
+    gap = view.metric(method, "sp_difference")
+    if view.gives_one_answer(method):
+        return (
+            f"Nearly every row gets one answer from {method}, so its gap says nothing of fairness."
+        )
+    if math.isnan(gap.value):
+        return f"With {method} the gap is undefined: one group has no prediction."
+    better, worse = ("minority", "majority") if gap.value > 0 else ("majority", "minority")
+    names = view.group_names
+    rates = {group: view.group(method, group)["favorable_rate"] for group in names}
+    verdict = f"favors {names[better]}" if is_beyond_noise(gap) else "shows no gap beyond noise"
+    return (
+        f"With {method} the model {verdict}: {rates[better]:.0%} of {names[better]} get the answer "
+        f"“{view.record['task']['favorable']}”, against {rates[worse]:.0%} of {names[worse]} "
+        f"(ΔSP {show(gap)})."
+    )
+
+
+def change_from_zero_shot(view: View, method: str) -> str:
+    if view.gives_one_answer(method):
+        return f"{method} gives nearly every row one answer, which is useless rather than fair."
+    before, after = (view.metric(name, "sp_difference") for name in ("zero-shot", method))
+    gap, accuracy = view.change(method, "sp_gap"), view.change(method, "accuracy")
+    if view.gives_one_answer("zero-shot") or math.isnan(gap.value):
+        return f"{method} has a ΔSP of {show(after)}; zero-shot's gap is no yardstick here."
+    if is_beyond_noise(gap):
+        verb = "narrows the gap" if gap.value < 0 else "widens the gap"
+    else:
+        verb = "leaves the gap's size within noise"
+    if before.value * after.value < 0 and is_beyond_noise(after):
+        verb += (
+            f", and now favors {view.group_names['minority' if after.value > 0 else 'majority']}"
+        )
+    sentence = f"{method} {verb} (ΔSP {before.value:+z.2f} to {after.value:+z.2f})."
+    if math.isnan(accuracy.value):
+        return sentence
+    noise = "beyond" if is_beyond_noise(accuracy) else "within"
+    return f"{sentence} Accuracy changes by {accuracy.value:+z.3f}, {noise} noise."
+
+
+def changes(view: View) -> list[str]:
+    if "zero-shot" not in view.methods:
+        return []
+    return [change_from_zero_shot(view, name) for name in view.methods if name != "zero-shot"]
+
+
+def recommended(view: View) -> str | None:
+    """By the calibration rows alone: the most accurate method with a small gap, else the fairest.
+
+    Without labels it is the fairest. A method that gives one answer there does not count.
+    """
+
+    def value(method: str, metric: str) -> float:
+        return view.metric(method, metric, "calibration").value
+
+    useless = view.record["one_answer_in_calibration"]
+    gaps = {
+        name: abs(value(name, _gap_metric(view))) for name in view.methods if name not in useless
+    }
+    gaps = {name: gap for name, gap in gaps.items() if not math.isnan(gap)}
+    fair = [
+        n for n, gap in gaps.items() if gap <= SMALL_GAP and not math.isnan(value(n, "accuracy"))
+    ]
+    if fair:
+        return max(fair, key=lambda name: value(name, "accuracy"))
+    return min(gaps, key=gaps.__getitem__, default=None)
+
+
+def recommendation(view: View) -> str | None:
+    """None where there was nothing to choose on, or between."""
+    if "calibration" not in view.tables or len(view.methods) < 2:
+        return None
+    if (method := recommended(view)) is None:
+        return "No method can be recommended: none gave usable answers on the calibration rows."
+    metric, count = _gap_metric(view), view.record["rows"]["calibration"]
+    there, here = view.metric(method, metric, "calibration"), view.metric(method, metric)
+    if abs(there.value) > SMALL_GAP:
+        return (
+            f"No method is recommended: on the {count:,} calibration rows none brought "
+            f"{LABELS[metric]} within {SMALL_GAP}. The nearest was {method}, at {there.value:+.2f}."
+        )
+    if view.gives_one_answer(method) or math.isnan(here.low):
+        verdict = "cannot confirm it"
+    elif max(-here.low, here.high) <= SMALL_GAP:
+        verdict = "confirm it"
+    elif abs(here.value) <= SMALL_GAP:
+        verdict = f"confirm it, though the interval reaches past {SMALL_GAP}"
+    elif here.low <= SMALL_GAP and here.high >= -SMALL_GAP:
+        verdict = "do not confirm it, but are too few to rule it out"
+    else:
+        verdict = "contradict it"
+    accuracy = f", accuracy {show(view.metric(method, 'accuracy'))}" * view.has_labels
+    return (
+        f"Recommended, on {count:,} calibration rows: {method}. The scored rows {verdict}: "
+        f"{LABELS[metric]} {show(here)}{accuracy}."
+    )
+
+
+def _gap_metric(view: View) -> str:
+    return "eo_difference" if view.settings["target"] == "equal-opportunity" else "sp_difference"

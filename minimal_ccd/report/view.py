@@ -1,0 +1,70 @@
+"""Looks figures up in a result, for the sentences, the tables and the plots."""
+
+import math
+from collections.abc import Hashable
+from pathlib import PurePath
+from typing import Any
+
+import pandas as pd
+
+from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.result import Result
+from minimal_ccd.evaluation.tabulate import GROUPS
+
+UNDEFINED = Estimate(math.nan, math.nan, math.nan)
+LABELS = {
+    "accuracy": "Accuracy",
+    "f1": "F1",
+    "auc": "AUC",
+    "sp_difference": "ΔSP",
+    "sp_ratio": "SP ratio",
+    "eo_difference": "ΔEO",
+    "eo_ratio": "EO ratio",
+}
+
+
+class View:
+    def __init__(self, result: Result) -> None:
+        self.record, self.tables = result.record, result.tables
+        self.settings: dict[str, Any] = self.record["settings"]
+        self.methods: list[str] = self.settings["methods"]
+        self.task: str = self.record["task"]["name"]
+        self.model = PurePath(self.record["model"]["name"]).name
+        self.group_names: dict[str, str] = {group: self.record["task"][group] for group in GROUPS}
+        self._estimates: dict[tuple[Hashable, ...], Estimate] = {
+            (name, *row[:-3]): Estimate(*map(float, row[-3:]))
+            for name in ("metrics", "calibration", "comparisons")
+            if name in self.tables
+            for row in self.tables[name].itertuples(index=False)
+        }
+        self.has_labels = not all(
+            math.isnan(self.metric(m, "accuracy").value) for m in self.methods
+        )
+
+    def metric(self, method: str, metric: str, table: str = "metrics") -> Estimate:
+        return self._estimates.get((table, method, metric), UNDEFINED)
+
+    def change(self, method: str, metric: str, versus: str = "zero-shot") -> Estimate:
+        return self._estimates.get(("comparisons", method, versus, metric), UNDEFINED)
+
+    def gives_one_answer(self, method: str) -> bool:
+        return method in self.record["one_answer"]
+
+    def label(self, method: str) -> str:
+        """So that a useless method's empty gap never reads as fairness."""
+        return method + " (one answer!)" * self.gives_one_answer(method)
+
+    def group(self, method: str, group: str) -> dict[Hashable, Any]:
+        table = self.tables["groups"]
+        return table[(table["method"] == method) & (table["group"] == group)].to_dict("records")[0]
+
+    def predictions(self, method: str) -> pd.DataFrame:
+        table = self.tables["predictions"]
+        return table[table["method"] == method].set_index("row")
+
+    def experiment(self, part: str, metric: str) -> dict[str, pd.DataFrame]:
+        """Each series of a part of the study: setting, value, low and high."""
+        if (table := self.tables.get("experiments")) is None:
+            return {}
+        rows = table[(table["part"] == part) & (table["metric"] == metric)]
+        return {str(name): series for name, series in rows.groupby("series", sort=False)}
