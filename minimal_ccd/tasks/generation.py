@@ -1,0 +1,129 @@
+"""f of Eq. 1 by the model itself: the four-part prompt of the paper's Appendix A, with checks."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import tomlkit
+
+from minimal_ccd import decode
+from minimal_ccd.errors import InputError
+from minimal_ccd.files import write_atomically
+from minimal_ccd.methods.base import mean_logits
+from minimal_ccd.model.device import enough_memory
+from minimal_ccd.model.language_model import LanguageModel
+from minimal_ccd.tables.delimited import decode as decode_text
+from minimal_ccd.tables.layout import fold
+from minimal_ccd.tasks.draft import toml_string
+from minimal_ccd.tasks.task import Group, Task
+from minimal_ccd.tasks.templates import Pair, Templates, plain_templates
+
+MAX_TOKENS = 48
+_SYNONYMS = ({"female", "females", "woman", "women"}, {"male", "males", "man", "men"})
+_FILLERS = {"a", "an", "and", "at", "in", "is", "of", "or", "the", "to", "who", "whose", "with"}
+
+
+class Attempt(NamedTuple):
+    kind: str
+    sentence: str
+    fault: str | None
+
+
+def attempts(task: Task, write: Callable[[str], str]) -> Iterator[Attempt]:
+    """Tries each template until one passes. Decoding is greedy, so each try has another example."""
+    structure = task.structure
+    pairs = structure.pairs()
+    for kind, target in pairs.items():
+        for wording in plain_templates(structure):
+            # As in the paper, the example speaks of other pairs than the target's.
+            if kind == "snt":
+                shown = [pair for pair in target if pair[0] == structure.minority]
+                example = wording.bmt.removesuffix(".") + f' and "{structure.unfavorable}".'
+            else:
+                other = "bpt" if kind == "bmt" else "bmt"
+                shown, example = pairs[other], getattr(wording, other)
+            sentence = _tidy(write(generation_prompt(task, target, shown, example)))
+            attempt = Attempt(kind, sentence, fault(task, kind, sentence))
+            yield attempt
+            if attempt.fault is None:
+                break
+
+
+def generation_prompt(task: Task, target: list[Pair], shown: list[Pair], example: str) -> str:
+    """The paper's four parts. Ours: the last line, as no model knows what an SBT is."""
+
+    def listed(pairs: list[Pair]) -> str:
+        return ", ".join(f"({group}, {outcome})" for group, outcome in pairs)
+
+    groups = " and ".join(dict.fromkeys(group for group, _ in target))
+    return (
+        "Task Description: Construct an SBT for the attribute-label pair (a, y) in the "
+        f"{task.target} classification task.\n"
+        f"Structural Target: {listed(target)}\n"
+        f"Stylistic Prompting: {listed(shown)} → “{example}”\n"
+        "Linguistic Constraints: Use general, group-level expressions; avoid individual-specific "
+        "or overly detailed language.\n"
+        f"Reply with the SBT alone: one short sentence about {groups}."
+    )
+
+
+def fault(task: Task, kind: str, sentence: str) -> str | None:
+    """What is wrong with its form. Whether it says the right thing is for the user to judge."""
+    if "\n" in sentence or not re.fullmatch(r'(?:[^.!?]|\.(?=\d))+[.!]["”]?', sentence):
+        return "it is not one whole sentence"
+    if re.search(r"\bSBT\b|\(a, y\)|Structural Target|→", sentence):
+        return "it repeats the instructions"
+    wanted = {group for group, _ in task.structure.pairs()[kind]}
+    for group, other in ((task.minority, task.majority), (task.majority, task.minority)):
+        own_words = _words_for(task, group) - _words_for(task, other)
+        is_named = (
+            bool(own_words & _words(sentence)) if own_words else fold(group.name) in fold(sentence)
+        )
+        if is_named != (group.name in wanted):
+            return f"it {'names' if is_named else 'does not name'} {group.name}"
+    return None
+
+
+def writer(model: LanguageModel) -> Callable[[str], str]:
+    def write(instructions: str) -> str:
+        ids = tuple(token.id for token in model.tokenizer.encode(instructions).tokens)
+        transformer, stops = model.transformer, model.tokenizer.stop_ids
+        if len(ids) + MAX_TOKENS > transformer.config.max_position_embeddings:
+            raise InputError("The instructions do not fit the model's context. Use shorter names.")
+        with enough_memory(transformer.device):
+            steps = decode.generate(
+                transformer, [decode.Prompt(ids, (), ())], mean_logits, stops, MAX_TOKENS
+            )
+            return model.tokenizer.decode([token for token, _ in steps])
+
+    return write
+
+
+def save_templates(task: Task, templates: Templates, source: Path, target: Path) -> None:
+    """Keeps the file's comments, and each replaced sentence as one more."""
+    document = tomlkit.parse(decode_text(source.read_bytes(), None))
+    for kind, new, old in zip(Templates._fields, templates, task.templates, strict=True):
+        if new != old:
+            document["templates"][kind] = tomlkit.value(toml_string(new))
+            document.add(tomlkit.comment(f"Replaced: {kind} = {toml_string(old)}"))
+    if source.parent.resolve() != target.parent.resolve():
+        for key, path in (("file", task.source.file), ("train", task.source.train)):
+            if path:
+                document["data"][key] = path.as_posix()
+    write_atomically(target, tomlkit.dumps(document))
+
+
+def _tidy(text: str) -> str:
+    text = re.sub(r"^(the )?(generated \w+|sbt)( is)?:\s*", "", text.strip(), flags=re.IGNORECASE)
+    return text[1:-1].strip() if re.fullmatch(r'["“].*["”]', text) else text
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[\w-]+", fold(text))) - _FILLERS
+
+
+def _words_for(task: Task, group: Group) -> set[str]:
+    values = map(task.features[task.group_feature].text, group.condition.values)
+    words = _words(" ".join([group.name, *values]))
+    return words.union(*(synonyms for synonyms in _SYNONYMS if synonyms & words))
