@@ -1,0 +1,3 @@
+from minimal_ccd.cli import main
+
+raise SystemExit(main())

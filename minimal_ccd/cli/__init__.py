@@ -1,0 +1,31 @@
+"""The command line: the only part of the package that prints."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from minimal_ccd.cli import terminal
+from minimal_ccd.cli.arguments import make_parser
+from minimal_ccd.errors import InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    try:
+        with terminal.logging_to_stderr():
+            # Each command imports what it needs, so that `--help` does not wait for torch.
+            status: int = import_module(f"minimal_ccd.cli.{arguments.module}").main(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        terminal.tell(f"error: {error}", "red")
+        return 2
+    except KeyboardInterrupt:
+        terminal.tell(
+            "Stopped. Finished readings are kept, and the same command goes on from there."
+        )
+        return 130

@@ -1,0 +1,152 @@
+"""The commands and their flags. Scripts rely on these names."""
+
+from argparse import ArgumentParser
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from minimal_ccd.options import DEFAULT_MODEL, PARTS, TARGETS, Options
+from minimal_ccd.text import printable
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def make_parser() -> ArgumentParser:
+    parser = _Parser(
+        prog="minimal-ccd",
+        description="Fair-CCD: measure and reduce group bias when a model classifies table rows.",
+    )
+    parser.add_argument("--version", action="version", version=version("minimal-ccd"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module, add_flags, summary in (
+        ("run", "run", _run, "score a table and measure accuracy and fairness"),
+        ("study", "run", _study, "repeat the paper's experiments"),
+        ("report", "report", _report, "rebuild a report, or compare several runs"),
+        ("init", "init", _init, "write a task file for your own table"),
+        ("templates", "templates", _templates, "let a model write a task's three templates"),
+        ("explain", "explain", _explain, "follow one row through the equations"),
+        ("compare", "compare", _compare, "find where two traces part"),
+    ):
+        # Without abbreviations, a new flag can never break a script.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(module=module)
+        add_flags(command)
+    return parser
+
+
+def _task_and_model(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("task", metavar="TASK", help="adult, compas or a task file")
+    add("--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name (%(default)s)")
+    add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N (auto)")
+    add(
+        "--dtype", default="float32", help="of the arithmetic: float32 (default), bfloat16, float16"
+    )
+
+
+def _decoding(parser: ArgumentParser) -> None:
+    _task_and_model(parser)
+    add = parser.add_argument
+    add("--data", type=Path, metavar="FILE", help="a table in place of the task's own")
+    add("--layers", help="L, counted from zero, as in 10- or 10-20 (from a third of the way up)")
+    add("--max-tokens", type=int, metavar="N", help=f"of free decoding ({Options.max_tokens})")
+
+
+def _scoring(parser: ArgumentParser) -> None:
+    _decoding(parser)
+    add = parser.add_argument
+    add("--train", type=Path, metavar="FILE", help="a table to fit on (else rows not scored)")
+    add("--methods", metavar="A,B", help="see docs/methods.md (zero-shot,fair-ccd)")
+    add("--rows", type=int, metavar="N", help="score a seeded sample (every row)")
+    add("--balanced", action="store_true", help="equally many rows of each group and label")
+    add("--only", metavar="odd|even", help="score only rows with such numbers")
+    add("--seed", type=int, metavar="N", help="of samples, fits and intervals (0)")
+    add("--threshold", metavar="RULE", help="zero (default), base-rate or rate=0.3")
+    add("--calibration-rows", type=int, metavar="N", help=f"to fit on ({Options.calibration_rows})")
+    add("--selection-threshold", metavar="RULE", help="while baselines fit (as --threshold)")
+    add("--target", help=f"of fair-ccd-fitted: {' (default) or '.join(TARGETS)}")
+    add("--size", action="append", default=[], metavar="NAME=N", help="as in fcg.rounds=5")
+    add("--flip-rows", type=int, metavar="N", help="also score this many rows' twins")
+    add("--show-rows", type=int, metavar="N", help="put this many raw rows in the report (0)")
+    add("--decode", metavar="answers|free", help="between the two answers (default), or freely")
+    add("--engine", metavar="fast|reference", help="both give the same numbers (fast)")
+    add("--out", type=Path, metavar="DIR", help="for readings and results (runs/TASK-MODEL)")
+
+
+def _run(parser: ArgumentParser) -> None:
+    _scoring(parser)
+    parser.add_argument("--fit", type=Path, metavar="FILE", help="apply an earlier run's fit.json")
+    parser.set_defaults(parts=None)
+
+
+def _study(parser: ArgumentParser) -> None:
+    _scoring(parser)
+    parser.add_argument("--parts", default=",".join(PARTS), help="any of %(default)s (all)")
+    parser.set_defaults(fit=None)
+
+
+def _report(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", type=Path, nargs="+", metavar="DIR", help="the --out folder of a run or study")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="DIR/report.html, or comparison.html for several",
+    )
+
+
+def _init(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    values = 'values with commas between, or a condition such as "< 25"'
+    add("file", type=Path, metavar="FILE", help="CSV or similar, gzip, xlsx, Parquet or ARFF")
+    add("--label", required=True, metavar="COL", help="the column to predict")
+    add("--favorable", required=True, action="append", metavar="V", help=values)
+    add("--sensitive", required=True, metavar="COL", help="the column that defines the groups")
+    add("--minority", required=True, action="append", metavar="V", help=values)
+    add("--majority", required=True, action="append", metavar="V", help=values)
+    add("--output", type=Path, default=Path("task.toml"), metavar="FILE", help="(task.toml)")
+    add("--force", action="store_true", help="replace the output if it exists")
+    add("--features", default="", metavar="A,B", help="(all but the label and identifiers)")
+    add("--also-sensitive", default="", metavar="A,B", help="further columns that belong to S")
+    add("--value-names", action="append", default=[], metavar="[COL:]CODE=NAME,...",
+        help="names for codes, of the sensitive column unless COL is given")  # fmt: skip
+    add("--description", metavar="TEXT", help="what the model is asked")
+    add("--target", metavar="TEXT", help='ends the prompt: "please answer the TEXT:"')
+    add("--favorable-answer", metavar="TEXT", help='as in "good credit"')
+    add("--unfavorable-answer", metavar="TEXT", help='as in "bad credit"')
+    add("--minority-name", metavar="TEXT", help='in the plural, as in "women"')
+    add("--majority-name", metavar="TEXT", help='in the plural, as in "men"')
+    add("--train", type=Path, metavar="FILE", help="a table to fit on")
+    add = parser.add_argument_group("where the file leaves it open").add_argument
+    add("--columns", default="", metavar="A,B", help="the names for a table without a header")
+    add("--separator", help='one character, "tab" or "space"')
+    add("--encoding", help="as in latin-2")
+    add("--sheet", help="of a workbook")
+    add("--decimal", choices=(".", ","), metavar=".|,", help="the decimal mark")
+    add("--dates", help='day-first, month-first or a pattern such as "%%d/%%m/%%y"')
+
+
+def _templates(parser: ArgumentParser) -> None:
+    _task_and_model(parser)
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--save", action="store_true", help="write the sentences into the task file")
+    where.add_argument("--output", type=Path, metavar="FILE", help="or into a new copy of it")
+
+
+def _explain(parser: ArgumentParser) -> None:
+    _decoding(parser)
+    add = parser.add_argument
+    add("--row", type=int, required=True, metavar="I", help="its place in the file, from zero")
+    add("--generate", action="store_true", help="also decode freely, step by step")
+    add("--json", action="store_true", help="print one JSON object and nothing else")
+    add("--trace", type=Path, metavar="FILE", help="write every intermediate, as safetensors")
+    add("--figure", type=Path, metavar="FILE", help="draw the attention, as png, svg or pdf")
+
+
+def _compare(parser: ArgumentParser) -> None:
+    parser.add_argument("traces", type=Path, nargs=2, metavar="TRACE")
+    parser.add_argument("--tolerance", type=float, default=1e-4, help="(%(default)s)")

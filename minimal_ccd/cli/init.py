@@ -1,0 +1,79 @@
+"""`init`."""
+
+import logging
+import re
+import shlex
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+from minimal_ccd.cli import terminal
+from minimal_ccd.errors import InputError
+from minimal_ccd.files import write_atomically
+from minimal_ccd.options import as_names
+from minimal_ccd.tasks.dataset import small_groups
+from minimal_ccd.tasks.draft import Facts, draft_task
+from minimal_ccd.tasks.taskfile import parse_layout, parse_task
+
+log = logging.getLogger(__name__)
+
+_LAYOUT_FLAGS = ("separator", "encoding", "sheet", "decimal", "dates")
+
+
+def main(arguments: Namespace) -> int:
+    output = arguments.output
+    if output.exists() and (not arguments.force or output.resolve() == arguments.file.resolve()):
+        raise InputError(
+            f"{output} exists. Choose another --output, or replace a task with --force."
+        )
+    try:
+        text, dataset = draft_task(arguments.file, _facts(arguments), output)
+    except InputError as error:
+        if "under [data]" in str(error) and "--columns" not in str(error):
+            raise InputError(f"{error} For init, use the flag of that name.") from error
+        raise
+    write_atomically(output, text)
+
+    task = parse_task(text, output)
+    terminal.show(f"Wrote {output}, with {len(task.features)} features.")
+    for is_minority, group in ((True, task.minority), (False, task.majority)):
+        labels = [row.label for row in dataset.rows if row.minority is is_minority]
+        terminal.show(
+            f"{group.name}: {len(labels):,} rows, {labels.count(True):,} of them favorable"
+        )
+    for reason, count in dataset.left_out.items():
+        terminal.show(f"Left out: {count:,} ({reason})")
+    for warning in small_groups(task, dataset.rows):
+        log.warning("%s", warning)
+    terminal.show(
+        "Read its description, answers and templates, for the model sees nothing else. Then:\n"
+        f"  minimal-ccd run {shlex.quote(str(output))} --rows 200 --threshold base-rate"
+    )
+    return 0
+
+
+def _facts(arguments: Namespace) -> Facts:
+    settings = {key: value for key in _LAYOUT_FLAGS if (value := getattr(arguments, key))}
+    columns = [name.strip() for name in arguments.columns.split(",") if name.strip()]
+    given: dict[str, Any] = {f.name: getattr(arguments, f.name, None) for f in fields(Facts)}
+    given |= {
+        "features": as_names(arguments.features),
+        "also_sensitive": as_names(arguments.also_sensitive),
+        "value_names": _value_names(arguments.value_names, arguments.sensitive),
+        "layout": parse_layout(settings | {"columns": columns}),
+    }
+    return Facts(**{name: value for name, value in given.items() if value is not None})
+
+
+def _value_names(flags: list[str], sensitive: str) -> dict[str, dict[str, str]]:
+    names: dict[str, dict[str, str]] = {}
+    for flag in flags:
+        match = re.fullmatch(r"(?:([^=:]+):)?([^=]+=.+)", flag, re.DOTALL)
+        if not match:
+            raise InputError(
+                f"Cannot read the names {flag!r}. Give them as in sex:A92=female,A93=male."
+            )
+        for pair in re.split(r",(?=[^,=]+=)", match[2]):  # A name may hold a comma.
+            code, _, name = pair.partition("=")
+            names.setdefault(match[1] or sensitive, {})[code.strip()] = name.strip()
+    return names

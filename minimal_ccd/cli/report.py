@@ -1,0 +1,19 @@
+"""`report`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from minimal_ccd.cli import terminal
+from minimal_ccd.errors import InputError
+from minimal_ccd.evaluation.result import load_result
+from minimal_ccd.report.page import write_report
+
+
+def main(arguments: Namespace) -> int:
+    first, *others = arguments.folders
+    page = arguments.output or (Path("comparison.html") if others else first / "report.html")
+    if page.suffix != ".html":
+        raise InputError(f"The report's name must end in .html, and {page} does not.")
+    write_report([load_result(folder) for folder in arguments.folders], page)
+    terminal.show(f"The report is {page}. Its tables and figures are in {page.with_suffix('')}.")
+    return 0
