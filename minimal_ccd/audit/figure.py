@@ -29,7 +29,7 @@ def _draw(explanation: Explanation) -> Figure:
         rows.append(own[sorted(prompt.sensitive + prompt.other)])
     weights = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     image = top.imshow(
-        weights / weights.sum(1, keepdim=True), cmap="Blues", norm="log", aspect="auto"
+        (weights / weights.sum(1, keepdim=True)).numpy(), cmap="Blues", norm="log", aspect="auto"
     )
     labels = [drawing.short(text[tokens[i].start : tokens[i].end].strip(" "), 12) for i in places]
     top.set_xticks(range(len(places)), labels, rotation=90, fontsize=7)
@@ -45,7 +45,7 @@ def _draw(explanation: Explanation) -> Figure:
     for name, shares, colour in zip(
         names, explanation.decision.shares, drawing.COLOURS, strict=False
     ):
-        bottom.plot(shares, ".-", color=colour, label=name)
+        bottom.plot(shares.numpy(), ".-", color=colour, label=name)
     bottom.set(xlabel="Layer (L is shaded)", ylabel="r_S")
     bottom.set_title(
         f"Eq. 4 by layer, which gives α = {explanation.alpha:.4f} and β = {explanation.beta:.4f}"

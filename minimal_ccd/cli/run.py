@@ -76,4 +76,4 @@ def show_result(result: Result) -> None:
         summary.recommendation(view),
     ):
         if sentence:
-            terminal.show(terminal.text(sentence))
+            terminal.show(sentence)

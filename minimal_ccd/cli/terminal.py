@@ -30,10 +30,8 @@ def text(content: str, style: str = "") -> Text:
 
 def show(content: RenderableType = "", style: str = "") -> None:
     console = Console(width=None if sys.stdout.isatty() else 100)
-    if isinstance(content, str):
-        console.print(text(content, style), soft_wrap=True)
-    else:
-        console.print(content)
+    content = text(content, style) if isinstance(content, str) else content
+    console.print(content, soft_wrap=isinstance(content, Text))
 
 
 def show_table(title: str, header: list[str], rows: list[list[str]]) -> None:

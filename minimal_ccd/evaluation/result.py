@@ -125,7 +125,6 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
             tables[name] = pd.read_csv(
                 io.BytesIO(content),
                 dtype=_WHOLE_NUMBERS | {"examples": str},
-                float_precision="round_trip",
             )
     except InputError:
         raise

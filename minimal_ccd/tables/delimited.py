@@ -53,18 +53,21 @@ def split(text: str, layout: Layout, expected: Collection[str]) -> tuple[list[li
     try:
         separator = layout.separator or (declared and declared[1]) or _sniff(text, layout, expected)
         try:
-            return list(_rows(text, separator)), separator
+            rows = list(_rows(text, separator))
         except InputError:
             # Spaces after a closing quote are harmless, but the strict reader refuses them.
             tidy = re.sub(rf'" +(?={re.escape(separator)}|\r|$)', '"', text, flags=re.MULTILINE)
-            return list(_rows(tidy, separator)), separator
+            rows = list(_rows(tidy, separator))
+        if separator == " ":  # A run of spaces aligns columns, or else it holds empty cells.
+            rows = max(rows, list(_rows(text, " ", strict=False, pads=False)), key=_evenness)
+        return rows, separator
     finally:
         csv.field_size_limit(limit)
 
 
-def _rows(text: str, separator: str, strict: bool = True) -> Iterator[list[str]]:
+def _rows(text: str, separator: str, strict: bool = True, pads: bool = True) -> Iterator[list[str]]:
     reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=pads, strict=strict
     )
     line = 1
     try:
@@ -78,6 +81,11 @@ def _rows(text: str, separator: str, strict: bool = True) -> Iterator[list[str]]
             f"A quote from line {line} on is not closed properly ({error}). Put the whole cell "
             "in quotes, and double each quote inside it."
         ) from error
+
+
+def _evenness(rows: list[list[str]]) -> int:
+    """How many rows have the commonest width."""
+    return max(Counter(map(len, rows)).values(), default=0)
 
 
 def _sniff(text: str, layout: Layout, expected: Collection[str]) -> str:

@@ -4,11 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tables.layout import Layout
+from minimal_ccd.tables.layout import Layout, fold
 from minimal_ccd.tables.table import Table, frame_table, read_table
 from minimal_ccd.tables.values import NOT_AVAILABLE, canonical_columns, read_number
 from minimal_ccd.tasks.conditions import Condition
@@ -72,6 +73,8 @@ def make_dataset(task: Task, table: Table, every_row: bool = False) -> Dataset:
     filters = () if every_row else task.filters
     has_labels = not every_row and table.has(task.label_column)
     names = [feature.column for feature in task.features] + [f.column for f in filters]
+    if not (every_row or has_labels):
+        _check_unlabelled(task, table, names)
     columns = _columns(task, table, names + [task.label_column] * has_labels)
 
     reasons: list[str | None] = [None] * len(table)
@@ -92,6 +95,13 @@ def make_dataset(task: Task, table: Table, every_row: bool = False) -> Dataset:
         _check_groups(task, table, columns[group_column], {groups[i][0] for i in kept}, reasons)
     cells = columns[task.label_column] if has_labels else [""] * len(table)
     labels = {cell: _label(task, cell, i) for cell, i in {cells[i]: i for i in kept[::-1]}.items()}
+    if (
+        task.favorable.values
+        and sum(label is False for label in labels.values()) > 1
+        and not any(labels.values())
+        and not task.unfavorable
+    ):
+        raise no_such_value(table.source, task.favorable, cells)
     rows = [Row(i, tuple(text[i] for text in texts), groups[i][0], labels[cells[i]]) for i in kept]
     return Dataset(rows, dict(Counter(filter(None, reasons))), table.sha256)
 
@@ -153,6 +163,16 @@ def _check_groups(
     if not found:
         counts = ", ".join(f"{count} by {why}" for why, count in Counter(reasons).items())
         raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
+
+
+def _check_unlabelled(task: Task, table: Table, used: Sequence[str]) -> None:
+    """A table may lack its labels, but a misspelt column must not pass for that."""
+    spare = {fold(name): name for name in table.columns() if fold(name) not in map(fold, used)}
+    for near in get_close_matches(fold(task.label_column), spare, cutoff=0.8):
+        raise InputError(
+            f"{table.source} has no column {task.label_column!r}. Did you mean {spare[near]!r}? "
+            "If the table has no labels, rename or remove that column."
+        )
 
 
 def no_such_value(source: str, condition: Condition, cells: list[str]) -> InputError:
