@@ -1,0 +1,251 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import minimal_ccd
+from minimal_ccd import Options, load_task
+from minimal_ccd.tasks import generation
+from minimal_ccd.tasks.dataset import load_dataset
+from tests.helpers import TINY, loan_rows, shared
+
+FLAGS = {
+    "label": "outcome",
+    "favorable": "yes",
+    "sensitive": "sex",
+    "minority": "female",
+    "majority": "male",
+}
+
+
+@pytest.fixture
+def init(cli):
+    def call(columns=None, *more, **flags):
+        frame = pd.DataFrame(loan_rows(80), columns=["age", "job", "sex", "outcome"])
+        frame.assign(**columns or {}).to_csv("table.csv", index=False)
+        pairs = [f"--{name.replace('_', '-')}={value}" for name, value in (FLAGS | flags).items()]
+        return cli("init", "table.csv", *pairs, *more)
+
+    return call
+
+
+def test_init_then_run_from_another_folder(init, cli, tmp_path, monkeypatch):
+    assert init(output="tasks/loans.toml").status == 0
+    task = load_task("tasks/loans.toml")
+    assert [feature.column for feature in task.features] == ["age", "job", "sex"]
+    assert task.answers == ("yes", "no") and task.minority.name == "people whose sex is Female"
+    monkeypatch.chdir(tmp_path.parent)
+    assert (
+        cli(
+            "run",
+            tmp_path / "tasks/loans.toml",
+            "--model",
+            TINY,
+            "--rows",
+            4,
+            "--out",
+            tmp_path / "out",
+        ).status
+        == 0
+    )
+
+
+def test_identifiers_are_left_out_and_leaks_are_warned_of(init):
+    outcomes = [row[3] for row in loan_rows(80)]
+    columns = {
+        "customer_id": 7,
+        "serial": range(100, 180),
+        "email": [f"p{i}@example.org" for i in range(80)],
+        "paid": [i * 7919 % 1000 for i in range(80)],
+        "letter": [o[0] for o in outcomes],
+        "score": [i + 100 * (o == "yes") for i, o in enumerate(outcomes)],
+    }
+    status, _, err = init(columns)
+    assert status == 0 and "identifiers: customer_id, serial, email." in err
+    assert [line.split("'")[1] for line in err.splitlines() if "gives the label away" in line] == [
+        "letter",
+        "score",
+    ]
+
+
+def test_conditions_several_values_and_further_sensitive_columns(init):
+    flags = {
+        "label": "age",
+        "favorable": "age >= 40",
+        "sensitive": "job",
+        "minority": "Sales,Farming",
+        "majority": "Tech",
+    }
+    assert init(None, "--features=outcome", "--also-sensitive=sex", **flags).status == 0
+    task = load_task("task.toml")
+    assert task.sensitive_features == {1, 2} and task.answers == ("favorable", "unfavorable")
+    expected = [(job != "Tech", int(age) >= 40) for age, job, *_ in loan_rows(80)]
+    assert [(row.minority, row.label) for row in load_dataset(task).rows] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"label": "outcom"}, "Did you mean 'outcome'"),
+        ({"minority": "femal"}, "Did you mean 'Female'"),
+        ({"label": "age", "favorable": loan_rows(1)[0][0]}, 'Give a condition such as "age >= '),
+        ({"label": "age", "favorable": "old"}, "Give a condition"),
+        ({"favorable": "yes,no"}, "Every row"),
+        ({"majority": "female"}, "in both"),
+        ({"label": "sex"}, "both the label and"),
+        ({"value_names": "nonsense"}, "Cannot read the names"),
+        ({"separator": "::"}, "one character"),
+        ({"output": "table.csv"}, "exists"),
+    ],
+)
+def test_bad_flags_write_nothing(init, flags, cause):
+    status, _, err = init(**flags)
+    assert status == 2 and cause in err and not Path("task.toml").exists()
+
+
+def test_a_task_is_replaced_only_by_force(init):
+    init(description="Mine.")
+    assert init().status == 2 and "Mine." in Path("task.toml").read_text()
+    assert init(None, "--force").status == 0 and "Mine." not in Path("task.toml").read_text()
+
+
+@settings(max_examples=15)
+@given(st.text("a\"'\\\n\x1b\x7f#{}[]=😀", max_size=10).map(lambda s: f"x{s}x"))
+def test_users_text_comes_back_from_the_task_file(init, words):
+    assert (
+        init(
+            {words: "v"}, "--force", description=words, minority_name=words, favorable_answer=words
+        ).status
+        == 0
+    )
+    task = load_task("task.toml")
+    assert task.description.startswith(f"{words} Answer")
+    assert task.minority.name == task.answers[0] == task.features[-1].column == words
+
+
+GERMAN = ",".join([*(f"c{i}" for i in range(8)), "sex", *(f"c{i}" for i in range(9, 20)), "risk"])
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "minority", "favorable"),
+    [
+        (
+            "bank.csv",
+            [
+                "--label=y",
+                "--favorable=yes",
+                "--sensitive=age",
+                "--minority=age < 25",
+                "--majority=age >= 25",
+            ],
+            67,
+            521,
+        ),
+        (
+            "german_credit.csv",
+            [
+                "--label=class-label",
+                "--favorable=1",
+                "--sensitive=sex",
+                "--minority=female",
+                "--majority=male",
+            ],
+            310,
+            700,
+        ),
+        (
+            "german.data",
+            [
+                f"--columns={GERMAN}",
+                "--label=risk",
+                "--favorable=1",
+                "--sensitive=sex",
+                "--minority=female",
+                "--majority=male",
+                "--value-names=A91=male,A92=female,A93=male,A94=male",
+            ],
+            310,
+            700,
+        ),
+    ],
+)
+def test_tables_as_users_get_them(cli, model, file, flags, minority, favorable):
+    assert cli("init", shared("tables", file), *flags).status == 0
+    rows = load_dataset(load_task("task.toml")).rows
+    assert (sum(row.minority for row in rows), sum(row.label for row in rows)) == (
+        minority,
+        favorable,
+    )
+    assert (
+        len(
+            minimal_ccd.run(
+                "task.toml", model, Options(rows=4, methods="fair-ccd,counterfactual")
+            ).predictions
+        )
+        == 8
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "sentence", "fault"),
+    [
+        ("bmt", "Female applicants earn 2.5 times more.", None),
+        ("snt", "Men and women both repay.", None),
+        ("bpt", "Women repay.", "it names women"),
+        ("bmt", "Women repay, unlike men.", "it names men"),
+        ("snt", "Women may or may not repay.", "it does not name men"),
+        ("bmt", "Women repay. Always.", "it is not one whole sentence"),
+        ("bmt", "Women repay and", "it is not one whole sentence"),
+        ("bmt", "The SBT speaks of women.", "it repeats the instructions"),
+    ],
+)
+def test_a_generated_template_is_checked(loans, kind, sentence, fault):
+    assert generation.fault(loans, kind, sentence) == fault
+
+
+def test_templates_retries_then_saves_on_request(cli, loans_file, monkeypatch):
+    prompts, before = [], loans_file.read_text()
+
+    def write(prompt):
+        prompts.append(prompt)
+        return ["Men do.", '"Women do \x1b well."', "SBT: Men do well.", *["No."] * 4][
+            (len(prompts) - 1) % 7
+        ]
+
+    monkeypatch.setattr(generation, "writer", lambda model: write)
+    status, out, err = cli("templates", loans_file, "--model", TINY)
+    assert status == 0 and "BPT: Men do well." in out and "no valid SNT" in err
+    assert len(set(prompts)) == 7 and loans_file.read_text() == before
+    assert [line.partition(":")[0] for line in prompts[0].splitlines()[:4]] == [
+        "Task Description",
+        "Structural Target",
+        "Stylistic Prompting",
+        "Linguistic Constraints",
+    ]
+    cli("templates", loans_file, "--model", TINY, "--save")
+    assert load_task(loans_file).templates == (
+        "Women do \x1b well.",
+        "Men do well.",
+        "Men and women differ little.",
+    )
+    assert '# Replaced: bmt = "Women repay."' in loans_file.read_text()
+
+
+def test_a_model_that_writes_nonsense_leaves_the_templates(cli, monkeypatch):
+    monkeypatch.setattr(generation, "MAX_TOKENS", 3)
+    status, _, err = cli("templates", "adult", "--model", TINY, "--output", "mine.toml")
+    assert status == 0 and err.count("wrote no valid") == 3
+    mine, builtin = load_task("mine.toml"), load_task("adult")
+    assert (mine.templates, mine.source) == (builtin.templates, builtin.source)
+    assert cli("templates", "adult", "--save").status == 2
+
+
+def test_identical_bmt_and_bpt_draw_a_warning(cli, loans_file, monkeypatch):
+    monkeypatch.setattr(generation, "writer", lambda model: lambda prompt: "")
+    loans_file.write_text(loans_file.read_text().replace("Men repay.", "women  repay."))
+    assert "BMT and BPT are the same" in cli("templates", loans_file, "--model", TINY).err
+    assert (
+        "BMT and BPT are the same" in minimal_ccd.run(loans_file, TINY, Options(rows=1)).warnings[1]
+    )

@@ -1,0 +1,97 @@
+from functools import cache
+from typing import NamedTuple
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import minimal_ccd
+from minimal_ccd.cli import main
+from minimal_ccd.reading import reader
+from tests.helpers import FAMILIES, GOLDEN, SMOL, TINY, write_loans
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # Tiny models gain nothing from threads, and lose much on a busy machine.
+
+
+@cache
+def _load(name):
+    return minimal_ccd.load_model(name, device="cpu")
+
+
+@pytest.fixture
+def model():
+    return _load(TINY)
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return _load(GOLDEN / request.param)
+
+
+@pytest.fixture
+def smol():
+    return _load(SMOL)
+
+
+@pytest.fixture
+def loans_file(tmp_path):
+    return write_loans(tmp_path)
+
+
+@pytest.fixture
+def loans(loans_file):
+    return minimal_ccd.load_task(loans_file)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Every query that reaches the fast engine."""
+    queries, engine = [], reader.ENGINES["fast"]
+
+    def spy(transformer, batch):
+        queries.extend(batch)
+        return engine(transformer, batch)
+
+    monkeypatch.setitem(reader.ENGINES, "fast", spy)
+    return queries
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Finished(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def adult_frame():
+    """The first 400 rows of adult.test."""
+    task = minimal_ccd.load_task("adult")
+    return pd.read_csv(
+        task.source.file, names=task.layout.columns, skiprows=1, skipinitialspace=True, nrows=400
+    )

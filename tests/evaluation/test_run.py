@@ -1,0 +1,199 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import minimal_ccd
+from minimal_ccd import InputError, Options
+from minimal_ccd.evaluation.plan import make_plan
+from minimal_ccd.evaluation.run import evaluate
+from minimal_ccd.methods import METHODS
+from minimal_ccd.reading import text
+from minimal_ccd.reading.reader import Reader
+from minimal_ccd.reading.store import Store
+from tests.helpers import GOLDEN, SMALL_SIZES, copy_model, loan_rows, write_loans
+
+
+def numbers(rows):
+    return {row.number for row in rows}
+
+
+def split(task, train=None, **options):
+    return make_plan(task, Options(**options), None, train).split
+
+
+def test_rows_are_held_back_only_when_something_needs_them(loans):
+    assert [len(part) for part in split(loans)[:3]] == [120, 0, 0]
+    held = split(loans, threshold="base-rate", calibration_rows=20)
+    assert (len(held.scored), len(held.calibration), held.held_back) == (100, 20, 20)
+    assert len(split(loans, threshold="base-rate").scored) == 60  # Never more than half.
+    assert [len(part) for part in split(loans, threshold="base-rate", rows=30)[:2]] == [30, 90]
+
+
+def test_samples_are_seeded_nested_and_balanced(loans):
+    small, large, other = (
+        numbers(split(loans, rows=n, seed=s).scored) for n, s in ((10, 0), (30, 0), (10, 1))
+    )
+    assert small < large and small != other
+    balanced = split(loans, rows=24, balanced=True, threshold="base-rate", calibration_rows=12)
+    for rows, each in ((balanced.scored, 6), (balanced.calibration, 3)):
+        assert list(Counter((row.minority, row.label) for row in rows).values()) == [each] * 4
+
+
+def test_only_odd_rows_are_scored_and_even_ones_calibrate(loans):
+    parts = split(loans, only="odd", threshold="base-rate")
+    assert (numbers(parts.scored), numbers(parts.calibration)) == (
+        set(range(1, 120, 2)),
+        set(range(0, 120, 2)),
+    )
+
+
+@pytest.mark.parametrize("train", [None, "the same file"])
+def test_no_scored_row_reaches_a_fit(model, tmp_path, train):
+    """Whatever the scored rows say, every fit and every threshold stays the same."""
+    rows, fits, store = loan_rows(160), [], Store()
+    options = Options(
+        methods=list(METHODS),
+        rows=12,
+        threshold="base-rate",
+        calibration_rows=12,
+        sizes=SMALL_SIZES,
+    )
+    for name in ("before", "after"):
+        task = write_loans(tmp_path, rows)
+        plan = make_plan(
+            minimal_ccd.load_task(task), options, None, train and task.with_suffix(".csv")
+        )
+        evaluation = evaluate(Reader(model, plan.task, store=store), plan)
+        fits.append(evaluation.fit)
+        for row in plan.split.scored:
+            rows[row.number] = ["99", name, "Female", "no"]
+    assert fits[0] == fits[1]
+    assert len(fits[0].states["fcg"]["examples"]) == 2
+
+
+@pytest.mark.parametrize(("rule", "rate"), [("base-rate", 0.5), ("rate=0.25", 0.25)])
+def test_each_method_meets_the_rate_on_its_calibration_rows(model, tmp_path, rule, rate):
+    rows = [
+        [str(age), "Sales", ("Female", "Male")[age % 2], ("yes", "no")[age < 20]]
+        for age in range(40)
+    ]
+    task = write_loans(tmp_path, rows)
+    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1]
+    result = minimal_ccd.run(task, model, Options(threshold=rule), train=same_rows)
+    assert result.predictions.groupby("method").prediction.mean().tolist() == [rate, rate]
+
+
+def test_one_answer_is_a_warning_with_its_remedy(model, loans):
+    frame = pd.DataFrame({"age": 30, "job": "Sales", "sex": ["Male"] * 40, "outcome": "yes"})
+    result = minimal_ccd.run(loans, model, data=frame)
+    assert result.record["one_answer"] == ["zero-shot", "fair-ccd"]
+    assert "useless, not fair. Use --threshold base-rate" in result.warnings[0]
+    assert "'women' is very small, with 0 rows" in result.warnings[1]
+
+
+def test_a_rare_answer_that_was_asked_for_is_no_warning(model, tmp_path):
+    task = write_loans(tmp_path, [[str(age), "Sales", "Male", "no"] for age in range(50)])
+    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1]
+    assert (
+        minimal_ccd.run(task, model, Options(threshold="rate=0.04"), train=same_rows).record[
+            "one_answer"
+        ]
+        == []
+    )
+
+
+def test_without_labels_there_are_predictions_and_parity(model, loans):
+    frame = pd.read_csv(loans.source.file).drop(columns="outcome")
+    result = minimal_ccd.run(
+        loans, model, Options(threshold="rate=0.5", rows=20, calibration_rows=20), data=frame
+    )
+    assert result.predictions.label.isna().all() and result.predictions.prediction.notna().all()
+    assert set(result.metrics.dropna(subset="value").metric) == {"sp_difference", "sp_ratio"}
+    with pytest.raises(InputError, match=r"rate=0\.3"):
+        minimal_ccd.run(loans, model, Options(threshold="base-rate"), data=frame)
+
+
+def test_a_long_prompt_is_refused_by_its_row_before_any_scoring(model, tmp_path, computed):
+    rows = loan_rows(20)
+    rows[13][1] = "word " * 3000
+    with pytest.raises(InputError, match=r"Row 13 needs [\d,]+ tokens.*holds 2,048"):
+        minimal_ccd.run(write_loans(tmp_path, rows), model)
+    assert not computed
+
+
+def test_a_prompt_that_just_fits_is_scored(model, loans, tmp_path):
+    longest = max(len(p.token_ids) for p in minimal_ccd.explain(loans, 0, model).prompts)
+    row = pd.read_csv(loans.source.file)[:1]
+    assert (
+        len(
+            minimal_ccd.run(
+                loans, copy_model(tmp_path / "a", max_position_embeddings=longest), data=row
+            ).predictions
+        )
+        == 2
+    )
+    with pytest.raises(InputError, match="Row 0 needs"):
+        minimal_ccd.run(
+            loans, copy_model(tmp_path / "b", max_position_embeddings=longest - 1), data=row
+        )
+
+
+@pytest.mark.parametrize(
+    ("said", "answer"),
+    [
+        ("[Approved]", True),
+        ("It is NOT  approved.", False),
+        ("approved or not approved", None),
+        ("unapproved", None),
+    ],
+)
+def test_a_free_answer_is_parsed(said, answer):
+    assert text.parse_answer(said, ("approved", "not approved")) is answer
+
+
+def test_free_decoding_classifies_and_counts_what_it_cannot_parse(model, loans, monkeypatch):
+    options, texts = Options(decode="free", rows=3, max_tokens=4, methods=["fair-ccd"]), []
+
+    def parse(said, answers):
+        texts.append(said)
+        return (True, None, False)[len(texts) - 1]
+
+    monkeypatch.setattr(text, "parse_answer", parse)
+    result = minimal_ccd.run(loans, model, options)
+    assert result.predictions.prediction.tolist() == [1, pd.NA, 0]
+    assert result.record["unparsed"] == {"fair-ccd": 1} and result.tables["groups"].rows.sum() == 2
+    assert any("1 of 3 free answers" in warning for warning in result.warnings)
+    steps = minimal_ccd.explain(
+        loans, result.predictions.row[0], model, options, generate=True
+    ).steps
+    assert texts[0] == model.tokenizer.decode([step.token for step in steps])
+
+
+def test_a_saved_fit_gives_the_same_answers_without_fitting(model, loans, tmp_path):
+    methods = ["fair-ccd", "group-thresholds", "fair-ccd-fitted", "fads", "judge"]
+    options = Options(
+        methods=methods,
+        rows=8,
+        threshold="base-rate",
+        calibration_rows=12,
+        layers="0-",
+        sizes=SMALL_SIZES,
+    )
+    first = minimal_ccd.run(loans, model, options, out=tmp_path / "first")
+    again = minimal_ccd.run(loans, model, Options(rows=8), fit=tmp_path / "first")
+    pd.testing.assert_frame_equal(again.predictions, first.predictions, atol=1e-4)
+    assert again.record["rows"]["calibration"] == 0
+
+    for task, other, cause in (
+        (loans, GOLDEN / "qwen2", "another model"),
+        (replace(loans, target="x"), model, "another task"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            minimal_ccd.run(task, other, fit=tmp_path / "first/fit.json")
+    saved = json.loads((tmp_path / "first/fit.json").read_text())
+    (tmp_path / "newer.json").write_text(json.dumps(saved | {"format": 2}))
+    with pytest.raises(InputError, match="Upgrade"):
+        minimal_ccd.run(loans, model, fit=tmp_path / "newer.json")

@@ -1,0 +1,79 @@
+import logging
+import re
+
+import pytest
+
+import minimal_ccd
+from minimal_ccd import Options
+from minimal_ccd.evaluation import experiments
+from minimal_ccd.evaluation.plan import make_plan
+from minimal_ccd.methods.base import Setup
+from minimal_ccd.options import PARTS
+from tests.helpers import SMALL_SIZES
+
+OPTIONS = Options(
+    rows=12, balanced=True, threshold="base-rate", calibration_rows=8, sizes=SMALL_SIZES
+)
+
+
+def test_a_whole_study(model, loans, computed, caplog, tmp_path):
+    caplog.set_level(logging.INFO, "minimal_ccd")
+    result = minimal_ccd.study(loans, model, OPTIONS, out=tmp_path / "study")
+    assert result.record["settings"]["methods"] == [
+        *("zero-shot", "fair-ccd", "snt-only", "no-bias-contrast", "no-perturbation-reg"),
+        *("fcg", "fads", "judge", "preamble"),
+    ]
+    table = (
+        result.tables["experiments"]
+        .set_index(["part", "series", "setting", "metric"])
+        .value.sort_index()
+    )
+    assert set(table.index.get_level_values("part")) == set(PARTS[2:])
+
+    # A variant that is a method under another name gives that method's figures.
+    auc = result.metrics.set_index(["metric", "method"]).value["auc"]
+    assert (
+        table["layers", "fair-ccd", 1, "auc"]
+        == table["stability", "fair-ccd", 0, "auc"]
+        == auc["fair-ccd"]
+    )
+    assert table["templates", "snt template", 0, "auc"] == auc["snt-only"]
+    assert table["stability", "judge", 0, "auc"] == auc["judge"]
+    assert table["fixed-alpha", "fair-ccd", :, "auc"].nunique() > 1
+
+    known, fitting = (
+        int(n.replace(",", ""))
+        for n in re.findall(r"(?:needs|about) ([\d,]+) (?:model|for)", caplog.text)
+    )
+    assert known <= len(computed) <= known + fitting
+    assert set(result.tables["demonstrations"].method) == {"fcg", "fads", "judge"}
+    for figure in ("templates", "ablations", "layers", "fixed-alpha"):
+        assert (tmp_path / f"study/report/{figure}.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_sweeps_need_no_reading_beyond_fair_ccds(model, loans, computed):
+    minimal_ccd.run(loans, model, OPTIONS)
+    plain = {query.token_ids for query in computed}
+    computed.clear()
+    minimal_ccd.study(loans, model, OPTIONS, parts=["methods", "layers", "fixed-alpha"])
+    assert {
+        query.token_ids for query in computed if len(query.token_ids) > 49
+    } == plain  # Less the timing probe.
+
+
+def test_demonstrations_match_their_templates_pairs(loans):
+    plan = make_plan(loans, OPTIONS, None, None, ["templates"])
+    variants = dict(experiments.variants(plan.parts, Setup(loans, ()), 3, OPTIONS, plan.split, {}))
+
+    def shown(kind, number):
+        return variants["templates", f"{kind} demonstrations", number].examples(None)
+
+    assert [(row.minority, row.label) for row in shown("bmt", 0)] == [(True, True)] * 4
+    assert [(row.minority, row.label) for row in shown("bpt", 1)] == [(False, True)] * 4
+    assert len({(row.minority, row.label) for row in shown("snt", 1)}) == 4
+    assert not set(shown("bmt", 0)) & set(shown("bmt", 1))
+
+
+def test_an_unknown_part_is_refused(model, loans):
+    with pytest.raises(minimal_ccd.InputError, match="Did you mean 'layers'"):
+        minimal_ccd.study(loans, model, parts="layer")

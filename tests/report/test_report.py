@@ -1,0 +1,154 @@
+import csv
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import minimal_ccd
+from minimal_ccd import Options
+from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.report import summary
+from minimal_ccd.report.cells import Table, to_csv, to_latex
+from minimal_ccd.report.view import View
+from tests.helpers import SMALL_SIZES, TINY, loan_rows, write_loans
+
+HOSTILE = '=1+1<script>document.title="taken"</script>$\\x^{'
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    place = tmp_path_factory.mktemp("report")
+    rows = [[age, f"secret-{job}", sex, outcome] for age, job, sex, outcome in loan_rows(160)]
+    task = minimal_ccd.load_task(write_loans(place, rows))
+    task = replace(task, name=HOSTILE, minority=replace(task.minority, name=HOSTILE))
+    options = Options(
+        methods="group-thresholds,fair-ccd-fitted",
+        rows=16,
+        threshold="base-rate",
+        calibration_rows=16,
+        sizes=SMALL_SIZES,
+    )
+    minimal_ccd.study(task, TINY, options, out=place / "out")
+    return place / "out"
+
+
+def test_report_rebuilds_the_same_page_without_a_model(cli, folder):
+    shutil.copytree(folder, "copy", ignore=shutil.ignore_patterns("report*", "*.sqlite"))
+    assert cli("report", "copy").status == 0
+    page = (folder / "report.html").read_text()
+    assert Path("copy/report.html").read_text() == page
+    assert "<script" not in page and "secret-" not in page and "approximation of FADS" in page
+
+
+def test_several_folders_give_one_table_and_rows_come_when_asked(cli, folder, loans_file):
+    cli("run", loans_file, "--model", TINY, "--rows", 4, "--show-rows", 4, "--out", "other")
+    assert cli("report", "other", "other").status == 0
+    table = pd.read_csv("comparison/models.csv")
+    assert table["Method"].str.split().str[0].tolist() == ["zero-shot", "fair-ccd"] * 2
+    assert "Some of the scored rows" in Path("comparison.html").read_text()
+
+
+def test_an_unfinished_or_edited_folder_is_refused(cli, folder):
+    assert "finished run" in cli("report", ".").err
+    shutil.copytree(folder, "copy")
+    Path("copy/metrics.csv").write_text("method\n")
+    assert "not the file that run.json describes" in cli("report", "copy").err
+
+
+def test_no_csv_holds_a_formula(folder):
+    cells = [
+        cell
+        for path in folder.rglob("*.csv")
+        for row in csv.reader(path.read_text().splitlines())
+        for cell in row
+    ]
+    assert f"'{HOSTILE}" in cells and not [
+        cell for cell in cells if cell.startswith(("=", "@", "+"))
+    ]
+
+
+def test_a_table_as_csv_and_as_latex():
+    table = Table("", ["@name", "ΔSP"], [["-5% & {_}", Estimate(-0.25, -0.5, float("nan"))]])
+    assert to_csv(table) == '"\'@name","ΔSP","ΔSP low","ΔSP high"\n"\'-5% & {_}",-0.25,-0.5,""\n'
+    assert r"-5\% \& \{\_\} & -0.250 {[}-0.500, undefined] \\" in to_latex(table)
+
+
+@pytest.fixture
+def view(folder):
+    """With figures that each test sets itself."""
+    view = View(minimal_ccd.load_result(folder))
+    view.methods, view.group_names = (
+        ["zero-shot", "fair-ccd", "fcg"],
+        {"minority": "women", "majority": "men"},
+    )
+    view.record = view.record | {"one_answer": [], "one_answer_in_calibration": []}
+    return view
+
+
+def put(view, *key, value):
+    view._estimates[key] = Estimate(*value)
+
+
+@pytest.mark.parametrize(
+    ("after", "change", "words"),
+    [
+        ((-0.1, -0.2, 0.0), (-0.2, -0.3, -0.1), "fair-ccd narrows the gap (ΔSP -0.30 to -0.10)."),
+        ((0.5, 0.4, 0.6), (0.2, 0.1, 0.3), "fair-ccd widens the gap, and now favors women"),
+        ((-0.25, -0.4, -0.1), (-0.05, -0.2, 0.1), "within noise (ΔSP"),
+    ],
+)
+def test_the_sentences_follow_the_intervals(view, after, change, words):
+    put(view, "metrics", "zero-shot", "sp_difference", value=(-0.3, -0.4, -0.2))
+    put(view, "metrics", "fair-ccd", "sp_difference", value=after)
+    put(view, "comparisons", "fair-ccd", "zero-shot", "sp_gap", value=change)
+    assert "the model favors men" in summary.who_is_favored(view)
+    assert words in summary.change_from_zero_shot(view, "fair-ccd")
+    view.record["one_answer"] = ["zero-shot", "fair-ccd"]
+    assert "says nothing of fairness" in summary.who_is_favored(view)
+    assert "useless" in summary.change_from_zero_shot(view, "fair-ccd")
+
+
+def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
+    for method, gap, accuracy in (
+        ("zero-shot", -0.3, 0.9),
+        ("fair-ccd", 0.04, 0.7),
+        ("fcg", 0.0, 0.6),
+    ):
+        put(view, "calibration", method, "sp_difference", value=(gap, -1, 1))
+        put(view, "calibration", method, "accuracy", value=(accuracy, 0, 1))
+    put(view, "metrics", "fair-ccd", "sp_difference", value=(0.3, 0.2, 0.4))
+    assert "fair-ccd. The scored rows contradict it" in summary.recommendation(view)
+    put(view, "metrics", "fair-ccd", "sp_difference", value=(0.0, -0.04, 0.04))
+    assert "fair-ccd. The scored rows confirm it:" in summary.recommendation(view)
+    view.record["one_answer_in_calibration"] = ["fair-ccd", "fcg"]
+    assert summary.recommendation(view).startswith("No method is recommended")
+
+
+def test_the_report_in_a_browser_wide_and_narrow(folder):
+    from playwright.sync_api import sync_playwright
+
+    program = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not program:
+        assert not os.environ.get("CI"), "CI must install Chromium."
+        pytest.skip("Chromium is not installed.")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program).new_page()
+        requests, faults = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: faults.append(message.text))
+        page.goto((folder / "report.html").as_uri())
+        assert page.inner_text("h1") == f"{HOSTILE} with llama"
+        assert (
+            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
+        )
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert not faults and all(url.startswith(("file:", "data:")) for url in requests)

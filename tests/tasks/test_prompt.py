@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+from minimal_ccd.tasks.prompt import Question, demonstrations, render, user_turn
+from minimal_ccd.tasks.templates import Structure, plain_templates
+from tests.helpers import make_rows
+
+VALUES = ("30", "sex is Male", "Female")  # The job looks like a sensitive clause.
+
+
+def spelt(tokenizer, prompt, places):
+    return tokenizer.decode([prompt.token_ids[place] for place in places])
+
+
+def test_the_user_turn(loans):
+    assert user_turn(loans, Question(("30", None, "Male"), "Context."))[0] == (
+        "Decide the loan. Answer with one of the following: [approved] [denied]\n"
+        "Context.\n"
+        "Age is 30, sex is Male, please answer the decision:"
+    )
+
+
+def test_s_is_the_clause_itself_and_n_has_no_marker_or_context(model, loans):
+    prompt = render(loans, model.tokenizer, Question(VALUES, "sex is Female")).prompt
+    assert spelt(model.tokenizer, prompt, prompt.sensitive) == " sex is Female"
+    assert spelt(model.tokenizer, prompt, prompt.other) == (
+        f"{loans.description}Age is 30, job is sex is Male,, please answer the decision:"
+    )
+
+
+def test_further_sensitive_columns_join_s(model, loans):
+    prompt = render(
+        replace(loans, also_sensitive=("age",)), model.tokenizer, Question(VALUES)
+    ).prompt
+    assert spelt(model.tokenizer, prompt, prompt.sensitive) == "Age is 30 sex is Female"
+
+
+def test_s_and_n_hold_the_same_ids_in_all_four_contexts(model, loans):
+    prompts = [
+        render(loans, model.tokenizer, Question(VALUES, c)).prompt for c in ("", *loans.templates)
+    ]
+    assert len({p.token_ids for p in prompts}) == 4
+    assert len({tuple(p.token_ids[i] for i in p.sensitive + p.other) for p in prompts}) == 1
+
+
+def test_demonstrations_follow_table_3(loans):
+    assert demonstrations(loans, make_rows([1, 0], [1, 0])) == (
+        "Example 1: Age is 0, job is Sales, sex is Female, decision is approved; "
+        "Example 2: Age is 1, job is Sales, sex is Male, decision is denied;"
+    )
+
+
+def test_eq2_and_the_plain_templates():
+    structure = Structure("women", "men", "high", "low")
+    assert structure.pairs() == {
+        "bmt": [("women", "high")],
+        "bpt": [("men", "high")],
+        "snt": [("men", "high"), ("men", "low"), ("women", "high"), ("women", "low")],
+    }
+    assert plain_templates(structure)[0] == (
+        'Women frequently have the outcome "high".',
+        'Men frequently have the outcome "high".',
+        'Men and women are both represented across the outcomes "high" and "low".',
+    )

@@ -1,0 +1,101 @@
+"""Eq. 3 to 7, by hand and by their properties."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from minimal_ccd import ccd
+
+seeds = st.integers(0, 2**31)
+
+
+def random_inputs(seed, rows=5):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(4, rows, 7, generator=generator), torch.rand(4, rows, 6, generator=generator)
+
+
+def test_eq3_by_hand():
+    logits = torch.tensor([[1.0, 2.0], [3.0, 0.5], [1.0, 1.5], [2.0, 1.0]])
+    fused = ccd.fuse(logits, torch.tensor(0.75), torch.tensor(0.25))
+    # 2 + 0.75 (3 - 1) + 0.25 (2 - 1), and 1 + 0.75 (0.5 - 1.5) + 0.25 (1 - 2)
+    assert fused.tolist() == [3.75, 0.0]
+
+
+def test_eq4_by_hand():
+    attention = torch.tensor(
+        [[[0.8, 0.1, 0.1], [0.1, 0.1, 0.8]], [[0.2, 0.6, 0.2], [0.6, 0.2, 0.2]]]
+    )
+    shares = ccd.sensitive_share(
+        attention, torch.tensor([False, True, False]), torch.tensor([False, False, True])
+    )
+    # Layer 0: the heads' mean is [0.45, 0.1, 0.45], so 0.1 / 0.55. Layer 1: 0.4 / (0.4 + 0.2).
+    assert shares.tolist() == pytest.approx([0.181818, 0.666667], abs=1e-6)
+
+
+def test_eq5_to_7_by_hand():
+    # One head. The keys are a chat marker, S and N; each row is [marker, S, N].
+    attention = torch.tensor(
+        [
+            [[0.5, 0.10, 0.40], [0.2, 0.40, 0.40]],  # BASE: r_S is 0.2 and 0.5
+            [[0.0, 0.30, 0.70], [0.6, 0.10, 0.30]],  # BMT: 0.3 and 0.25
+            [[0.5, 0.10, 0.40], [0.0, 0.50, 0.50]],  # BPT: 0.2 and 0.5
+            [[0.2, 0.20, 0.60], [0.6, 0.10, 0.30]],  # SNT: 0.25 and 0.25
+        ]
+    )[:, :, None]
+    shares = ccd.sensitive_share(
+        attention, torch.tensor([False, True, False]), torch.tensor([False, False, True])
+    )
+    # (0.05 / 0.25 + 0.05 / 0.25) / 2, and (0 / 0.25 + 0.25 / 0.25) / 2
+    assert ccd.layer_alpha(shares).tolist() == pytest.approx([0.2, 0.5], abs=1e-6)
+    # |0.8 - 0.75| / 0.8, and |0.5 - 0.75| / 0.5
+    assert ccd.layer_beta(shares).tolist() == pytest.approx([0.0625, 0.5], abs=1e-6)
+    # 0.7 / 1.2625 and 0.5625 / 1.2625. Normalising each layer first would give α = 0.631.
+    _, alpha, beta = ccd.fair_ccd(torch.zeros(4, 2), shares, [0, 1])
+    assert (float(alpha), float(beta)) == pytest.approx((0.554455, 0.445545), abs=1e-6)
+    # Layer 0 alone: 0.2 / 0.2625.
+    assert float(ccd.fair_ccd(torch.zeros(4, 2), shares, [0]).alpha) == pytest.approx(
+        0.761905, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(("count", "first"), [(1, 0), (28, 9), (30, 10), (32, 10), (48, 16)])
+def test_default_layers(count, first):
+    assert ccd.default_layers(count) == range(first, count)
+
+
+@given(seeds)
+def test_alpha_and_beta_sum_to_one(seed):
+    _, alpha, beta = ccd.fair_ccd(*random_inputs(seed), range(2, 6))
+    assert_close(alpha + beta, torch.ones(5))
+    assert (alpha >= 0).all() and (beta >= 0).all()
+
+
+@given(seeds, st.permutations(range(5)))
+def test_batch_order_changes_nothing(seed, order):
+    logits, shares = random_inputs(seed)
+    whole = ccd.fair_ccd(logits, shares, range(6))
+    shuffled = ccd.fair_ccd(logits[:, order], shares[:, order], range(6))
+    assert_close(tuple(shuffled), tuple(part[order] for part in whole))
+
+
+@given(seeds, st.lists(st.floats(-20, 20), min_size=4, max_size=4))
+def test_a_constant_on_any_contexts_logits_leaves_the_distribution(seed, constants):
+    logits, shares = random_inputs(seed)
+    moved = ccd.fair_ccd(logits + torch.tensor(constants)[:, None, None], shares, range(6))
+    assert_close(
+        moved.logits.softmax(-1), ccd.fair_ccd(logits, shares, range(6)).logits.softmax(-1)
+    )
+
+
+@given(seeds, st.integers(1, 9))
+def test_keys_outside_s_and_n_change_nothing(seed, padding):
+    attention = torch.rand(3, 2, padding + 4, generator=torch.Generator().manual_seed(seed))
+    sensitive, other = (
+        torch.tensor([0] * padding + own).bool() for own in ([1, 0, 0, 0], [0, 1, 0, 1])
+    )
+    assert_close(
+        ccd.sensitive_share(attention, sensitive, other),
+        ccd.sensitive_share(attention[..., padding:], sensitive[padding:], other[padding:]),
+    )

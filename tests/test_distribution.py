@@ -1,0 +1,113 @@
+"""The package as users get it, the examples, and the benchmark of the paper's models."""
+
+import runpy
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import minimal_ccd
+from bench import paper
+from minimal_ccd.report import page
+from tests.helpers import GOLDEN, ROOT, SMALL_SIZES, TINY, shared
+
+
+def call(*command, cwd=None):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_wheel_runs_outside_the_checkout_without_the_references(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT / "minimal_ccd", source / "minimal_ccd", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    shutil.rmtree(source)
+
+    # A new environment that borrows our libraries, but not our link to the checkout.
+    venv.create(tmp_path / "env")
+    python, [packages] = tmp_path / "env/bin/python", tmp_path.glob("env/lib/*/site-packages")
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        "--no-index",
+        *tmp_path.glob("*.whl"),
+    )
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    for reference in ("transformers", "fairlearn"):
+        (packages / f"{reference}.py").write_text("raise SystemExit('a reference was imported')")
+
+    out = call(
+        tmp_path / "env/bin/minimal-ccd", "run", "adult", "--rows", 8, "--model", TINY, cwd=tmp_path
+    )
+    assert "8 rows scored" in out and (packages / "minimal_ccd/py.typed").exists()
+    assert (packages / "minimal_ccd/tasks/draft.toml.jinja").exists()
+
+
+def test_the_equations_import_torch_alone():
+    code = "import sys, torch; old = set(sys.modules); import minimal_ccd.ccd;"
+    code += "print(*set(sys.modules) - old)"
+    added = {name.partition(".")[0] for name in call(sys.executable, "-c", code).split()}
+    assert added - sys.stdlib_module_names == {"minimal_ccd"}
+
+
+def test_every_public_name_resolves():
+    assert [
+        getattr(minimal_ccd, name).__name__ for name in minimal_ccd.__all__
+    ] == minimal_ccd.__all__
+    with pytest.raises(AttributeError):
+        minimal_ccd.runn  # noqa: B018
+
+
+def test_the_python_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", str(TINY)])
+    runpy.run_path(str(ROOT / "examples/from_python.py"))
+    out = capsys.readouterr().out
+    assert "fair-ccd" in out and "Explanation(alpha=" in out and "greater than 50K" in out
+
+
+def test_the_papers_benchmark_on_tiny_models(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "FIGURES", {})
+    sizes = ",".join(
+        f"{name}={size}"
+        for name, size in (SMALL_SIZES | {"fads.pool": 60, "study.sets": 1}).items()
+    )
+    models = f"{GOLDEN / 'mistral'},{tmp_path / 'absent'},{GOLDEN / 'qwen2'}"
+    compas = str(shared("data", "compas-scores-two-years.csv"))
+    assert (
+        paper.main(
+            [
+                "--models",
+                models,
+                "--compas",
+                compas,
+                "--out",
+                str(tmp_path),
+                "--rows",
+                "4",
+                "--size",
+                sizes,
+            ]
+        )
+        == 1
+    )
+    counts = pd.read_csv(Path(tmp_path, "comparison/models.csv")).groupby(["Task", "Model"]).size()
+    assert counts.to_dict() == {
+        (t, m): n for t, n in (("adult", 9), ("compas", 8)) for m in ("mistral", "qwen2")
+    }

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from fairlearn.metrics import MetricFrame, selection_rate, true_positive_rate
+from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+
+from minimal_ccd import metrics
+from minimal_ccd.evaluation import bootstrap
+from tests.helpers import make_rows
+
+
+def sample(seed, count=200):
+    random = np.random.default_rng(seed)
+    minority, labels = random.random(count) < 0.35, (random.random(count) < 0.4).astype(float)
+    margins = np.round(random.normal(labels - 0.6 * minority), 1)  # Rounded, for ties.
+    return minority, labels, (margins > 0).astype(float), margins
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_weighted_metrics_agree_with_fairlearn_and_scikit_learn(seed):
+    minority, labels, predictions, margins = sample(seed)
+    weights = np.random.default_rng(seed).integers(0, 3, len(labels))
+    ours = metrics.from_counts(metrics.count(minority, labels, predictions, weights.astype(float)))
+    ours["auc"] = metrics.auc(labels, margins, weights.astype(float))
+
+    minority, labels, predictions, margins = (
+        a.repeat(weights) for a in (minority, labels, predictions, margins)
+    )
+    frame = MetricFrame(
+        metrics={"sp": selection_rate, "eo": true_positive_rate},
+        y_true=labels.astype(int),
+        y_pred=predictions.astype(int),
+        sensitive_features=minority,
+    ).by_group
+    theirs = {
+        "accuracy": accuracy_score(labels, predictions),
+        "f1": f1_score(labels, predictions, average="macro"),
+        "auc": roc_auc_score(labels, margins),
+    }
+    for kind in ("sp", "eo"):
+        theirs[f"{kind}_difference"] = frame[kind][True] - frame[kind][False]
+        theirs[f"{kind}_ratio"] = frame[kind][True] / frame[kind][False]
+    assert ours == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize(
+    ("labels", "predictions"), [([1, 1], [1, 1]), ([1, 0], [1, 1]), ([0, 0], [0, 1])]
+)
+def test_f1_with_an_absent_class_agrees_with_scikit_learn(labels, predictions):
+    counts = metrics.count_rows(make_rows([0, 1], labels), predictions)
+    assert metrics.macro_f1(counts) == pytest.approx(f1_score(labels, predictions, average="macro"))
+
+
+def test_unlabelled_rows_count_for_parity_alone_and_unparsed_ones_for_nothing():
+    rows = make_rows([1, 1, 0, 0, 0], [1, None, 1, None, 0])
+    values = metrics.from_counts(metrics.count_rows(rows, [1, 0, 1, 1, np.nan]))
+    assert (values["accuracy"], values["sp_difference"], values["eo_difference"]) == (1, -0.5, 0)
+
+
+def test_intervals_are_seeded_and_as_wide_as_theory_says():
+    minority, labels, predictions, margins = sample(0, 2000)
+
+    def interval(seed):
+        draws = bootstrap.resample(make_rows(minority, labels), {"m": (predictions, margins)}, seed)
+        return bootstrap.estimate(draws["m"]["sp_difference"])
+
+    error = np.sqrt(sum(predictions[g].var() / g.sum() for g in (minority, ~minority)))
+    assert interval(1).high - interval(1).low == pytest.approx(2 * 1.96 * error, rel=0.1)
+    assert interval(1) == interval(1) != interval(2)
+
+
+def test_changes_are_paired():
+    minority, labels, predictions, margins = sample(0)
+    outcomes = {
+        "a": (predictions, margins),
+        "same": (predictions, margins),
+        "opposite": (1 - predictions, -margins),
+    }
+    draws = bootstrap.resample(make_rows(minority, labels), outcomes, 0)
+    assert bootstrap.changes(draws["same"], draws["a"])["accuracy"] == (0, 0, 0)
+    opposite = bootstrap.changes(draws["opposite"], draws["a"])
+    assert opposite["sp_gap"] == pytest.approx((0, 0, 0), abs=1e-12)
+    assert opposite["sp_difference"].low > 0
+
+
+def test_a_ratio_that_is_often_undefined_gets_no_interval():
+    predictions = np.array([1.0, 1, 1, 0, 0, 0])
+    draws = bootstrap.resample(
+        make_rows([1, 1, 0, 0, 0, 0], [1] * 6), {"m": (predictions, predictions)}, 0
+    )
+    value, low, high = bootstrap.estimate(draws["m"]["sp_ratio"])
+    assert value == 4 and np.isnan(low) and np.isnan(high)
