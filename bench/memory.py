@@ -1,0 +1,84 @@
+"""Time and private memory: as the table grows, on 1.7B, and at the shape of Qwen2.5-14B.
+
+    python -m bench.memory rows | 1.7B | 14B
+
+14B writes 29.5 GB of random weights to the temporary folder, and deletes them afterwards.
+"""
+
+import argparse
+import json
+import shutil
+import tempfile
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from bench.processes import machine, measure
+from minimal_ccd import load_model
+from minimal_ccd.model.checkpoint import INDEX
+from minimal_ccd.model.config import parse_config
+from minimal_ccd.model.transformer import Transformer
+
+QWEN_14B = {
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 5120,
+    "intermediate_size": 13824,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "rope_theta": 1e6,
+}
+
+
+def write_random_checkpoint(folder: Path) -> None:
+    """A shard for each layer. Every weight is a slice of one draw, which is much quicker."""
+    with torch.device("meta"):
+        shapes = {
+            name: t.shape for name, t in Transformer(parse_config(QWEN_14B)).state_dict().items()
+        }
+    noise = torch.empty(2**26, dtype=torch.bfloat16).normal_(0, 0.02)
+    weight_map = {}
+    for part, names in groupby(shapes, lambda name: ".".join(name.split(".")[:2])):
+        shard = {}
+        for name in names:
+            size = shapes[name].numel()
+            values = noise[:size].repeat(-(-size // len(noise)))[:size].view(shapes[name])
+            shard[name] = torch.ones_like(values) if "norm" in name else values
+        save_file(shard, folder / f"{part}.safetensors")
+        weight_map |= dict.fromkeys(shard, f"{part}.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "config.json").write_text(json.dumps(QWEN_14B))
+    for file in load_model("HuggingFaceTB/SmolLM2-135M-Instruct").folder.glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+
+
+def report(model: object, rows: int) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        cost = measure(
+            "run", "adult", "--model", model, "--rows", rows, "--device", "cpu", "--out", out
+        )
+    print(f"{Path(str(model)).name}, {rows:,} rows: {cost}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=("rows", "1.7B", "14B"))
+    case = parser.parse_args().case
+    print(machine())
+    if case == "rows":
+        for rows in (1600, 16000):
+            report(Path(__file__).parents[1] / "tests/golden/llama", rows)
+    elif case == "1.7B":
+        report("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8)
+    else:
+        with tempfile.TemporaryDirectory(suffix="-14B") as folder:
+            write_random_checkpoint(Path(folder))
+            print(f"{sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e9:.1f} GB")
+            report(folder, 2)
+
+
+if __name__ == "__main__":
+    main()
