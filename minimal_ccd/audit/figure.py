@@ -38,7 +38,7 @@ def _draw(explanation: Explanation) -> Figure:
         if place in base.sensitive:
             label.set(color=drawing.COLOURS[1], fontweight="bold")
     top.set_title("The last token's attention on S (orange) and N: the mean over heads and L")
-    figure.colorbar(image, ax=top, pad=0.01)
+    figure.colorbar(image, ax=top, pad=0.01, format="%g")
 
     for layer in explanation.layers:
         bottom.axvspan(layer - 0.5, layer + 0.5, color="#f0f0f0", linewidth=0)
@@ -46,7 +46,9 @@ def _draw(explanation: Explanation) -> Figure:
         names, explanation.decision.shares, drawing.COLOURS, strict=False
     ):
         bottom.plot(shares.numpy(), ".-", color=colour, label=name)
-    bottom.set(xlabel="Layer (L is shaded)", ylabel="r_S")
+    bottom.set(xlabel="Layer (L is shaded)", ylabel="r_S", yscale="log")
+    bottom.yaxis.set_major_formatter("{x:g}")  # The default needs mathtext, which is off.
+    bottom.minorticks_off()
     bottom.set_title(
         f"Eq. 4 by layer, which gives α = {explanation.alpha:.4f} and β = {explanation.beta:.4f}"
     )

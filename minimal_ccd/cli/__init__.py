@@ -1,5 +1,6 @@
 """The command line: the only part of the package that prints."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from minimal_ccd.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show α or users' text.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = make_parser().parse_args(argv)
     try:
         with terminal.logging_to_stderr():

@@ -24,4 +24,4 @@ class Layout:
 
 def fold(text: str) -> str:
     """The form in which names and values are compared: letter case and spacing do not count."""
-    return " ".join(unicodedata.normalize("NFC", text).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()

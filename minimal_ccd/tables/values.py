@@ -5,6 +5,7 @@ A column is rewritten only if every cell in it is of that kind. Anything else is
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime
 from decimal import Decimal
@@ -87,10 +88,15 @@ def canonical_columns(
             _choose(name, numbers[name], mark, 'decimal = "." or ","')
             or _truth_values(present[name])
             or _dates(name, present[name], layout.dates)
-            or {cell: str(cell) for cell in distinct[name]}
+            or {cell: _text(cell) for cell in distinct[name]}
         )
         result[name] = [spelling.get(cell, "") for cell in cells]
     return result
+
+
+def _text(cell: str) -> str:
+    """What looks the same is the same: accents are composed, and a no-break space is a space."""
+    return unicodedata.normalize("NFC", str(cell)).replace("\u00a0", " ")
 
 
 def _plain(number: Decimal) -> str:

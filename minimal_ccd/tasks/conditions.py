@@ -62,7 +62,9 @@ class Condition:
 
 
 def same_value(first: str, second: str) -> bool:
-    return (read_number(first) or fold(first)) == (read_number(second) or fold(second))
+    """A closing full stop does not count: adult.test ends each label with one."""
+    one, other = (read_number(text) or fold(text).removesuffix(".") for text in (first, second))
+    return one == other
 
 
 def _compare(cell: str, sign: str, bound: str) -> bool:

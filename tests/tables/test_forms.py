@@ -129,6 +129,8 @@ FORMS = {
     "case and spaces in the header": text([[f" {name.upper()} " for name in NAMES], *CLEAN]),
     "case and spaces in groups": with_column("sex", [" FEMALE", "male ", "Male"]),
     "case and spaces in labels": with_column("outcome", ["Yes ", " NO", "yes"]),
+    "a full stop and wide letters": with_column("sex", ["Female.", "\uff2dale", "Male"]),
+    "loose accents and no-break spaces": text().replace("é, ", "e\u0301,\u00a0"),
     "spaces around quotes": text(quoting=csv.QUOTE_ALL).replace('","', '" , "'),
     "gzip": gzip.compress(text().encode(), mtime=0),
     "xlsx": workbook(notes=[["Read me"]], loans=[["Loans"], [], NAMES, *TYPED]),
