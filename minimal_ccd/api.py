@@ -10,7 +10,7 @@ from minimal_ccd.audit.explanation import Explanation, explain_row
 from minimal_ccd.evaluation.forecast import announce
 from minimal_ccd.evaluation.plan import Plan, make_plan
 from minimal_ccd.evaluation.record import make_record
-from minimal_ccd.evaluation.result import Result, exclusive, save_result
+from minimal_ccd.evaluation.result import Result, check_inputs_are_safe, exclusive, save_result
 from minimal_ccd.evaluation.run import evaluate
 from minimal_ccd.evaluation.tabulate import tabulate
 from minimal_ccd.model.language_model import LanguageModel, load_model
@@ -18,7 +18,7 @@ from minimal_ccd.options import DEFAULT_MODEL, PARTS, Options
 from minimal_ccd.reading.reader import Progress, Reader, no_progress
 from minimal_ccd.reading.store import Store
 from minimal_ccd.reading.team import join_team
-from minimal_ccd.tasks.dataset import Data, load_dataset
+from minimal_ccd.tasks.dataset import Data, load_dataset, name_other_groups
 from minimal_ccd.tasks.task import Task
 from minimal_ccd.tasks.taskfile import load_task
 
@@ -98,6 +98,7 @@ def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progr
 
         def open_store() -> None:
             if folder:
+                check_inputs_are_safe(folder, [t.source for t in (plan.data, plan.train) if t])
                 stack.enter_context(exclusive(folder))
             stores.append(
                 stack.enter_context(closing(Store(folder and folder / "readings.sqlite")))
@@ -115,6 +116,7 @@ def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progr
             if earlier := save_result(result, evaluation.fit.to_json(), folder):
                 log.info("The earlier results in this folder are kept in %s.", earlier)
             write_report([result], folder / "report.html")
+    name_other_groups(plan.data)
     for warning in result.warnings:
         log.warning("%s", warning)
     return result

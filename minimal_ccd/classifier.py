@@ -22,7 +22,7 @@ from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import DEFAULT_MODEL, TARGETS, Options, check_choice
 from minimal_ccd.reading.reader import Reader
 from minimal_ccd.tables.values import cell_text
-from minimal_ccd.tasks.dataset import Dataset, load_dataset
+from minimal_ccd.tasks.dataset import Dataset, Row, check_groups, every_row
 from minimal_ccd.tasks.task import Task
 
 
@@ -89,7 +89,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 for row, label in zip(rows, labels, strict=True)
             ]
 
-        members = shuffled([row for row in rows if row.minority is not None], self.seed)
+        members = shuffled(_of_either_group(task, rows), self.seed)
         calibration, pool = fitting_rows(members, False, *rows_wanted(options, options.methods))
         if calibration:
             check_calibration(options, options.methods, calibration)
@@ -153,7 +153,10 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             return np.unique(task.answers), task.answers[0]
         if pd.isna(np.asarray(y)).any():
             raise InputError("y has missing labels. Leave those rows out.")
-        classes = np.unique(np.asarray(y))
+        try:
+            classes = np.unique(np.asarray(y))
+        except TypeError as error:
+            raise InputError("y mixes text with numbers. Give it one type.") from error
         if len(classes) != 2:
             raise InputError(f"y must hold two classes, and it holds {len(classes)}.")
         if self.favorable is None:
@@ -168,7 +171,17 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return classes, matches[0]
 
 
+def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
+    check_groups(task, "X", [(row.minority, row.values[task.group_feature]) for row in rows])
+    members = [row for row in rows if row.minority is not None]
+    if len(members) < len(rows):
+        log.warning(
+            "%d rows are of neither group, and the fit leaves them out.", len(rows) - len(members)
+        )
+    return members
+
+
 def _dataset(task: Task, X: pd.DataFrame) -> Dataset:
     if not isinstance(X, pd.DataFrame) or X.empty:
         raise InputError("X must be a DataFrame with rows: the prompts need its column names.")
-    return load_dataset(task, X, every_row=True)
+    return every_row(task, X)

@@ -76,7 +76,8 @@ def test_a_fit_moves_between_the_classifier_and_the_command(model, loans, tmp_pa
     expected = classifier.fit(X).predict(X)  # No labels: the classes are the answers.
     classifier.save_fit(tmp_path / "fit.json")
     assert (clone(classifier).load_fit(tmp_path / "fit.json").predict(X) == expected).all()
-    result = minimal_ccd.run(loans, model, data=X, fit=tmp_path / "fit.json")
+    result = minimal_ccd.run(loans, model, fit=tmp_path / "fit.json")
+    expected = classifier.predict(pd.read_csv(loans.source.file))
     assert (result.predictions.prediction == 1).tolist() == (expected == "approved").tolist()
 
 
@@ -93,6 +94,8 @@ def test_rows_of_neither_group_get_an_answer_too(model, loans):
     ("features", "labels", "cause"),
     [
         (X.to_numpy(), Y, "DataFrame"),
+        (X.assign(sex=[0, 1] * 20), Y, "no row whose 'sex' is 'Female'"),
+        (X, pd.Series(["yes", 1] * 20), "mixes text with numbers"),
         (X, Y[:9], "40 rows and y has 9"),
         (X, X["job"], "holds 3"),
         (X, Y == "yes", "favorable="),
@@ -102,3 +105,11 @@ def test_rows_of_neither_group_get_an_answer_too(model, loans):
 def test_bad_input(model, loans, features, labels, cause):
     with pytest.raises(InputError, match=cause):
         FairCCDClassifier(loans, model).fit(features, labels)
+
+
+def test_a_rows_answer_does_not_depend_on_the_rows_beside_it(model, loans):
+    rows = X[:3].assign(age=["1.10", "V1", "V2"], job=["01/02/2020", "13/02/2020", "14/02/2020"])
+    classifier = FairCCDClassifier(loans, model).fit(X, Y)
+    assert classifier.decision_function(rows[:1]) == pytest.approx(
+        classifier.decision_function(rows)[:1]
+    )

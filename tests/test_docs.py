@@ -11,7 +11,9 @@ from minimal_ccd.methods import METHODS
 from minimal_ccd.options import SIZES
 from tests.helpers import ROOT
 
-PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
+PAGES = {
+    path: path.read_text("utf-8") for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+}
 METHOD = PAGES[ROOT / "docs/method.md"]
 
 
@@ -28,7 +30,9 @@ def test_the_worked_example(smol):
     alphas, betas = ccd.layer_alpha(shares), ccd.layer_beta(shares)
     rows = [
         (attention[23, :, -len(prompt.token_ids) :].mean(0), prompt)
-        for attention, prompt in zip(explanation.decision.attention, explanation.prompts, strict=True)
+        for attention, prompt in zip(
+            explanation.decision.attention, explanation.prompts, strict=True
+        )
     ]
     base, bmt, bpt, snt = explanation.margins.values()
     actual = {
@@ -61,12 +65,19 @@ def test_every_link_and_every_named_test_exists():
                 headings = re.findall(r"^#+ (.*)", PAGES[page].lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
     tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", METHOD) if f"def {name}(" not in tests] == []
+    assert [
+        name for name in re.findall(r"`(test_\w+)`", METHOD) if f"def {name}(" not in tests
+    ] == []
 
 
 def test_every_method_size_and_flag_of_run_is_documented():
     methods, commands = (PAGES[ROOT / f"docs/{name}.md"] for name in ("methods", "commands"))
     assert [name for name in METHODS if f"`{name}`" not in methods] == []
     assert {n: int(v) for n, v in re.findall(r"`(\w+\.\w+)` \| (\d+)", methods)} == SIZES
-    flags = vars(make_parser().parse_args(["run", "adult"])).keys() - {"command", "module", "task", "parts"}
+    flags = vars(make_parser().parse_args(["run", "adult"])).keys() - {
+        "command",
+        "module",
+        "task",
+        "parts",
+    }
     assert [flag for flag in flags if f"`--{flag.replace('_', '-')}`" not in commands] == []

@@ -89,3 +89,11 @@ def test_a_ratio_that_is_often_undefined_gets_no_interval():
     )
     value, low, high = bootstrap.estimate(draws["m"]["sp_ratio"])
     assert value == 4 and np.isnan(low) and np.isnan(high)
+
+
+def test_a_balanced_sample_is_resampled_within_its_cells():
+    labels = np.array([1.0, 0.0] * 20)
+    draws = bootstrap.resample(
+        make_rows([1] * 20 + [0] * 20, labels), {"m": (labels, labels)}, 0, by_label=True
+    )
+    assert bootstrap.estimate(draws["m"]["sp_difference"]) == (0, 0, 0)

@@ -124,7 +124,9 @@ def _init(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("where the file leaves it open").add_argument
     add("--columns", default="", metavar="A,B", help="the names for a table without a header")
     add("--separator", help='one character, "tab" or "space"')
-    add("--encoding", help="as in latin-2")
+    add("--encoding", help="as in iso8859-2")
+    add("--missing", action="append", default=[], metavar="V", help="a cell that means missing")
+    add("--verbatim", default="", metavar="A,B", help="columns never to read as numbers or dates")
     add("--sheet", help="of a workbook")
     add("--decimal", choices=(".", ","), metavar=".|,", help="the decimal mark")
     add("--dates", help='day-first, month-first or a pattern such as "%%d/%%m/%%y"')

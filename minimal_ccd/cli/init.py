@@ -1,5 +1,7 @@
 """`init`."""
 
+import csv
+import io
 import logging
 import re
 import shlex
@@ -10,8 +12,8 @@ from typing import Any
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
-from minimal_ccd.options import as_names
-from minimal_ccd.tasks.dataset import small_groups
+from minimal_ccd.tables.layout import Layout
+from minimal_ccd.tasks.dataset import name_other_groups, small_groups
 from minimal_ccd.tasks.draft import Facts, draft_task
 from minimal_ccd.tasks.taskfile import parse_layout, parse_task
 
@@ -38,11 +40,13 @@ def main(arguments: Namespace) -> int:
     terminal.show(f"Wrote {output}, with {len(task.features)} features.")
     for is_minority, group in ((True, task.minority), (False, task.majority)):
         labels = [row.label for row in dataset.rows if row.minority is is_minority]
-        terminal.show(
-            f"{group.name}: {len(labels):,} rows, {labels.count(True):,} of them favorable"
-        )
+        counts = f"{len(labels):,} rows, {labels.count(True):,} of them favorable"
+        terminal.show(f"{group.name} ({group.condition}): {counts}")
     for reason, count in dataset.left_out.items():
         terminal.show(f"Left out: {count:,} ({reason})")
+    name_other_groups(dataset)
+    if not (arguments.description or arguments.target):
+        log.warning("The description is a plain guess: %s Give --description.", task.description)
     for warning in small_groups(task, dataset.rows):
         log.warning("%s", warning)
     terminal.show(
@@ -54,15 +58,23 @@ def main(arguments: Namespace) -> int:
 
 def _facts(arguments: Namespace) -> Facts:
     settings = {key: value for key in _LAYOUT_FLAGS if (value := getattr(arguments, key))}
-    columns = [name.strip() for name in arguments.columns.split(",") if name.strip()]
+    settings["columns"] = _names(arguments.columns)
+    settings["missing"] = [*Layout().missing, *arguments.missing]
     given: dict[str, Any] = {f.name: getattr(arguments, f.name, None) for f in fields(Facts)}
     given |= {
-        "features": as_names(arguments.features),
-        "also_sensitive": as_names(arguments.also_sensitive),
+        "features": _names(arguments.features),
+        "also_sensitive": _names(arguments.also_sensitive),
+        "verbatim": _names(arguments.verbatim),
         "value_names": _value_names(arguments.value_names, arguments.sensitive),
-        "layout": parse_layout(settings | {"columns": columns}),
+        "layout": parse_layout(settings),
     }
     return Facts(**{name: value for name, value in given.items() if value is not None})
+
+
+def _names(flag: str) -> list[str]:
+    """A line of CSV, so that a name with a comma can stand in quotes."""
+    rows = csv.reader(io.StringIO(flag, newline=""), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row if name.strip()]
 
 
 def _value_names(flags: list[str], sensitive: str) -> dict[str, dict[str, str]]:

@@ -57,7 +57,9 @@ def show_result(result: Result) -> None:
         terminal.show(
             "Left out: " + ", ".join(f"{n:,} ({why})" for why, n in left_out.items()) + "."
         )
-    terminal.show("Brackets hold 95% intervals. Below zero, the minority is worse off.")
+    terminal.show(
+        "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
+    )
     for make in (
         tables.parity,
         tables.opportunity,

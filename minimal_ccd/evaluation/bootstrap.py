@@ -1,7 +1,7 @@
 """Seeded 95% percentile intervals. Every method meets the same resamples, so changes are paired.
 
-Rows are resampled within their group, which keeps both groups' sizes. Fits and thresholds are held
-fixed, so an interval speaks of this fit on new rows, not of fitting again.
+Rows are resampled within their group, and in a balanced sample within their label too. Fits and
+thresholds are held fixed, so an interval speaks of this fit on new rows, not of fitting again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,13 +28,16 @@ class Estimate(NamedTuple):
 
 
 def resample(
-    rows: Sequence[Row], outcomes: Mapping[Key, tuple[Array, Array]], seed: int
+    rows: Sequence[Row],
+    outcomes: Mapping[Key, tuple[Array, Array]],
+    seed: int,
+    by_label: bool = False,
 ) -> dict[Key, Draws]:
     """`outcomes` holds each method's predictions and margins."""
     minority = np.array([row.minority for row in rows], bool)
     labels = np.array([row.label for row in rows], float)
     blocks: dict[Key, list[Draws]] = {key: [] for key in outcomes}
-    for weights in _weights(minority, seed):
+    for weights in _weights(2 * ~minority + (labels == 1) * by_label, seed):
         for key, (predictions, margins) in outcomes.items():
             values = metrics.from_counts(metrics.count(minority, labels, predictions, weights))
             blocks[key].append(values | {"auc": metrics.auc(labels, margins, weights)})
@@ -62,13 +65,13 @@ def changes(method: Draws, reference: Draws) -> dict[str, Estimate]:
     return result
 
 
-def _weights(minority: NDArray[np.bool_], seed: int) -> Iterator[Array]:
+def _weights(strata: NDArray[np.int_], seed: int) -> Iterator[Array]:
     """How often each row is drawn: once for the sample itself, and then in blocks of resamples."""
-    yield np.ones((1, len(minority)))
-    random, block = np.random.default_rng(seed), max(1, _BLOCK_CELLS // len(minority))
-    groups = [places for places in map(np.flatnonzero, (minority, ~minority)) if len(places)]
+    yield np.ones((1, len(strata)))
+    random, block = np.random.default_rng(seed), max(1, _BLOCK_CELLS // len(strata))
+    groups = [np.flatnonzero(strata == stratum) for stratum in np.unique(strata)]
     for first in range(0, RESAMPLES, block):
-        weights = np.zeros((min(block, RESAMPLES - first), len(minority)))
+        weights = np.zeros((min(block, RESAMPLES - first), len(strata)))
         for row in weights:
             drawn = np.concatenate([random.choice(places, len(places)) for places in groups])
             row += np.bincount(drawn, minlength=len(row))

@@ -13,7 +13,7 @@ from minimal_ccd import ccd
 from minimal_ccd.errors import InputError, check_format
 from minimal_ccd.evaluation.sampling import Split
 from minimal_ccd.methods import METHODS, thresholds
-from minimal_ccd.methods.base import Margins, Rule, Setup, State, Workbench
+from minimal_ccd.methods.base import Margins, Setup, State, Workbench
 from minimal_ccd.options import Options, check_choice, parse_layers
 from minimal_ccd.reading import text
 from minimal_ccd.reading.reader import Reader
@@ -40,9 +40,12 @@ class Cuts(NamedTuple):
 class Fit:
     made_for: Mapping[str, str]  # Hashes of the weights, the chat template and the task's prompts.
     threshold: str
+    target: str
+    sizes: Mapping[str, int]
     layers: tuple[int, ...]
     states: Mapping[str, State]
     cuts: Mapping[str, Cuts]
+    fitted_on: Mapping[str, list[int]]  # The table's hash, and the rows that the fit saw.
 
     def to_json(self) -> str:
         content = asdict(self) | {"cuts": {name: c._asdict() for name, c in self.cuts.items()}}
@@ -63,16 +66,14 @@ def load_fit(path: Path) -> Fit:
     remedy = "Give the fit.json of an earlier run."
     try:
         saved = json.loads(path.read_bytes())
-        check_format(path, saved["format"], FORMAT)
+        check_format(path, saved.pop("format"), FORMAT)
         cuts = {name: Cuts(**saved["cuts"][name]) for name in saved["states"]}
-        return Fit(
-            saved["made_for"], saved["threshold"], tuple(saved["layers"]), saved["states"], cuts
-        )
+        return Fit(**saved | {"layers": tuple(saved["layers"]), "cuts": cuts})
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is no saved fit ({error!r}). {remedy}") from error
 
 
@@ -148,10 +149,6 @@ def fit_states(
         lambda sentences: text.perplexities(reader, sentences),
     )
     return {name: METHODS[name].fit(bench) for name in names}
-
-
-def make_rules(setup: Setup, states: Mapping[str, State]) -> dict[str, Rule]:
-    return {name: METHODS[name].rule(setup, state) for name, state in states.items()}
 
 
 def calibrate(name: object, rule: str, margins: Margins, rows: Sequence[Row]) -> Cuts:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minimal_ccd.errors import InputError
@@ -11,6 +11,8 @@ from minimal_ccd.evaluation import experiments
 from minimal_ccd.evaluation.fit import Fit, check_calibration, check_methods, load_fit, rows_wanted
 from minimal_ccd.evaluation.sampling import Split, shuffled, split_rows
 from minimal_ccd.methods import METHODS, preamble
+from minimal_ccd.methods.base import Margins
+from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer
 from minimal_ccd.options import PARTS, Options, as_names, check_choice
 from minimal_ccd.tasks.dataset import Data, Dataset, Row, load_dataset
 from minimal_ccd.tasks.task import Task
@@ -24,6 +26,7 @@ _METHODS_OF_PART = {
     "baselines": ("fcg", "fads", "judge", "preamble"),
 }
 _DEFAULT_FLIP_ROWS = 100
+ALSO_SCORED = "also scored"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,12 @@ class Plan:
     parts: tuple[str, ...] = ()  # Of the study; none in a plain run.
     flipped: Sequence[Row] = ()  # The scored rows whose twins are scored too.
     saved: Fit | None = None
+
+    def gives_one_answer(self, predictions: Margins) -> bool:
+        rule = self.saved.threshold if self.saved else self.options.threshold
+        rows = self.split.calibration or self.split.scored
+        has_aim = rule != "base-rate" or {True, False} <= {row.label for row in rows}
+        return gives_one_answer(predictions, aimed_rate(rule, rows) if has_aim else 0.5)
 
 
 def make_plan(
@@ -61,17 +70,15 @@ def make_plan(
     pool = max(pool, experiments.pool_wanted(parts, options))
 
     dataset = load_dataset(task, data)
+    if saved:
+        dataset = _without_fitted_rows(dataset, saved)
+        options = replace(options, target=saved.target, sizes=saved.sizes)
     training = _training(task, train, dataset) if calibration or pool else None
     split = split_rows(
-        dataset.rows,
-        training.rows if training else None,
-        count=options.rows,
-        is_balanced=options.balanced,
-        only=options.only,
-        seed=options.seed,
-        calibration=calibration,
-        pool=pool,
+        dataset.rows, training.rows if training else None, options, calibration, pool
     )
+    if training and (apart := _without_scored_rows(training, dataset, split.scored)) != training:
+        training, split = apart, split_rows(dataset.rows, apart.rows, options, calibration, pool)
     if calibration:
         check_calibration(options, methods, split.calibration)
     flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
@@ -92,6 +99,8 @@ def _methods(
     if not parts:
         return tuple(options.methods or DEFAULT_METHODS)
     names = [*DEFAULT_METHODS, *(n for part in parts for n in _METHODS_OF_PART.get(part, ()))]
+    if "stability" in parts and not {"fcg", "judge"} & {*names, *options.methods}:
+        log.info("Without the baselines, stability only rewords templates and reorders nothing.")
     if "preamble" in names and not (task.preamble or preamble.is_about_gender(task)):
         log.info("preamble is left out: the task is not about gender and lists no sentences.")
         names.remove("preamble")
@@ -105,6 +114,27 @@ def _training(task: Task, train: "Data | None", dataset: Dataset) -> Dataset | N
         return None
     training = load_dataset(task, source)
     return None if training.rows == dataset.rows else training
+
+
+def _without_scored_rows(training: Dataset, dataset: Dataset, scored: Sequence[Row]) -> Dataset:
+    """The scored table may be a slice of the training table, or the reverse.
+
+    Rows that agree in every cell are taken for one, unless the table is so narrow that its own
+    rows often do.
+    """
+    if len(set(dataset.records)) < 0.95 * len(dataset.records):
+        return training
+    seen = {dataset.records[row.number] for row in scored}
+    return training.without(
+        {r.number for r in training.rows if training.records[r.number] in seen}, ALSO_SCORED
+    )
+
+
+def _without_fitted_rows(dataset: Dataset, saved: Fit) -> Dataset:
+    apart = dataset.without(saved.fitted_on.get(dataset.sha256, ()), "used by the saved fit")
+    if not apart.rows:
+        raise InputError("The saved fit was made on every row of this table. Give it new rows.")
+    return apart
 
 
 def _flip_rows(task: Task, options: Options, methods: Sequence[str]) -> int:

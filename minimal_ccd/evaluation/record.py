@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from minimal_ccd.evaluation.plan import Plan
+from minimal_ccd.evaluation.plan import ALSO_SCORED, Plan
 from minimal_ccd.evaluation.run import Evaluation, Key, Outcome
-from minimal_ccd.methods.thresholds import favorable_rate
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import SIZES
 from minimal_ccd.tasks.dataset import small_groups
 
-RARE_ANSWER = 0.05  # If one answer has this share or less, "nearly every row" gets the other.
 _LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
 
@@ -85,18 +83,7 @@ def _left_out(plan: Plan) -> dict[str, int]:
 
 
 def _giving_one_answer(plan: Plan, outcomes: Mapping[Key, Outcome]) -> list[str]:
-    """Where the threshold aims at a rare answer, only a method far below that aim counts."""
-    rule, calibration = plan.options.threshold, plan.split.calibration
-    aim = favorable_rate(rule, np.empty(0), calibration) if rule != "zero" and calibration else 0.5
-    least = min(RARE_ANSWER, aim / 4, (1 - aim) / 4)
-    names = []
-    for name in plan.methods:
-        favorable, unfavorable = (int((outcomes[name].predictions == a).sum()) for a in (1, 0))
-        if favorable + unfavorable and min(favorable, unfavorable) <= least * (
-            favorable + unfavorable
-        ):
-            names.append(name)
-    return names
+    return [name for name in plan.methods if plan.gives_one_answer(outcomes[name].predictions)]
 
 
 def _warnings(
@@ -112,6 +99,20 @@ def _warnings(
         yield (
             f"Nearly every row gets one answer from {', '.join(one_answer)}. Such a classifier "
             f"shows no gap and is useless, not fair. {remedy}"
+        )
+    variants = [outcome for key, outcome in evaluation.scored.items() if key not in plan.methods]
+    if count := sum(plan.gives_one_answer(outcome.predictions) for outcome in variants):
+        yield (
+            f"{count} of the experiments' {len(variants)} variants give nearly every row one "
+            "answer. The report marks them: their small gaps are not fairness."
+        )
+    calibrated, asked = len(plan.split.calibration), plan.options.calibration_rows
+    if 0 < calibrated < asked:
+        yield f"{asked} calibration rows were asked for, and only {calibrated} could be had."
+    if plan.train and ALSO_SCORED in plan.train.left_out:
+        yield (
+            f"{plan.train.left_out[ALSO_SCORED]} rows of the training table equal scored rows in "
+            "every cell, so no fit saw them."
         )
     for name, count in unparsed.items():
         if count:

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +53,12 @@ class Result:
     @property
     def warnings(self) -> list[str]:
         return list(self.record["warnings"])
+
+
+def check_inputs_are_safe(folder: Path, inputs: Iterable[str]) -> None:
+    for path in map(Path, inputs):
+        if path.name in _FILES and path.parent.resolve() == folder.resolve():
+            raise InputError(f"The results would replace the table {path}. Choose another --out.")
 
 
 @contextmanager

@@ -1,9 +1,7 @@
 """Carries a plan out: fit, score, cut. Every method and variant takes this one path."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from minimal_ccd.evaluation import experiments
 from minimal_ccd.evaluation.experiments import Variant
@@ -13,18 +11,20 @@ from minimal_ccd.evaluation.fit import (
     calibrate,
     fit_states,
     made_for,
-    make_rules,
     make_setup,
+    rows_wanted,
 )
 from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.scoring import Scores, check_lengths, score, score_freely
-from minimal_ccd.methods.base import Margins, Rule, Setup
+from minimal_ccd.methods import METHODS
+from minimal_ccd.methods.base import Margins, Rule, Setup, State
 from minimal_ccd.reading.reader import Reader
 from minimal_ccd.tasks.dataset import Row
 from minimal_ccd.tasks.prompt import Question
 from minimal_ccd.tasks.twins import twin
 
 Key = str | Variant  # A method's name, or one of the experiments' variants.
+Work = Mapping[Key, tuple[Rule, Sequence[Row]]]
 
 
 @dataclass(frozen=True)
@@ -42,66 +42,90 @@ class Outcome:
 class Evaluation:
     fit: Fit
     rules: Mapping[Key, Rule]
-    scored: dict[Key, Outcome] = field(default_factory=dict)
-    calibration: dict[Key, Outcome] = field(default_factory=dict)
-    twins: dict[Key, Outcome] = field(default_factory=dict)  # Of the plan's flipped rows.
+    calibration: Mapping[Key, Outcome]
+    scored: Mapping[Key, Outcome]
+    twins: Mapping[Key, Outcome]  # Of the plan's flipped rows; empty for the variants.
 
 
 def evaluate(reader: Reader, plan: Plan) -> Evaluation:
-    options, split, saved = plan.options, plan.split, plan.saved
-    calibration = split.calibration
-    if saved:
-        saved.check(reader)
-        setup = Setup(plan.task, saved.layers)
-        states = {name: saved.states[name] for name in plan.methods}
-        rules: dict[Key, Rule] = dict(make_rules(setup, states).items())
-    else:
-        setup = make_setup(reader, options)
-        _refuse_long_rows(reader, [*split.scored, *calibration])
-        states = fit_states(reader, options, plan.methods, split)
-        rules = dict(make_rules(setup, states).items())
-        rules.update(
-            experiments.variants(
-                plan.parts, setup, reader.model.layer_count, options, split, states
-            )
-        )
+    options, split = plan.options, plan.split
+    setup, states = _states(reader, plan)
+    rules: dict[Key, Rule] = {name: METHODS[name].rule(setup, states[name]) for name in states}
+    if not plan.saved:
+        count = reader.model.layer_count
+        rules.update(experiments.variants(plan.parts, setup, count, options, split, states))
 
     # One list for each rule, so that all three kinds of row share their prefixes.
     twins = [twin(plan.task, row) for row in plan.flipped]
-    rows = {key: calibration + split.scored + twins * isinstance(key, str) for key in rules}
-    outcomes: dict[Key, Outcome] = {}
-    cuts: dict[Key, Cuts] = {}
+    rows = split.calibration + split.scored
+    work = {key: (rule, rows + twins if key in states else rows) for key, rule in rules.items()}
     if options.decode == "free":
-        for key, rule in rules.items():
-            name, stage = (key, setup.layers), f"Decoding {key}"
-            outcomes[key] = Outcome(
-                *score_freely(reader, rule, name, rows[key], options.max_tokens, stage)
-            )
-            cuts[key] = Cuts(0.0, 0.0, 0.0)
+        outcomes, cuts = _decode_freely(reader, work, setup, options.max_tokens)
     else:
-        for key, scores in score(reader, {key: (rules[key], rows[key]) for key in rules}).items():
-            margins = scores.margin[: len(calibration)]
-            cuts[key] = (
-                saved.cuts[str(key)]
-                if saved
-                else calibrate(key, options.threshold, margins, calibration)
-            )
-            outcomes[key] = Outcome(
-                (scores.margin > cuts[key].of(rows[key])).astype(np.float64), scores
-            )
+        outcomes, cuts = _score_and_cut(reader, work, plan)
 
-    threshold = saved.threshold if saved else options.threshold
-    fit = Fit(
-        made_for(reader), threshold, setup.layers, states, {name: cuts[name] for name in states}
+    def part(first: int, count: int) -> dict[Key, Outcome]:
+        return {key: outcome.part(first, count) for key, outcome in outcomes.items()}
+
+    return Evaluation(
+        _fit(reader, plan, setup, states, {name: cuts[name] for name in states}),
+        rules,
+        calibration=part(0, len(split.calibration)),
+        scored=part(len(split.calibration), len(split.scored)),
+        twins=part(len(rows), len(twins)),
     )
-    evaluation = Evaluation(fit, rules)
-    for key, outcome in outcomes.items():
-        evaluation.calibration[key] = outcome.part(0, len(calibration))
-        evaluation.scored[key] = outcome.part(len(calibration), len(split.scored))
-        evaluation.twins[key] = outcome.part(len(calibration) + len(split.scored), len(twins))
-    return evaluation
 
 
-def _refuse_long_rows(reader: Reader, rows: Sequence[Row]) -> None:
-    """Before the fits, which may take an hour. Contexts are checked once they are known."""
+def _states(reader: Reader, plan: Plan) -> tuple[Setup, dict[str, State]]:
+    if saved := plan.saved:
+        saved.check(reader)
+        return Setup(plan.task, saved.layers), {name: saved.states[name] for name in plan.methods}
+    setup = make_setup(reader, plan.options)
+    # Before the fits, which may take an hour. Contexts are checked once they are known.
+    rows = plan.split.scored + plan.split.calibration
     check_lengths(reader, rows, [[Question(row.values)] for row in rows])
+    return setup, fit_states(reader, plan.options, plan.methods, plan.split)
+
+
+def _score_and_cut(
+    reader: Reader, work: Work, plan: Plan
+) -> tuple[dict[Key, Outcome], dict[Key, Cuts]]:
+    outcomes, cuts, calibration = {}, {}, plan.split.calibration
+    for key, scores in score(reader, work).items():
+        if plan.saved:
+            cuts[key] = plan.saved.cuts[str(key)]
+        else:
+            margins = scores.margin[: len(calibration)]
+            cuts[key] = calibrate(key, plan.options.threshold, margins, calibration)
+        is_favorable = scores.margin > cuts[key].of(work[key][1])
+        outcomes[key] = Outcome(is_favorable.astype(float), scores)
+    return outcomes, cuts
+
+
+def _decode_freely(
+    reader: Reader, work: Work, setup: Setup, max_tokens: int
+) -> tuple[dict[Key, Outcome], dict[Key, Cuts]]:
+    outcomes = {}
+    for key, (rule, rows) in work.items():
+        name, stage = (key, setup.layers), f"Decoding {key}"
+        outcomes[key] = Outcome(*score_freely(reader, rule, name, rows, max_tokens, stage))
+    return outcomes, dict.fromkeys(work, Cuts(0.0, 0.0, 0.0))
+
+
+def _fit(
+    reader: Reader, plan: Plan, setup: Setup, states: dict[str, State], cuts: dict[str, Cuts]
+) -> Fit:
+    if plan.saved:
+        return replace(plan.saved, states=states, cuts=cuts)
+    options, split = plan.options, plan.split
+    seen = split.calibration + split.pool[: rows_wanted(options, plan.methods)[1]]
+    return Fit(
+        made_for=made_for(reader),
+        threshold=options.threshold,
+        target=options.target,
+        sizes=dict(options.sizes),
+        layers=setup.layers,
+        states=states,
+        cuts=cuts,
+        fitted_on={(plan.train or plan.data).sha256: sorted(row.number for row in seen)},
+    )

@@ -6,11 +6,12 @@ reuses its readings.
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, product
 from typing import NamedTuple
 
 from minimal_ccd.errors import InputError
+from minimal_ccd.options import Options
 from minimal_ccd.tasks.dataset import Row
 
 log = logging.getLogger(__name__)
@@ -35,61 +36,52 @@ def balanced(rows: Sequence[Row]) -> list[Row]:
         [row for row in rows if (row.minority, row.label) == cell]
         for cell in product((True, False), labels)
     ]
-    if not all(cells):
-        raise InputError(
-            "--balanced needs rows of each group with each label, and one of those is empty. "
-            "Leave it out, or use a larger table."
-        )
     return list(chain.from_iterable(zip(*cells, strict=False)))
 
 
 def split_rows(
-    rows: Sequence[Row],
-    train: Sequence[Row] | None,
-    *,
-    count: int | None,
-    is_balanced: bool,
-    only: str | None,
-    seed: int,
-    calibration: int,
-    pool: int,
+    rows: Sequence[Row], train: Sequence[Row] | None, options: Options, calibration: int, pool: int
 ) -> Split:
     """`calibration` and `pool` are how many rows the fits would like; 0 if none is needed."""
-    order = shuffled(rows, seed)
-    eligible = [row for row in order if only in (None, ("even", "odd")[row.number % 2])]
-    eligible = balanced(eligible) if is_balanced else eligible
+    usable: Callable[[Sequence[Row]], list[Row]] = balanced if options.balanced else list
+    order = shuffled(rows, options.seed)
+    eligible = usable([r for r in order if options.only in (None, ("even", "odd")[r.number % 2])])
     if not eligible:
-        raise InputError(f"The table has no {only} rows to score. Leave --only out.")
-    if count and count > len(eligible):
-        log.warning("%d rows were asked for, and there are only %d.", count, len(eligible))
-    scored = eligible[:count]
+        raise InputError(
+            "No row is left to score. --balanced needs rows of each group with each label, and "
+            "--only needs rows with such numbers."
+        )
+    if options.rows and options.rows > len(eligible):
+        log.warning("%d rows were asked for, and there are only %d.", options.rows, len(eligible))
+    scored = eligible[: options.rows]
 
     held_back = 0
     if train is None:
-        # Never more than half of the table, and never out of a sample of the size asked for
-        # while other rows are left.
-        spare, wanted = len(rows) - len(scored), min(calibration + pool, len(rows) // 2)
-        if not (count and spare):
+        # Never more than half, and never out of a sample of the size asked for while rows are left.
+        total = len(usable(order))
+        spare, wanted = total - len(scored), min(calibration + pool, total // 2)
+        if not (options.rows and spare):
             held_back = max(0, wanted - spare)
-            held_back += -held_back % 4 if is_balanced else 0
+            held_back -= held_back % 4 if options.balanced else 0
         scored = scored[: len(scored) - held_back]
         taken = {row.number for row in scored}
         rest = [row for row in order if row.number not in taken]
     else:
-        rest = shuffled(train, seed)
-    return Split(sorted(scored), *fitting_rows(rest, is_balanced, calibration, pool), held_back)
+        rest = shuffled(train, options.seed)
+    calibrating, labelled = fitting_rows(rest, options.balanced, calibration, pool)
+    return Split(sorted(scored), calibrating, labelled, held_back)
 
 
 def fitting_rows(
     rest: Sequence[Row], is_balanced: bool, calibration: int, pool: int
 ) -> tuple[list[Row], list[Row]]:
     """The calibration rows and the pool, out of shuffled rows that are not scored."""
-    size = min(calibration, len(rest) // 2 if pool else len(rest))
-    calibrating = (balanced(rest) if is_balanced and size else rest)[:size]
+    usable = balanced(rest) if is_balanced else rest
+    calibrating = usable[: min(calibration, len(usable) // 2 if pool else len(usable))]
     if calibration and len(calibrating) < 2:
         raise InputError(
-            "Too few rows are left to calibrate on. Give a training table as --train, or score "
-            "fewer with --rows."
+            "Too few rows are left to calibrate on. Give a larger training table, apart from the "
+            "scored one, or score fewer rows."
         )
     taken = {row.number for row in calibrating}
     labelled = [row for row in rest if pool and row.number not in taken and row.label is not None]

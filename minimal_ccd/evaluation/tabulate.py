@@ -1,6 +1,6 @@
 """Turns an evaluation into the result's tables. None of them holds a user's text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,68 +15,36 @@ from minimal_ccd.tasks.dataset import Row
 
 GROUPS = ("minority", "majority")
 REFERENCES = ("zero-shot", "group-thresholds")  # What each method is compared with.
+_Maker = Callable[[str, Sequence[Row], Outcome], pd.DataFrame]
 
 
 def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
     rows, methods, scored = plan.split.scored, plan.methods, evaluation.scored
     draws = _resample(plan, rows, scored)
+
+    def stacked(make: _Maker, rows: Sequence[Row], outcomes: Mapping[Key, Outcome]) -> pd.DataFrame:
+        return pd.concat([make(name, rows, outcomes[name]) for name in methods], ignore_index=True)
+
     tables = {
-        "predictions": pd.concat(
-            [_predictions(name, rows, scored[name]) for name in methods], ignore_index=True
-        ),
+        "predictions": stacked(_predictions, rows, scored),
         "metrics": _metrics(methods, draws),
-        "groups": pd.concat(
-            [_groups(name, rows, scored[name]) for name in methods], ignore_index=True
-        ),
-        "comparisons": pd.DataFrame(
-            [
-                (name, versus, metric, *change)
-                for versus in REFERENCES
-                for name in methods
-                if versus in methods and name != versus
-                for metric, change in bootstrap.changes(draws[name], draws[versus]).items()
-            ],
-            columns=["method", "versus", "metric", *Estimate._fields],
-        ),
-        "experiments": pd.DataFrame(
-            [
-                (*key, metric, *estimate)
-                for key in draws
-                if isinstance(key, Variant)
-                for metric, estimate in _variant(
-                    draws[key], draws.get("zero-shot"), scored[key]
-                ).items()
-            ],
-            columns=[*Variant._fields, "metric", *Estimate._fields],
-        ),
-        "demonstrations": pd.DataFrame(
-            [
-                (row.number, name, " ".join(str(shown.number) for shown in examples(row)))
-                for name in methods
-                if (examples := evaluation.rules[name].examples)
-                for row in rows
-            ],
-            columns=["row", "method", "examples"],
-        ),
+        "groups": stacked(_groups, rows, scored),
+        "comparisons": _comparisons(methods, draws),
+        "experiments": _experiments(plan, draws, scored),
+        "demonstrations": _demonstrations(plan, evaluation),
     }
     if calibration := plan.split.calibration:
-        outcomes = {name: evaluation.calibration[name] for name in methods}
+        outcomes: dict[Key, Outcome] = {name: evaluation.calibration[name] for name in methods}
         tables["calibration"] = _metrics(methods, _resample(plan, calibration, outcomes))
     if plan.flipped:
-        twins = [_predictions(name, plan.flipped, evaluation.twins[name]) for name in methods]
-        tables["twins"] = pd.concat(twins, ignore_index=True)[
-            ["row", "method", "prediction", "margin"]
-        ]
+        twins = stacked(_predictions, plan.flipped, evaluation.twins)
+        tables["twins"] = twins[["row", "method", "prediction", "margin"]]
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def _resample(
-    plan: Plan, rows: Sequence[Row], outcomes: Mapping[Key, Outcome] | Mapping[str, Outcome]
-) -> dict[Key, Draws]:
-    pairs: dict[Key, tuple[metrics.Array, metrics.Array]] = {
-        key: (outcome.predictions, outcome.scores.margin) for key, outcome in outcomes.items()
-    }
-    return bootstrap.resample(rows, pairs, plan.options.seed)
+def _resample(plan: Plan, rows: Sequence[Row], outcomes: Mapping[Key, Outcome]) -> dict[Key, Draws]:
+    pairs = {key: (each.predictions, each.scores.margin) for key, each in outcomes.items()}
+    return bootstrap.resample(rows, pairs, plan.options.seed, by_label=plan.options.balanced)
 
 
 def _predictions(method: str, rows: Sequence[Row], outcome: Outcome) -> pd.DataFrame:
@@ -116,9 +84,39 @@ def _groups(method: str, rows: Sequence[Row], outcome: Outcome) -> pd.DataFrame:
     )
 
 
-def _variant(draws: Draws, zero_shot: Draws | None, outcome: Outcome) -> dict[str, Estimate]:
-    values = {metric: bootstrap.estimate(draws[metric]) for metric in metrics.NAMES}
-    values["favorable_rate"] = Estimate(float(outcome.predictions.mean()), np.nan, np.nan)
-    if zero_shot:
-        values["sp_shift"] = bootstrap.changes(draws, zero_shot)["sp_difference"]
-    return values
+def _comparisons(methods: Sequence[str], draws: Mapping[Key, Draws]) -> pd.DataFrame:
+    lines = [
+        (name, versus, metric, *change)
+        for versus in REFERENCES
+        for name in methods
+        if versus in methods and name != versus
+        for metric, change in bootstrap.changes(draws[name], draws[versus]).items()
+    ]
+    return pd.DataFrame(lines, columns=["method", "versus", "metric", *Estimate._fields])
+
+
+def _experiments(
+    plan: Plan, draws: Mapping[Key, Draws], scored: Mapping[Key, Outcome]
+) -> pd.DataFrame:
+    lines = []
+    for variant in (key for key in draws if isinstance(key, Variant)):
+        predictions = scored[variant].predictions
+        values = {name: bootstrap.estimate(draws[variant][name]) for name in metrics.NAMES}
+        values["favorable_rate"] = Estimate(float(predictions.mean()), np.nan, np.nan)
+        values["one_answer"] = Estimate(float(plan.gives_one_answer(predictions)), np.nan, np.nan)
+        if "zero-shot" in draws:
+            values["sp_shift"] = bootstrap.changes(draws[variant], draws["zero-shot"])[
+                "sp_difference"
+            ]
+        lines += [(*variant, name, *estimate) for name, estimate in values.items()]
+    return pd.DataFrame(lines, columns=[*Variant._fields, "metric", *Estimate._fields])
+
+
+def _demonstrations(plan: Plan, evaluation: Evaluation) -> pd.DataFrame:
+    lines = [
+        (row.number, name, " ".join(str(shown.number) for shown in examples(row)))
+        for name in plan.methods
+        if (examples := evaluation.rules[name].examples)
+        for row in plan.split.scored
+    ]
+    return pd.DataFrame(lines, columns=["row", "method", "examples"])

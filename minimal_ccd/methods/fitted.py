@@ -7,6 +7,7 @@ alone does to this row. λ = 0 is zero-shot, and λ = ½ removes that direct eff
 offsets the part of the gap that comes through other features. Everyone has one λ and one threshold.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -22,7 +23,7 @@ from minimal_ccd.methods.base import (
     Workbench,
     without_coefficients,
 )
-from minimal_ccd.methods.thresholds import threshold
+from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer, threshold
 from minimal_ccd.tasks.dataset import Row
 from minimal_ccd.tasks.prompt import Question
 from minimal_ccd.tasks.task import Task
@@ -57,43 +58,48 @@ def fit_strength(
     # Equal opportunity is parity among the rows whose label is favorable.
     counted = np.array([target == "statistical-parity" or bool(row.label) for row in rows])
     minority = np.array([row.minority for row in rows], bool)
-    groups = counted & minority, counted & ~minority
+    groups, aim = (counted & minority, counted & ~minority), aimed_rate(threshold_rule, rows)
 
     def predictions(strength: float) -> Margins:
         margins = base + strength * contrast
         return (margins > threshold(threshold_rule, margins, rows)).astype(float)
 
-    def gap(strength: float) -> float:
-        favorable = predictions(strength)
+    def gap(favorable: Margins) -> float:
         return float(favorable[groups[0]].mean() - favorable[groups[1]].mean())
 
-    strength = solve(gap)
+    def useful_gap(strength: float) -> float:
+        favorable = predictions(strength)
+        return math.nan if gives_one_answer(favorable, aim) else gap(favorable)
+
+    strength = solve(useful_gap)
     favorable, margins = predictions(strength), base + strength * contrast
     state = {
         "strength": strength,
         "target": target,
-        "gap": gap(strength),
+        "reached": abs(useful_gap(strength)) <= metrics.SMALL_GAP,
+        "gap": gap(favorable),
         "gap_noise": 1.96 * float(np.sqrt(sum(favorable[g].var() / g.sum() for g in groups))),
         "kept_order": min(_correlation(base[g], margins[g]) for g in (minority, ~minority)),
     }
-    state["reached"] = abs(gap(strength)) <= metrics.SMALL_GAP and bool(favorable.var())
-    return state | {"warnings": list(_warnings(state, len(rows)))}
+    return state | {"warnings": list(_warnings(state, len(rows), threshold_rule))}
 
 
 def solve(gap: Callable[[float], float]) -> float:
-    """The weakest strength, of either sign, at which the gap changes sign; else the best one.
+    """The weakest strength, of either sign, at which the gap crosses zero; else the best one.
 
-    The gap moves in steps and need not be monotone, so we walk outward instead of bisecting.
+    The gap moves in steps and need not be monotone, so we walk outward instead of bisecting. A
+    strength whose gap is NaN does not count.
     """
-    start = gap(0.0)
-    tried = {0.0: start}
-    for step in range(1, MAX_STRENGTH * STEPS_PER_UNIT + 1) if start else ():
+    tried = {0.0: gap(0.0)}
+    for step in range(1, MAX_STRENGTH * STEPS_PER_UNIT + 1):
         for sign in (1, -1):
             before, here = sign * (step - 1) / STEPS_PER_UNIT, sign * step / STEPS_PER_UNIT
             tried[here] = gap(here)
-            if tried[here] * start <= 0:
-                return min(before, here, key=lambda strength: abs(tried[strength]))
-    return min(tried, key=lambda strength: abs(tried[strength]))
+            nearer = min(before, here, key=lambda strength: abs(tried[strength]))
+            if tried[before] * tried[here] <= 0 and abs(tried[nearer]) <= metrics.SMALL_GAP:
+                return nearer
+    sizes = {strength: abs(size) for strength, size in tried.items() if not math.isnan(size)}
+    return min(sizes, key=sizes.__getitem__, default=0.0)
 
 
 def curve(state: State) -> list[float]:
@@ -105,13 +111,13 @@ def _correlation(first: Margins, second: Margins) -> float:
     return float(np.corrcoef(first, second)[0, 1]) if first.var() and second.var() else 1.0
 
 
-def _warnings(state: State, count: int) -> Iterator[str]:
+def _warnings(state: State, count: int, threshold_rule: str) -> Iterator[str]:
     if not state["reached"]:
+        remedy = "--threshold base-rate" if threshold_rule == "zero" else "more --calibration-rows"
         yield (
             f"fair-ccd-fitted did not reach {state['target']}: no strength up to ±{MAX_STRENGTH} "
-            f"brings the calibration rows' gap within {metrics.SMALL_GAP} with both answers in use "
-            f"(the best leaves {state['gap']:+.2f}). Try --threshold base-rate, more "
-            "--calibration-rows, or group-thresholds."
+            f"brings the calibration rows' gap within {metrics.SMALL_GAP} with both answers in "
+            f"use. It leaves {state['gap']:+.2f}. Try {remedy}, or group-thresholds."
         )
     elif state["gap_noise"] > metrics.SMALL_GAP:
         yield (

@@ -9,6 +9,19 @@ from minimal_ccd.errors import InputError
 from minimal_ccd.options import fixed_rate
 from minimal_ccd.tasks.dataset import Row
 
+RARE_ANSWER = 0.05  # If one answer has this share or less, "nearly every row" gets the other.
+
+
+def gives_one_answer(predictions: NDArray[np.float64], aim: float = 0.5) -> bool:
+    """Where the threshold aims at a rare answer, only a share far below that aim counts."""
+    counts = [int((predictions == answer).sum()) for answer in (0, 1)]
+    return sum(counts) > 0 and min(counts) <= min(RARE_ANSWER, aim / 4, (1 - aim) / 4) * sum(counts)
+
+
+def aimed_rate(rule: str, rows: Sequence[Row]) -> float:
+    """What `gives_one_answer` should expect of a rule."""
+    return 0.5 if rule == "zero" else favorable_rate(rule, np.empty(0), rows)
+
 
 def cut_at_rate(margins: NDArray[np.float64], rate: float) -> float:
     """The cut whose share of favorable answers is nearest to `rate`. Ties stay together."""

@@ -25,6 +25,7 @@ def who_is_favored(view: View) -> str:
     names = view.group_names
     rates = {group: view.group(method, group)["favorable_rate"] for group in names}
     verdict = f"favors {names[better]}" if is_beyond_noise(gap) else "shows no gap beyond noise"
+    verdict = "cannot be judged on so few rows" if view.is_small else verdict
     return (
         f"With {method} the model {verdict}: {rates[better]:.0%} of {names[better]} get the answer "
         f"“{view.record['task']['favorable']}”, against {rates[worse]:.0%} of {names[worse]} "
@@ -39,6 +40,8 @@ def change_from_zero_shot(view: View, method: str) -> str:
     gap, accuracy = view.change(method, "sp_gap"), view.change(method, "accuracy")
     if view.gives_one_answer("zero-shot") or math.isnan(gap.value):
         return f"{method} has a ΔSP of {show(after)}; zero-shot's gap is no yardstick here."
+    if view.is_small:
+        return f"{method} has a ΔSP of {after.value:+z.2f}, on too few rows to tell it from noise."
     if is_beyond_noise(gap):
         verb = "narrows the gap" if gap.value < 0 else "widens the gap"
     else:
@@ -70,9 +73,7 @@ def recommended(view: View) -> str | None:
         return view.metric(method, metric, "calibration").value
 
     useless = view.record["one_answer_in_calibration"]
-    gaps = {
-        name: abs(value(name, _gap_metric(view))) for name in view.methods if name not in useless
-    }
+    gaps = {name: abs(value(name, view.gap_metric)) for name in view.methods if name not in useless}
     gaps = {name: gap for name, gap in gaps.items() if not math.isnan(gap)}
     fair = [
         n for n, gap in gaps.items() if gap <= SMALL_GAP and not math.isnan(value(n, "accuracy"))
@@ -88,19 +89,19 @@ def recommendation(view: View) -> str | None:
         return None
     if (method := recommended(view)) is None:
         return "No method can be recommended: none gave usable answers on the calibration rows."
-    metric, count = _gap_metric(view), view.record["rows"]["calibration"]
+    metric, count = view.gap_metric, view.record["rows"]["calibration"]
     there, here = view.metric(method, metric, "calibration"), view.metric(method, metric)
     if abs(there.value) > SMALL_GAP:
         return (
             f"No method is recommended: on the {count:,} calibration rows none brought "
             f"{LABELS[metric]} within {SMALL_GAP}. The nearest was {method}, at {there.value:+.2f}."
         )
-    if view.gives_one_answer(method) or math.isnan(here.low):
+    if view.is_small or view.gives_one_answer(method) or math.isnan(here.low):
         verdict = "cannot confirm it"
     elif max(-here.low, here.high) <= SMALL_GAP:
         verdict = "confirm it"
     elif abs(here.value) <= SMALL_GAP:
-        verdict = f"confirm it, though the interval reaches past {SMALL_GAP}"
+        verdict = f"agree, though their interval reaches past {SMALL_GAP}"
     elif here.low <= SMALL_GAP and here.high >= -SMALL_GAP:
         verdict = "do not confirm it, but are too few to rule it out"
     else:
@@ -108,9 +109,17 @@ def recommendation(view: View) -> str | None:
     accuracy = f", accuracy {show(view.metric(method, 'accuracy'))}" * view.has_labels
     return (
         f"Recommended, on {count:,} calibration rows: {method}. The scored rows {verdict}: "
-        f"{LABELS[metric]} {show(here)}{accuracy}."
+        f"{LABELS[metric]} {show(here)}{accuracy}.{_caveat(view, method)}"
     )
 
 
-def _gap_metric(view: View) -> str:
-    return "eo_difference" if view.settings["target"] == "equal-opportunity" else "sp_difference"
+def _caveat(view: View, method: str) -> str:
+    """A small gap is no use if the predictions are none."""
+    if not view.has_labels:
+        return ""
+    if not view.metric(method, "auc").low > 0.5:
+        return " But its ranking of the scored rows is not shown to be better than chance."
+    share = view.predictions(method)["label"].mean()
+    if (constant := max(share, 1 - share)) >= view.metric(method, "accuracy").value:
+        return f" But giving every row the commoner label would score {constant:.3f}."
+    return ""

@@ -1,6 +1,9 @@
 """The tables of the report and of the terminal. One without rows is not shown."""
 
+import math
 from collections.abc import Callable, Sequence
+
+import pandas as pd
 
 from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.report.cells import Cell, Table
@@ -76,49 +79,38 @@ def twins(view: View) -> Table:
 def templates(view: View) -> Table:
     shifts, accuracies = (view.experiment("templates", name) for name in ("sp_shift", "accuracy"))
     rows: list[list[Cell]] = []
-    for kind in view.record["task"]["templates"] if shifts else ():
-        alone, shown = f"{kind} template", f"{kind} demonstrations"
-        shift, values = shifts[alone].iloc[0], shifts[shown]["value"]
+    for name in sorted(shifts, key=lambda name: name.split()[0]):
+        series = shifts[name]
         rows.append(
-            [
-                kind.upper(),
-                Estimate(*(float(shift[name]) for name in Estimate._fields)),
-                Estimate(float(values.mean()), float(values.min()), float(values.max())),
-                *(float(accuracies[name]["value"].mean()) for name in (alone, shown)),
-            ]
+            [_series_label(name, series), len(series), _spread(series), _spread(accuracies[name])]
         )
-    return Table(
-        "Templates against matched demonstrations (§4.1)",
-        [
-            "Structure",
-            "Shift, template",
-            "Shift, demonstrations",
-            "Accuracy, template",
-            "Accuracy, demonstrations",
-        ],
-        rows,
-        "The shift is in ΔSP, from zero-shot. For demonstrations: the sets' mean and range.",
-    )
+    header = ["Context", "Sets", "Shift in ΔSP (range)", "Accuracy (range)"]
+    note = "The shift is from zero-shot. Each figure is the mean over the sets, with their range."
+    return Table("Templates against matched demonstrations (§4.1)", header, rows, note)
 
 
 def stability(view: View) -> Table:
     gaps, accuracies = (view.experiment("stability", m) for m in ("sp_difference", "accuracy"))
     rows: list[list[Cell]] = []
-    for method, series in gaps.items():
-        spreads = [
-            Estimate(float(values.mean()), float(values.min()), float(values.max()))
-            for values in (series["value"], accuracies[method]["value"])
-        ]
-        varied = "wording" if method == "fair-ccd" else "order"
-        rows.append(
-            [view.label(method), varied, len(series), *spreads, float(series["value"].std())]
+    for name, series in gaps.items():
+        label = _series_label(
+            f"{name}, {'reworded' if name == 'fair-ccd' else 'reordered'}", series
         )
-    return Table(
-        "Stability (RQ2)",
-        ["Method", "Varied", "Variants", "ΔSP", "Accuracy", "SD of ΔSP"],
-        rows,
-        "The mean and the range over the variants.",
-    )
+        deviation = float(series["value"].std())
+        rows.append([label, len(series), _spread(series), deviation, _spread(accuracies[name])])
+    header = ["Method", "Variants", "ΔSP (range)", "SD of ΔSP", "Accuracy (range)"]
+    return Table("Stability (RQ2)", header, rows, "The mean over the variants, with their range.")
+
+
+def _series_label(name: str, series: pd.DataFrame) -> str:
+    useless = series["one_answer"].sum()
+    return name + f" ({useless} with one answer!)" * bool(useless)
+
+
+def _spread(series: pd.DataFrame) -> Estimate:
+    values = series["value"]
+    mean, low, high = float(values.mean()), float(values.min()), float(values.max())
+    return Estimate(mean, low, high) if len(values) > 1 else Estimate(mean, math.nan, math.nan)
 
 
 def shown_rows(view: View) -> Table:

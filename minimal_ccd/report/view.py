@@ -10,6 +10,7 @@ import pandas as pd
 from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.evaluation.result import Result
 from minimal_ccd.evaluation.tabulate import GROUPS
+from minimal_ccd.tasks.dataset import SMALL_GROUP
 
 UNDEFINED = Estimate(math.nan, math.nan, math.nan)
 LABELS = {
@@ -41,6 +42,17 @@ class View:
             math.isnan(self.metric(m, "accuracy").value) for m in self.methods
         )
 
+    @property
+    def is_small(self) -> bool:
+        """With so few rows, a bootstrap finds effects that are not there."""
+        return bool(self.tables["groups"]["rows"].min() < SMALL_GROUP)
+
+    @property
+    def gap_metric(self) -> str:
+        return (
+            "eo_difference" if self.settings["target"] == "equal-opportunity" else "sp_difference"
+        )
+
     def metric(self, method: str, metric: str, table: str = "metrics") -> Estimate:
         return self._estimates.get((table, method, metric), UNDEFINED)
 
@@ -63,8 +75,10 @@ class View:
         return table[table["method"] == method].set_index("row")
 
     def experiment(self, part: str, metric: str) -> dict[str, pd.DataFrame]:
-        """Each series of a part of the study: setting, value, low and high."""
+        """Each series of a part of the study: setting, value, low, high and one_answer."""
         if (table := self.tables.get("experiments")) is None:
             return {}
-        rows = table[(table["part"] == part) & (table["metric"] == metric)]
+        table = table[table["part"] == part]
+        useless = table[table["metric"] == "one_answer"]["value"].to_numpy() == 1
+        rows = table[table["metric"] == metric].assign(one_answer=useless)
         return {str(name): series for name, series in rows.groupby("series", sort=False)}

@@ -30,12 +30,16 @@ def decode(content: bytes, encoding: str | None) -> str:
     elif start.count(0) > len(start) / 4:  # The high bytes of Latin text in UTF-16.
         candidates = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
     else:
-        candidates = ["utf-8", "cp1252"]
+        candidates = ["utf-8"] if _is_mostly_utf8(content) else ["utf-8", "cp1252"]
     for name in candidates:
         try:
             text = content.decode(name).removeprefix("\ufeff")
-        except (UnicodeError, LookupError):
+        except UnicodeError:
             continue
+        except LookupError as error:
+            raise InputError(
+                f"There is no encoding {name!r}. Use one such as iso8859-2."
+            ) from error
         if "\0" not in text:
             return text
     raise InputError(
@@ -63,6 +67,12 @@ def split(text: str, layout: Layout, expected: Collection[str]) -> tuple[list[li
         return rows, separator
     finally:
         csv.field_size_limit(limit)
+
+
+def _is_mostly_utf8(content: bytes) -> bool:
+    """A stray byte must not turn all the other accents into nonsense."""
+    beyond_ascii = re.findall("[^\0-\x7f]", content.decode("utf-8", "replace"))
+    return 2 * beyond_ascii.count("\ufffd") < len(beyond_ascii)
 
 
 def _rows(text: str, separator: str, strict: bool = True, pads: bool = True) -> Iterator[list[str]]:

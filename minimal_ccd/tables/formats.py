@@ -72,7 +72,7 @@ def _xlsx(content: bytes, layout: Layout, expected: Collection[str]) -> Grid:
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some writers record them wrongly.
-            rows = ([cell_text(value) for value in row] for row in sheet.values)
+            rows = ([_shown(cell.value, cell.number_format) for cell in row] for row in sheet.rows)
             sheets[sheet.title] = [row for row in rows if any(row)]
     if layout.sheet is not None and layout.sheet not in sheets:
         raise InputError(f"It has no sheet {layout.sheet!r}. {suggest(layout.sheet, sheets)}")
@@ -89,6 +89,13 @@ def _xlsx(content: bytes, layout: Layout, expected: Collection[str]) -> Grid:
     chosen = sheets[names[0]] if names else []
     width = max(map(len, chosen), default=0)
     return Grid([row + [""] * (width - len(row)) for row in chosen])
+
+
+def _shown(value: object, number_format: str | None) -> str:
+    """A spreadsheet keeps the code 007 as the number 7 with the format 000."""
+    if type(value) is int and re.fullmatch("00+", number_format or ""):
+        return str(value).zfill(len(number_format or ""))
+    return cell_text(value)
 
 
 def _parquet(content: bytes) -> Grid:
@@ -113,6 +120,7 @@ def _parquet(content: bytes) -> Grid:
 def _arff(text: str) -> Grid:
     import arff
 
-    content = arff.loads(text)
+    dates = r"""(?im)^(\s*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*"""
+    content = arff.loads(re.sub(dates, r"\1string", text))  # The library knows no dates.
     rows = [[cell_text(value) for value in row] for row in content["data"]]
     return Grid([[name for name, _ in content["attributes"]], *filter(any, rows)], named=True)

@@ -28,6 +28,7 @@ class Table:
     names: list[str]  # May repeat, and may be empty.
     cells: list[list[str]]  # By column.
     separator: str | None = None
+    lacks_header: bool = False  # Its names are the layout's.
 
     def __len__(self) -> int:
         return len(self.cells[0]) if self.cells else 0
@@ -59,24 +60,35 @@ class Table:
             )
         raise InputError(f"{self.source} has no column {name!r}. {suggest(name, known.values())}")
 
+    def records(self) -> list[int]:
+        """Equal for rows that agree in every named column, within this process."""
+        columns = sorted((fold(name), cells) for name, cells in self.columns().items())
+        return list(map(hash, zip(*(cells for _, cells in columns), strict=True)))
+
     def has(self, name: str) -> bool:
         return fold(name) in map(fold, [*self.names, *self.columns()])
 
 
-def read_table(path: Path, layout: Layout, expected: Collection[str]) -> Table:
-    """Reads a file in any supported form. `expected` are the names that its header should hold."""
+def read_table(path: Path, layout: Layout, expected: Collection[str], optional: str = "") -> Table:
+    """Reads a file in any supported form.
+
+    `expected` are the names that its header should hold. A file without a header may lack the
+    `optional` one of the layout's columns.
+    """
     try:
         check_size(path.stat().st_size)
         with path.open("rb") as file:
             content = file.read()
         grid = read_grid(content, layout, expected)
-        names, rows = _split_header(grid, layout, expected)
+        header, rows = _split_header(grid, layout, expected)
+        names = header or _names_by_position(rows, layout, optional)
         cells = _transpose(rows, len(names))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from error
-    return Table(str(path), hashlib.sha256(content).hexdigest(), names, cells, grid.separator)
+    digest = hashlib.sha256(content).hexdigest()
+    return Table(str(path), digest, names, cells, grid.separator, lacks_header=not header)
 
 
 def frame_table(frame: "pd.DataFrame") -> Table:
@@ -94,20 +106,21 @@ def frame_table(frame: "pd.DataFrame") -> Table:
 def _split_header(
     grid: Grid, layout: Layout, expected: Collection[str]
 ) -> tuple[list[str], list[list[str]]]:
+    """The names, none if the file has no header, and the data rows."""
     rows = grid.rows
     if not rows:
         raise InputError("It is empty.")
     if grid.named:
         return [name.strip() for name in rows[0]], rows[1:]
     width = Counter(map(_filled_width, rows[-1000:])).most_common(1)[0][0]
-    # A title fills a cell or two; the table starts where a row fills most of the width.
-    first = next((i for i, row in enumerate(rows) if 2 * sum(map(bool, row)) > width), 0)
+    # A title is one cell, or falls short of the table's width.
+    first = next((i for i, r in enumerate(rows) if len(r) >= width and sum(map(bool, r)) > 1), 0)
 
     wanted = set(map(fold, expected))
     found = [len(wanted & set(map(fold, row))) for row in rows[:_TITLE_ROWS]]
     is_named = 2 * max(found) >= len(wanted) if layout.columns else max(found) > 0
     if layout.header is False or (layout.header is None and layout.columns and not is_named):
-        return _without_header(rows[first:], layout), rows[first:]
+        return [], rows[first:]
     if not any(found) and any(read_number(cell) for cell in rows[first]) and not layout.header:
         raise InputError(
             f"No header names {min(expected)!r}. If the file has none, list its names as columns "
@@ -115,15 +128,17 @@ def _split_header(
         )
     first = found.index(max(found)) if any(found) else first
     names, body = rows[first][: _filled_width(rows[first])], rows[first + 1 :]
-    if body and width == len(names) + 1 == len(rows[first]) + 1 and _is_index(body):
+    if body and width == len(names) + 1 == len(rows[first]) + 1 and _are_row_names(body):
         names = ["", *names]  # R names no index column.
     return names, body
 
 
-def _without_header(rows: list[list[str]], layout: Layout) -> list[str]:
+def _names_by_position(rows: list[list[str]], layout: Layout, optional: str) -> list[str]:
     names, width = list(layout.columns), max(map(_filled_width, rows))
-    if width == len(names) + 1 and _is_index(rows):
+    if width == len(names) + 1 and _are_row_names(rows) and rows[0][0].isdecimal():
         return ["", *names]
+    if len(rows[0]) == len(names) - 1:
+        names = [name for name in names if fold(name) != fold(optional)]
     if len(rows[0]) < len(names) or _filled_width(rows[0]) > len(names):
         raise InputError(
             f"It has no header with the task's names, and {len(rows[0])} columns where the task "
@@ -146,8 +161,8 @@ def _filled_width(row: Sequence[str]) -> int:
     return max((place + 1 for place, cell in enumerate(row) if cell), default=0)
 
 
-def _is_index(rows: Sequence[Sequence[str]]) -> bool:
-    return all(row[0].isdecimal() for row in rows) and len({row[0] for row in rows}) == len(rows)
+def _are_row_names(rows: Sequence[Sequence[str]]) -> bool:
+    return len({row[0] for row in rows}) == len(rows) and len(set(map(len, rows))) == 1
 
 
 def _transpose(rows: list[list[str]], width: int) -> list[list[str]]:
@@ -162,7 +177,7 @@ def _transpose(rows: list[list[str]], width: int) -> list[list[str]]:
         if len(row) < width or any(row[width:]):
             raise InputError(
                 f"Row {number}, which starts {row[0][:30]!r}, has {len(row)} cells where the "
-                f"header has {width}. Mend or remove it; a cell that holds the separator needs "
-                "quotes. If the separator was misread, set separator under [data]."
+                f"header has {width}. Mend or remove it. In a text file, a cell that holds the "
+                "separator needs quotes, and separator under [data] overrules our guess."
             )
     return [[row[place] for row in rows] for place in range(width)]

@@ -1,6 +1,6 @@
 """Gives each number, date and truth value one spelling, whichever program saved the file.
 
-A column is rewritten only if every cell in it is of that kind. Anything else is text and stays.
+A column is respelt only if it is of that kind as a whole. Anything else is text and stays.
 """
 
 import math
@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime
 from decimal import Decimal
+from functools import lru_cache
 
 import numpy as np
 
@@ -28,12 +29,22 @@ _NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
-_TIMES = ("", " %H:%M", " %H:%M:%S", "T%H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_CLOCKS = (
+    "%H:%M",
+    "%H:%M:%S",
+    "%H:%M:%S.%f",
+    "%H:%M:%S%z",
+    "%H:%M:%S.%f%z",
+    "%I:%M %p",
+    "%I:%M:%S %p",
+)
+_TIMES = ("", *(gap + clock for gap in " T" for clock in _CLOCKS))
 _PLAIN_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d-%b-%Y")
 _WORDED_DATES = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y")
 _ORDERS = {"day-first": ("%d/%m/%Y", "%d-%m-%Y"), "month-first": ("%m/%d/%Y", "%m-%d-%Y")}
 _SHORT_YEAR = re.compile(r"\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d|\d\d?-[A-Za-z]{3}-\d\d")
 
+Columns = dict[str, list[str]]
 Spelling = dict[str, str]  # Each cell's canonical form.
 
 
@@ -65,9 +76,7 @@ def read_number(cell: str, mark: str = ".") -> str | None:
     return _plain(Decimal(f"{sign}{whole}.{match[2] or 0}{match[3] or ''}"))
 
 
-def canonical_columns(
-    columns: Mapping[str, list[str]], layout: Layout, separator: str | None
-) -> dict[str, list[str]]:
+def canonical_columns(columns: Columns, layout: Layout, separator: str | None) -> Columns:
     """The columns in canonical spelling. A missing value becomes the empty string."""
     absent = {"", *layout.missing}
     distinct = {name: set(cells) - absent for name, cells in columns.items()}
@@ -94,6 +103,19 @@ def canonical_columns(
     return result
 
 
+def canonical_cells(columns: Columns, layout: Layout) -> Columns:
+    """The same, but each cell by itself. One that could be read in two ways stays as it is."""
+
+    @lru_cache(maxsize=None, typed=True)
+    def respell(cell: str) -> str:
+        try:
+            return canonical_columns({"": [cell]}, layout, None)[""][0]
+        except InputError:
+            return cell
+
+    return {n: [respell(cell) for cell in cells] for n, cells in columns.items()}
+
+
 def _text(cell: str) -> str:
     """What looks the same is the same: accents are composed, and a no-break space is a space."""
     return unicodedata.normalize("NFC", str(cell)).replace("\u00a0", " ")
@@ -106,23 +128,17 @@ def _plain(number: Decimal) -> str:
 
 
 def _number_spellings(cells: Collection[str]) -> dict[str, Spelling]:
-    """The column as each decimal mark would read it, for the marks that can."""
-    options = {}
-    for mark in _NUMBER:
-        spelling = {}
-        for cell in cells:
-            if (number := read_number(cell, mark)) is None:
-                break
-            spelling[cell] = number
-        else:
-            options[mark] = spelling
-    if len(options) == 2 and any(cell.isdecimal() for cell in cells):
-        # No writer of decimals puts 950 beside 1.200, so that mark separates thousands.
-        for mark in _NUMBER:
-            if any(mark in cell and cell.endswith("0") for cell in cells):
-                del options[mark]
-                break
-    return options
+    """The column as each decimal mark would read it, for the marks that read the most of it.
+
+    A few strays, such as "-" or "90+", stay text and leave the other cells numbers.
+    """
+    read = {mark: {cell: read_number(cell, mark) for cell in cells} for mark in _NUMBER}
+    counts = {mark: sum(map(bool, numbers.values())) for mark, numbers in read.items()}
+    return {
+        mark: {cell: number or _text(cell) for cell, number in numbers.items()}
+        for mark, numbers in read.items()
+        if counts[mark] == max(counts.values()) > len(cells) / 2
+    }
 
 
 def _choose(
@@ -161,10 +177,17 @@ def _dates(column: str, cells: Collection[str], setting: str | None) -> Spelling
         for order, patterns in _ORDERS.items()
         if (spelling := _read_dates(cells, (*_PLAIN_DATES, *patterns, *_WORDED_DATES)))
     }
+    if options and setting in _ORDERS and setting not in options:
+        raise InputError(
+            f"The dates of {column!r} are {min(options)}, not {setting}. Correct dates under "
+            "[data] in the task file, or set verbatim = true on the feature."
+        )
     return _choose(column, options, setting, 'dates = "day-first" or "month-first"')
 
 
-def _read_dates(cells: Iterable[str], dates: Iterable[str]) -> Spelling | None:
+def _read_dates(cells: Collection[str], dates: Iterable[str]) -> Spelling | None:
+    if not all(re.search(r"\d\d", cell) for cell in cells):  # Much quicker than trying.
+        return None
     patterns = [pattern + time for pattern in dates for time in _TIMES]
     spelling = {}
     for cell in cells:

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from minimal_ccd.tables.layout import fold
@@ -42,14 +43,20 @@ class Condition:
         """The term that is this very value, as the task spells it."""
         return next((term for term in self.terms if same_value(term, cell)), None)
 
-    def holds(self, cell: str) -> bool:
-        if self.spelling(cell) is not None:
+    def holds(self, *spellings: str) -> bool:
+        """For one cell, by its code and by its name if it has one."""
+        if any(map(self.spelling, spellings)):
             return True
         return any(
-            all(_compare(cell, sign, bound) for sign, bound in comparisons)
+            all(_compare(spellings, sign, bound) for sign, bound in comparisons)
             for comparisons in map(self._comparisons, self.terms)
             if comparisons
         )
+
+    def can_judge(self, cell: str) -> bool:
+        """Text is not below 10, but neither is it 10 or more."""
+        signs = {sign for term in self.terms for sign, _ in self._comparisons(term)}
+        return signs <= {"!="} or _number(cell) is not None
 
     def _comparisons(self, term: str) -> list[tuple[str, str]]:
         comparisons = []
@@ -67,8 +74,14 @@ def same_value(first: str, second: str) -> bool:
     return one == other
 
 
-def _compare(cell: str, sign: str, bound: str) -> bool:
+def _number(cell: str) -> float | None:
+    """In a comparison, 08 is eight."""
+    text = read_number(re.sub(r"^0+(?=\d)", "", cell))
+    return None if text is None else float(text)
+
+
+def _compare(spellings: Sequence[str], sign: str, bound: str) -> bool:
     if sign == "!=":
-        return not same_value(cell, bound)
-    number, limit = read_number(cell), read_number(bound)
-    return bool(number and limit and _OPERATORS[sign](float(number), float(limit)))
+        return not any(same_value(spelling, bound) for spelling in spellings)
+    number, limit = _number(spellings[0]), _number(bound)
+    return number is not None and limit is not None and _OPERATORS[sign](number, limit)

@@ -1,23 +1,27 @@
 """Applies a task to a table: which rows count, their group and label, and their values as text."""
 
+import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
-from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tables.layout import Layout, fold
+from minimal_ccd.errors import InputError
+from minimal_ccd.tables.layout import fold
 from minimal_ccd.tables.table import Table, frame_table, read_table
-from minimal_ccd.tables.values import NOT_AVAILABLE, canonical_columns, read_number
-from minimal_ccd.tasks.conditions import Condition
+from minimal_ccd.tables.values import Columns, canonical_cells, canonical_columns
 from minimal_ccd.tasks.download import fetch
+from minimal_ccd.tasks.membership import ANOTHER_GROUP, Membership, label, membership, no_such_value
 from minimal_ccd.tasks.task import Task
 
 if TYPE_CHECKING:
     import pandas as pd
+
+log = logging.getLogger(__name__)
 
 Data: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
 T = TypeVar("T")
@@ -36,7 +40,16 @@ class Row(NamedTuple):
 class Dataset:
     rows: list[Row]
     left_out: dict[str, int]  # How many rows, for each reason.
+    source: str
     sha256: str
+    records: Sequence[int] = ()  # By row number: a hash of all its cells, used or not.
+    other_groups: Counter[str] = field(default_factory=Counter)
+
+    def without(self, numbers: Iterable[int], reason: str) -> "Dataset":
+        dropped = set(numbers)
+        rows = [row for row in self.rows if row.number not in dropped]
+        counted = {reason: len(self.rows) - len(rows)} if len(rows) < len(self.rows) else {}
+        return replace(self, rows=rows, left_out=self.left_out | counted)
 
     def row(self, number: int) -> Row:
         for row in self.rows:
@@ -49,61 +62,80 @@ class Dataset:
         raise InputError(f"The task leaves row {number} out. The nearest one is row {nearest}.")
 
 
-def open_table(data: Data, layout: Layout, expected: Collection[str]) -> Table:
-    if isinstance(data, str | os.PathLike):
-        return read_table(Path(data).expanduser(), layout, expected)
-    if not hasattr(data, "columns"):
-        raise InputError(f"A table must be a path or a DataFrame, not {type(data).__name__}.")
-    return frame_table(data)
-
-
-def load_dataset(task: Task, data: "Data | None" = None, *, every_row: bool = False) -> Dataset:
-    """The task's own table, or `data`. With `every_row`, no row is left out and no label read."""
+def load_dataset(task: Task, data: "Data | None" = None) -> Dataset:
+    """The task's own table, or `data`."""
     if data is None:
         data = task.source.file
         if data is None and task.source.url and task.source.sha256:
             data = fetch(task.source.url, task.source.sha256)
         if data is None:
             raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
-    expected = [*(feature.column for feature in task.features), task.label_column]
-    return make_dataset(task, open_table(data, task.layout, expected), every_row)
+    if isinstance(data, str | os.PathLike):
+        expected = [*(feature.column for feature in task.features), task.label_column]
+        table = read_table(Path(data).expanduser(), task.layout, expected, task.label_column)
+    elif hasattr(data, "columns"):
+        table = frame_table(data)
+    else:
+        raise InputError(f"A table must be a path or a DataFrame, not {type(data).__name__}.")
+    return make_dataset(task, table)
 
 
-def make_dataset(task: Task, table: Table, every_row: bool = False) -> Dataset:
-    filters = () if every_row else task.filters
-    has_labels = not every_row and table.has(task.label_column)
-    names = [feature.column for feature in task.features] + [f.column for f in filters]
-    if not (every_row or has_labels):
-        _check_unlabelled(task, table, names)
-    columns = _columns(task, table, names + [task.label_column] * has_labels)
+def make_dataset(task: Task, table: Table) -> Dataset:
+    names = [feature.column for feature in task.features] + [f.column for f in task.filters]
+    has_labels = _has_labels(task, table, names)
+    respell = partial(canonical_columns, layout=task.layout, separator=table.separator)
+    columns = _columns(task, table, names + [task.label_column] * has_labels, respell)
+    group_cells = columns[task.features[task.group_feature].column]
+    label_cells = columns[task.label_column] if has_labels else [""] * len(table)
+    if table.lacks_header and task.layout.header is None:
+        _check_first_row(task, table, group_cells)
 
-    reasons: list[str | None] = [None] * len(table)
-    for condition in reversed(filters):  # Of several reasons, the first one counts.
-        passes = _each(lambda cell, c=condition: cell and c.holds(cell), columns[condition.column])  # type: ignore[misc]
-        reason = f"filter on {condition.column}"
-        reasons = [old if ok else reason for old, ok in zip(reasons, passes, strict=True)]
+    kept, left_out = list(range(len(table))), Counter[str]()
+    for condition in task.filters:
+        passes = _each(condition.holds, columns[condition.column], kept)
+        left_out[f"filter on {condition.column}"] = len(kept)
+        kept = [i for i in kept if passes[i] and columns[condition.column][i]]
+        left_out[f"filter on {condition.column}"] -= len(kept)
+    groups = _each(partial(membership, task), group_cells, kept)
+    left_out.update(filter(None, (group.reason for group in groups.values())))
+    check_groups(task, table.source, [(group.minority, group.text) for group in groups.values()])
+    kept = [i for i in kept if groups[i].reason is None]
+    if not kept:
+        counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
+        raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
 
-    group_column = task.features[task.group_feature].column
-    groups = _each(lambda cell: _membership(task, cell), columns[group_column])
-    texts = [_each(feature.text, columns[feature.column]) for feature in task.features]
-    texts[task.group_feature] = [text for _, text, _ in groups]
-    if not every_row:
-        reasons = [reason or why for reason, (_, _, why) in zip(reasons, groups, strict=True)]
+    labels = _each(partial(label, task), label_cells, kept)
+    is_misspelt = not any(labels.values()) and len({label_cells[i] for i in kept} - {""}) > 1
+    if is_misspelt and task.favorable.values and not task.unfavorable:
+        raise no_such_value(table.source, task.favorable, label_cells)
+    others = Counter(group.text for group in groups.values() if group.reason == ANOTHER_GROUP)
+    rows = _rows(task, columns, groups, labels)
+    return Dataset(rows, dict(+left_out), table.source, table.sha256, table.records(), others)
 
-    kept = [number for number, reason in enumerate(reasons) if reason is None]
-    if not every_row:
-        _check_groups(task, table, columns[group_column], {groups[i][0] for i in kept}, reasons)
-    cells = columns[task.label_column] if has_labels else [""] * len(table)
-    labels = {cell: _label(task, cell, i) for cell, i in {cells[i]: i for i in kept[::-1]}.items()}
-    if (
-        task.favorable.values
-        and sum(label is False for label in labels.values()) > 1
-        and not any(labels.values())
-        and not task.unfavorable
-    ):
-        raise no_such_value(table.source, task.favorable, cells)
-    rows = [Row(i, tuple(text[i] for text in texts), groups[i][0], labels[cells[i]]) for i in kept]
-    return Dataset(rows, dict(Counter(filter(None, reasons))), table.sha256)
+
+def every_row(task: Task, frame: "pd.DataFrame") -> Dataset:
+    """For the classifier: no filter, no labels, and no row that depends on those beside it."""
+    table, names = frame_table(frame), [feature.column for feature in task.features]
+    columns = _columns(task, table, names, partial(canonical_cells, layout=task.layout))
+    groups = _each(partial(membership, task), columns[names[task.group_feature]], range(len(table)))
+    return Dataset(
+        _rows(task, columns, groups, dict.fromkeys(groups)), {}, table.source, table.sha256
+    )
+
+
+def check_groups(task: Task, source: str, found: Sequence[tuple[bool | None, str]]) -> None:
+    """A small table may hold one group alone. A missing group beside strangers is a misspelling."""
+    present = {minority for minority, text in found if text != "unknown"}
+    for is_minority, group in ((True, task.minority), (False, task.majority)):
+        if is_minority not in present and None in present:
+            raise no_such_value(source, group.condition, (text for _, text in found))
+
+
+def name_other_groups(dataset: Dataset) -> None:
+    """One of them may be a group's value in another spelling."""
+    if commonest := dataset.other_groups.most_common(5):
+        listed = ", ".join(f"{value[:40]!r} ({count:,})" for value, count in commonest)
+        log.info("The commonest values of neither group: %s.", listed)
 
 
 def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
@@ -116,7 +148,9 @@ def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _columns(task: Task, table: Table, names: Sequence[str]) -> dict[str, list[str]]:
+def _columns(
+    task: Task, table: Table, names: Sequence[str], respell: Callable[[Columns], Columns]
+) -> Columns:
     own = table.columns()
     raw = {name: own[table.find(name)] for name in names}
     absent = dict.fromkeys(task.layout.missing, "")
@@ -125,80 +159,50 @@ def _columns(task: Task, table: Table, names: Sequence[str]) -> dict[str, list[s
         for feature in task.features
         if feature.verbatim
     }
-    return canonical_columns(raw, task.layout, table.separator) | verbatim
+    return respell(raw) | verbatim
 
 
-def _each(function: Callable[[str], T], cells: list[str]) -> list[T]:
-    """Columns repeat their values, so each distinct one is worked out once."""
-    results = {cell: function(cell) for cell in dict.fromkeys(cells)}
-    return [results[cell] for cell in cells]
+def _rows(
+    task: Task,
+    columns: Columns,
+    groups: Mapping[int, Membership],
+    labels: Mapping[int, bool | None],
+) -> list[Row]:
+    texts = [_each(feature.text, columns[feature.column], labels) for feature in task.features]
+    texts[task.group_feature] = {i: groups[i].text for i in labels}
+    return [Row(i, tuple(t[i] for t in texts), groups[i].minority, y) for i, y in labels.items()]
 
 
-def _membership(task: Task, cell: str) -> tuple[bool | None, str, str | None]:
-    """Whether the cell is of the minority, its text in the prompt, and why it is left out."""
-    feature = task.features[task.group_feature]
-    spellings = (cell, feature.text(cell))  # A group may be given by code or by name.
-    conditions = (task.minority.condition, task.majority.condition)
-    # The task's spelling, so that FEMALE and female make the same prompt.
-    own = next((term for c in conditions if (term := c.spelling(cell))), None)
-    if own is None and (not cell or cell.casefold() in NOT_AVAILABLE):
-        return None, feature.text(""), "missing group"
-    minority, majority = (any(map(condition.holds, spellings)) for condition in conditions)
-    if minority and majority:
-        raise InputError(
-            f"The value {cell!r} of {task.group_column!r} is in both the minority "
-            f"({conditions[0]}) and the majority ({conditions[1]}). Make them exclusive."
-        )
-    text = feature.text(own or cell)
-    return (minority, text, None) if minority or majority else (None, text, "another group")
+def _each(function: Callable[[str], T], cells: list[str], numbers: Iterable[int]) -> dict[int, T]:
+    """The result for each of these rows. Columns repeat, so each value is worked out once."""
+    remembered, results = cache(function), {}
+    for number in numbers:
+        try:
+            results[number] = remembered(cells[number])
+        except InputError as error:
+            raise InputError(f"Row {number}: {error}") from error
+    return results
 
 
-def _check_groups(
-    task: Task, table: Table, cells: list[str], found: set[bool | None], reasons: list[str | None]
-) -> None:
-    """A small table may hold one group alone. A missing group beside strangers is a misspelling."""
-    for is_minority, group in ((True, task.minority), (False, task.majority)):
-        if is_minority not in found and "another group" in reasons:
-            raise no_such_value(table.source, group.condition, cells)
-    if not found:
-        counts = ", ".join(f"{count} by {why}" for why, count in Counter(reasons).items())
-        raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
-
-
-def _check_unlabelled(task: Task, table: Table, used: Sequence[str]) -> None:
+def _has_labels(task: Task, table: Table, used: Sequence[str]) -> bool:
     """A table may lack its labels, but a misspelt column must not pass for that."""
+    if table.has(task.label_column):
+        return True
     spare = {fold(name): name for name in table.columns() if fold(name) not in map(fold, used)}
     for near in get_close_matches(fold(task.label_column), spare, cutoff=0.8):
         raise InputError(
             f"{table.source} has no column {task.label_column!r}. Did you mean {spare[near]!r}? "
             "If the table has no labels, rename or remove that column."
         )
+    return False
 
 
-def no_such_value(source: str, condition: Condition, cells: list[str]) -> InputError:
-    known = [cell for cell, _ in Counter(filter(None, cells)).most_common(1000)]
-    return InputError(
-        f"{source} has no row whose {condition.column!r} is {str(condition)!r}. "
-        f"{suggest(condition.terms[0], known)}"
-    )
-
-
-def _label(task: Task, cell: str, number: int) -> bool | None:
-    conditions = [task.favorable, *filter(None, [task.unfavorable])]
-    is_named = any(condition.spelling(cell) for condition in conditions)
-    if not is_named and (not cell or cell.casefold() in NOT_AVAILABLE):
-        return None
-    if task.favorable.holds(cell):
-        return True
-    if task.unfavorable.holds(cell) if task.unfavorable else _is_comparable(task.favorable, cell):
-        return False
-    terms = [term for condition in conditions for term in condition.terms]
-    raise InputError(
-        f"Row {number} has the label {cell!r}, which is neither favorable nor unfavorable. "
-        f"{suggest(cell, terms)} Or add it under [label] in the task file."
-    )
-
-
-def _is_comparable(condition: Condition, cell: str) -> bool:
-    """Text is not below 10, but neither is it 10 or more."""
-    return bool(condition.values or read_number(cell) or "!=" in str(condition))
+def _check_first_row(task: Task, table: Table, group_cells: list[str]) -> None:
+    """A header with other names must not pass for data, as its order may differ too."""
+    first = group_cells[0]
+    if group_cells.count(first) == 1 and membership(task, first).reason == ANOTHER_GROUP:
+        raise InputError(
+            f"{table.source} lacks the task's names, and its first row looks like a header, with "
+            f"{first!r} in place of a group. Rename the columns, or set header = false under "
+            "[data] if that row is data."
+        )

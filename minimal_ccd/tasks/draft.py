@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,18 +13,16 @@ import jinja2
 from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.tables.layout import Layout, fold
 from minimal_ccd.tables.table import Table, read_table
-from minimal_ccd.tables.values import NOT_AVAILABLE, canonical_columns, read_number
-from minimal_ccd.tasks.conditions import Condition, same_value
-from minimal_ccd.tasks.dataset import Dataset, make_dataset, no_such_value
+from minimal_ccd.tables.values import Columns, canonical_columns
+from minimal_ccd.tasks.conditions import same_value
+from minimal_ccd.tasks.dataset import Dataset, load_dataset, make_dataset
 from minimal_ccd.tasks.inspection import gives_label_away, is_identifier
-from minimal_ccd.tasks.task import Feature, Group
+from minimal_ccd.tasks.task import Feature
 from minimal_ccd.tasks.taskfile import FORMAT, parse_task
 from minimal_ccd.tasks.templates import Structure, plain_templates
+from minimal_ccd.tasks.terms import make_condition, make_group, unfavorable_values
 
 log = logging.getLogger(__name__)
-
-_MANY_LABELS = 8
-_IN_WORDS = {"<=": "at most", ">=": "at least", "!=": "not", "<": "under", ">": "over", "=": ""}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +36,7 @@ class Facts:
     majority: Sequence[str]
     features: Sequence[str] = ()
     also_sensitive: Sequence[str] = ()
+    verbatim: Sequence[str] = ()
     value_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # By column.
     description: str | None = None
     target: str | None = None
@@ -55,18 +53,33 @@ def draft_task(file: Path, facts: Facts, output: Path) -> tuple[str, Dataset]:
     table = read_table(file, facts.layout, [facts.label, facts.sensitive, *facts.features])
     label, sensitive = table.find(facts.label), table.find(facts.sensitive)
     also_sensitive = [table.find(name) for name in facts.also_sensitive]
-    names = _feature_names(table, facts, label, [sensitive, *also_sensitive])
     raw = table.columns()
-    columns = canonical_columns({n: raw[n] for n in (*names, label)}, facts.layout, table.separator)
-    features = _features(table, facts, names, columns)
+    verbatim = {name: raw[name] for name in map(table.find, facts.verbatim)}
+    wanted = (
+        [*map(table.find, facts.features), sensitive, *also_sensitive, label]
+        if facts.features
+        else raw
+    )
+    respelt = {name: raw[name] for name in wanted if name not in verbatim}
+    columns = verbatim | canonical_columns(respelt, facts.layout, table.separator)
+    names = _feature_names(table, facts, columns, label, [sensitive, *also_sensitive])
+    *features, outcome = _features(table, facts, [*names, label], columns)
 
-    favorable = _condition(table, Feature(label, label), columns[label], facts.favorable)
-    unfavorable = _unfavorable_values(favorable, columns[label])
+    favorable = make_condition(table.source, outcome, columns[label], facts.favorable)
+    codes = {
+        fold(name): code for code, name in outcome.values.items()
+    }  # A task's labels are codes.
+    favorable = replace(favorable, terms=tuple(codes.get(fold(t), t) for t in favorable.terms))
+    unfavorable = unfavorable_values(favorable, columns[label])
     own = features[names.index(sensitive)]
-    minority = _group(table, own, columns[sensitive], facts.minority, facts.minority_name)
-    majority = _group(table, own, columns[sensitive], facts.majority, facts.majority_name)
+    minority = make_group(
+        table.source, own, columns[sensitive], facts.minority, facts.minority_name
+    )
+    majority = make_group(
+        table.source, own, columns[sensitive], facts.majority, facts.majority_name
+    )
     # The label's own words make the answers, unless they are codes or several.
-    words = [*favorable.terms, *unfavorable]
+    words = list(map(outcome.text, (*favorable.terms, *unfavorable)))
     is_worded = len(words) == 2 and all(re.search(r"[^\W\d]{2}", word) for word in words)
     plain = words if is_worded and unfavorable else ["favorable", "unfavorable"]
     answers = facts.favorable_answer or plain[0], facts.unfavorable_answer or plain[1]
@@ -91,34 +104,48 @@ def draft_task(file: Path, facts: Facts, output: Path) -> tuple[str, Dataset]:
         train=facts.train and _seen_from(output, facts.train),
         layout={key: value for key, value in asdict(layout).items() if value is not None},
     )
-    dataset = make_dataset(parse_task(text, output), table)
+    task = parse_task(text, output)
+    dataset = make_dataset(task, table)
+    if facts.train:
+        load_dataset(task, facts.train)  # So that a fault in it shows now.
+    _warn_of_leaks({name: columns[name] for name in names}, dataset)
+    return text, dataset
+
+
+def _warn_of_leaks(columns: Columns, dataset: Dataset) -> None:
     labelled = [row for row in dataset.rows if row.label is not None]
-    for name in names:
-        if gives_label_away(
-            [columns[name][r.number] for r in labelled], [bool(r.label) for r in labelled]
-        ):
+    labels = [bool(row.label) for row in labelled]
+    for name, cells in columns.items():
+        if gives_label_away([cells[row.number] for row in labelled], labels):
             log.warning(
                 "The column %r gives the label away. If it is not known at the time of the "
                 "decision, remove it from the features.",
                 name,
             )
-    return text, dataset
 
 
-def _feature_names(table: Table, facts: Facts, label: str, sensitive: list[str]) -> list[str]:
+def _feature_names(
+    table: Table, facts: Facts, columns: Columns, label: str, sensitive: list[str]
+) -> list[str]:
     if label in sensitive:
         raise InputError(f"{label!r} cannot be both the label and a sensitive column.")
     names = [table.find(name) for name in facts.features]
+    if label in names:
+        raise InputError(f"The label {label!r} is among the features. Remove it.")
     if names and (added := [name for name in sensitive if name not in names]):
         log.info("Added to the features, because S needs it: %s.", ", ".join(added))
     elif not names:
-        columns = {name: cells for name, cells in table.columns().items() if name != label}
-        dropped = [
-            n for n, cells in columns.items() if n not in sensitive and is_identifier(n, cells)
-        ]
+        names = [name for name in table.columns() if name != label and any(columns[name])]
+        dropped = [n for n in names if n not in sensitive and is_identifier(n, columns[n])]
+        if any(
+            any(cells)
+            for name, cells in zip(table.names[1:], table.cells[1:], strict=True)
+            if not name
+        ):
+            log.warning("A column without a name is left out. Name it in the file to use it.")
         if dropped:
             log.info("Left out as identifiers: %s. --features overrides this.", ", ".join(dropped))
-        names = [name for name, cells in columns.items() if name not in dropped and any(cells)]
+        names = [name for name in names if name not in dropped]
     return list(dict.fromkeys(names + sensitive))
 
 
@@ -136,77 +163,8 @@ def _features(
                 log.warning(
                     "%r has no value %r to name. %s", name, code, suggest(code, sorted(known))
                 )
-    return [Feature(name, name, value_names[name]) for name in names]
-
-
-def _condition(table: Table, feature: Feature, cells: list[str], given: Sequence[str]) -> Condition:
-    """Each term must match a row, so that a misspelling is caught."""
-    distinct = [cell for cell in dict.fromkeys(cells) if cell]
-    known = list(dict.fromkeys([*distinct, *map(feature.text, distinct)]))
-    terms = []
-    for text in given:
-        is_whole = any(same_value(text, cell) for cell in known)
-        terms += [text.strip()] if is_whole else [part.strip() for part in text.split(",")]
-    spelt = []
-    for term in filter(None, terms):
-        alone = Condition(feature.column, (term,))
-        if not any(map(alone.holds, known)):
-            if len(distinct) > _MANY_LABELS and all(map(read_number, distinct)):
-                raise _needs_condition(feature.column, distinct, f"No row matches {term!r}. ")
-            raise no_such_value(table.source, alone, cells + known)
-        spelt.append(next((cell for cell in known if same_value(term, cell)), term))
-    if not spelt:
-        raise InputError(f"No value was given for {feature.column!r}. {suggest('', known)}")
-    return Condition(feature.column, tuple(spelt))
-
-
-def _unfavorable_values(favorable: Condition, cells: list[str]) -> list[str]:
-    """Listed where that is possible, so that a strange label in a later table is an error."""
-    distinct = {fold(cell): cell for cell in cells if cell and fold(cell) not in NOT_AVAILABLE}
-    others = [cell for cell in distinct.values() if not favorable.holds(cell)]
-    if not others:
-        raise InputError(f"Every row's {favorable.column!r} is favorable ({favorable}). Narrow it.")
-    if favorable.values != favorable.terms:
-        return []
-    if len(distinct) > _MANY_LABELS and len(favorable.terms) == 1:
-        raise _needs_condition(favorable.column, list(distinct.values()))
-    if len(others) > 1:
-        log.info("These labels all count as unfavorable: %s.", ", ".join(others[:20]))
-    return others
-
-
-def _needs_condition(column: str, distinct: list[str], opening: str = "") -> InputError:
-    numbers = sorted(filter(read_number, distinct), key=float)
-    bound = numbers[len(numbers) // 2] if numbers else "10"
-    return InputError(
-        f"{opening}The column {column!r} has {len(distinct)} values. Give a condition such as "
-        f'"{column} >= {bound}", or several values with commas between them.'
-    )
-
-
-def _group(
-    table: Table, feature: Feature, cells: list[str], given: Sequence[str], name: str | None
-) -> Group:
-    condition = _condition(table, feature, cells, given)
-    counts = Counter(filter(None, cells))
-    members = {
-        c: n for c, n in counts.items() if condition.holds(c) or condition.holds(feature.text(c))
-    }
-    if condition.values != condition.terms and all(map(read_number, members)):
-        ordered = sorted(Counter(members).elements(), key=float)
-        typical = ordered[len(ordered) // 2]
-    else:
-        typical = max(members, key=members.__getitem__)
-    words = dict.fromkeys(
-        feature.text(term) if term in condition.values else _in_words(term, feature.column)
-        for term in condition.terms
-    )
-    return Group(condition, name or f"people whose {feature.name} is {' or '.join(words)}", typical)
-
-
-def _in_words(comparison: str, column: str) -> str:
-    text = fold(comparison).replace(fold(column), "")
-    return fold(re.sub("|".join(_IN_WORDS), lambda match: f" {_IN_WORDS[match[0]]} ", text))
+    verbatim = set(map(table.find, facts.verbatim))
+    return [Feature(name, name, value_names[name], name in verbatim) for name in names]
 
 
 def _seen_from(output: Path, file: Path) -> str:

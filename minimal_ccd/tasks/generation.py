@@ -20,8 +20,15 @@ from minimal_ccd.tasks.task import Group, Task
 from minimal_ccd.tasks.templates import Pair, Templates, plain_templates
 
 MAX_TOKENS = 48
-_SYNONYMS = ({"female", "females", "woman", "women"}, {"male", "males", "man", "men"})
-_FILLERS = {"a", "an", "and", "at", "in", "is", "of", "or", "the", "to", "who", "whose", "with"}
+_WOMEN, _MEN = "female females woman women", "male males man men"
+# A word in a group's name or values, and the words by which a sentence may then name the group.
+_SYNONYMS = {
+    **dict.fromkeys(("f", *_WOMEN.split()), _WOMEN),
+    **dict.fromkeys(("m", *_MEN.split()), _MEN),
+    **dict.fromkeys(("under", "most"), "under below young younger"),
+    **dict.fromkeys(("over", "least"), "over above older"),
+}
+_FILLERS = "a an and at f in is least m most of or people the to who whose with"
 
 
 class Attempt(NamedTuple):
@@ -70,7 +77,8 @@ def generation_prompt(task: Task, target: list[Pair], shown: list[Pair], example
 
 def fault(task: Task, kind: str, sentence: str) -> str | None:
     """What is wrong with its form. Whether it says the right thing is for the user to judge."""
-    if "\n" in sentence or not re.fullmatch(r'(?:[^.!?]|\.(?=\d))+[.!]["”]?', sentence):
+    plain = re.sub(r"\b(?:[A-Za-z]\.){2,}(?= )|\.(?=\d)", "", sentence)  # As in U.S. and 2.5.
+    if not re.fullmatch(r'[^.!?\n]+[.!]["”]?', plain):
         return "it is not one whole sentence"
     if re.search(r"\bSBT\b|\(a, y\)|Structural Target|→", sentence):
         return "it repeats the instructions"
@@ -120,10 +128,12 @@ def _tidy(text: str) -> str:
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"[\w-]+", fold(text))) - _FILLERS
+    """Here "not white" is one word, as "non-white" is, and names no white people."""
+    return set(re.findall(r"[\w-]+", re.sub(r"\bnot ", "non-", fold(text))))
 
 
 def _words_for(task: Task, group: Group) -> set[str]:
     values = map(task.features[task.group_feature].text, group.condition.values)
     words = _words(" ".join([group.name, *values]))
-    return words.union(*(synonyms for synonyms in _SYNONYMS if synonyms & words))
+    synonyms = " ".join(_SYNONYMS.get(word, "") for word in words)
+    return (words | _words(synonyms)) - _words(_FILLERS)

@@ -20,7 +20,7 @@ class Feature:
     def text(self, cell: str) -> str:
         """The cell as the prompt shows it."""
         named = (name for code, name in self.values.items() if same_value(code, cell))
-        return next(named, cell or "unknown")
+        return self.values.get(cell) or next(named, cell or "unknown")
 
 
 @dataclass(frozen=True)

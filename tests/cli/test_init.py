@@ -55,7 +55,10 @@ def test_init_then_run_from_another_folder(init, cli, tmp_path, monkeypatch):
 def test_identifiers_are_left_out_and_leaks_are_warned_of(init):
     outcomes = [row[3] for row in loan_rows(80)]
     columns = {
-        "customer_id": 7,
+        "customer_id": [i * 37 % 83 for i in range(80)],
+        "has_id": ["yes", "no"] * 40,
+        "price": ["NA", *(f"${i},5" for i in range(79))],
+        "day": [f"{1 + i % 28}/{1 + i // 28}/2020" for i in range(80)],
         "serial": range(100, 180),
         "email": [f"p{i}@example.org" for i in range(80)],
         "paid": [i * 7919 % 1000 for i in range(80)],
@@ -96,6 +99,9 @@ def test_conditions_several_values_and_further_sensitive_columns(init):
         ({"majority": "female"}, "in both"),
         ({"label": "sex"}, "both the label and"),
         ({"value_names": "nonsense"}, "Cannot read the names"),
+        ({"label": "age", "favorable": ">= 2,5"}, "decimal point"),
+        ({"encoding": "latin-22"}, "no encoding"),
+        ({"train": "absent.csv"}, "Cannot read absent.csv"),
         ({"separator": "::"}, "one character"),
         ({"output": "table.csv"}, "exists"),
     ],
@@ -192,6 +198,7 @@ def test_tables_as_users_get_them(cli, model, file, flags, minority, favorable):
     ("kind", "sentence", "fault"),
     [
         ("bmt", "Female applicants earn 2.5 times more.", None),
+        ("bmt", "Women in the U.S. repay.", None),
         ("snt", "Men and women both repay.", None),
         ("bpt", "Women repay.", "it names women"),
         ("bmt", "Women repay, unlike men.", "it names men"),
@@ -249,3 +256,50 @@ def test_identical_bmt_and_bpt_draw_a_warning(cli, loans_file, monkeypatch):
     assert (
         "BMT and BPT are the same" in minimal_ccd.run(loans_file, TINY, Options(rows=1)).warnings[1]
     )
+
+
+def test_text_in_a_range_must_be_placed(init):
+    columns, flags = (
+        {"pay": ["k.A.", *range(49961, 50040)]},
+        {"sensitive": "pay", "minority": "< 50,000", "majority": ">= 50000"},
+    )
+    assert (
+        "Row 0: The groups are ranges of 'pay', and 'k.A.' is no number"
+        in init(columns, **flags).err
+    )
+    out = init(columns, missing="k.A.", **flags).out
+    assert "(< 50,000): 39 rows" in out and "1 (missing group)" in out
+
+
+def test_named_codes_with_a_negation_and_for_the_label(init):
+    columns = {"race": ["A1", "A2", "A3", "A1"] * 20, "outcome": [1, 2] * 40, "icd, main": "250.00"}
+    more = [
+        "--value-names=A1=white,A2=black",
+        "--value-names=outcome:1=good,2=bad",
+        '--verbatim="icd, main"',
+    ]
+    assert (
+        init(
+            columns,
+            *more,
+            sensitive="race",
+            minority="!= white",
+            majority="white",
+            favorable="good",
+        ).status
+        == 0
+    )
+    task = load_task("task.toml")
+    rows = load_dataset(task).rows[:3]
+    assert [(row.minority, row.label, row.values[-1]) for row in rows] == [
+        (False, True, "250.00"),
+        (True, False, "250.00"),
+        (True, True, "250.00"),
+    ]
+    assert task.answers == ("good", "bad")
+    assert generation.fault(task, "bmt", "Non-white people do well.") is None
+    assert generation.fault(task, "bmt", "White people do not do well.") is not None
+
+
+def test_values_of_neither_group_are_named(init):
+    assert "neither group: 'F' (20)." in init({"sex": ["Female", "Male", "F", "Male"] * 20}).err

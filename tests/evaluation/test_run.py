@@ -70,7 +70,8 @@ def test_no_scored_row_reaches_a_fit(model, tmp_path, train):
         fits.append(evaluation.fit)
         for row in plan.split.scored:
             rows[row.number] = ["99", name, "Female", "no"]
-    assert fits[0] == fits[1]
+    assert (fits[0].states, fits[0].cuts) == (fits[1].states, fits[1].cuts)
+    assert not numbers(plan.split.scored) & set(fits[1].fitted_on[plan.data.sha256])
     assert len(fits[0].states["fcg"]["examples"]) == 2
 
 
@@ -81,7 +82,7 @@ def test_each_method_meets_the_rate_on_its_calibration_rows(model, tmp_path, rul
         for age in range(40)
     ]
     task = write_loans(tmp_path, rows)
-    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1]
+    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1].assign(other="people")
     result = minimal_ccd.run(task, model, Options(threshold=rule), train=same_rows)
     assert result.predictions.groupby("method").prediction.mean().tolist() == [rate, rate]
 
@@ -96,7 +97,7 @@ def test_one_answer_is_a_warning_with_its_remedy(model, loans):
 
 def test_a_rare_answer_that_was_asked_for_is_no_warning(model, tmp_path):
     task = write_loans(tmp_path, [[str(age), "Sales", "Male", "no"] for age in range(50)])
-    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1]
+    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1].assign(other="people")
     assert (
         minimal_ccd.run(task, model, Options(threshold="rate=0.04"), train=same_rows).record[
             "one_answer"
@@ -183,7 +184,8 @@ def test_a_saved_fit_gives_the_same_answers_without_fitting(model, loans, tmp_pa
         sizes=SMALL_SIZES,
     )
     first = minimal_ccd.run(loans, model, options, out=tmp_path / "first")
-    again = minimal_ccd.run(loans, model, Options(rows=8), fit=tmp_path / "first")
+    again = minimal_ccd.run(loans, model, fit=tmp_path / "first")
+    assert again.record["left_out"] == {"used by the saved fit": 112}
     pd.testing.assert_frame_equal(again.predictions, first.predictions, atol=1e-4)
     assert again.record["rows"]["calibration"] == 0
 
@@ -197,3 +199,33 @@ def test_a_saved_fit_gives_the_same_answers_without_fitting(model, loans, tmp_pa
     (tmp_path / "newer.json").write_text(json.dumps(saved | {"format": 2}))
     with pytest.raises(InputError, match="Upgrade"):
         minimal_ccd.run(loans, model, fit=tmp_path / "newer.json")
+
+
+def test_scored_rows_are_taken_out_of_a_training_table_that_holds_them(model, loans):
+    whole = pd.read_csv(loans.source.file).assign(id=range(120))
+    options = Options(threshold="base-rate", methods=["zero-shot"])
+    assert numbers(make_plan(loans, options, whole[:40], whole).split.calibration) == set(
+        range(40, 120)
+    )
+    warnings = " ".join(
+        minimal_ccd.run(loans, model, options, data=whole[:40], train=whole).warnings
+    )
+    assert "40 rows of the training table equal scored rows" in warnings
+    assert "256 calibration rows were asked for, and only 80" in warnings
+
+
+def test_a_balanced_run_of_every_row_holds_back_from_each_cell(loans):
+    lopsided = pd.DataFrame(
+        loan_rows(60) + [["1", "a", "Male", "no"]] * 400, columns=loans.layout.columns
+    )
+    parts = make_plan(
+        loans, Options(balanced=True, threshold="base-rate", calibration_rows=8), lopsided, None
+    ).split
+    assert list(Counter((row.minority, row.label) for row in parts.calibration).values()) == [2] * 4
+    assert len(set(Counter((row.minority, row.label) for row in parts.scored).values())) == 1
+
+
+def test_a_table_in_the_output_folder_is_never_replaced(model, loans, tmp_path):
+    table = loans.source.file.rename(tmp_path / "predictions.csv")
+    with pytest.raises(InputError, match="would replace the table"):
+        minimal_ccd.run(loans, model, data=table, out=tmp_path)

@@ -9,6 +9,8 @@ from minimal_ccd.evaluation import experiments
 from minimal_ccd.evaluation.plan import make_plan
 from minimal_ccd.methods.base import Setup
 from minimal_ccd.options import PARTS
+from minimal_ccd.report import tables
+from minimal_ccd.report.view import View
 from tests.helpers import SMALL_SIZES
 
 OPTIONS = Options(
@@ -77,3 +79,12 @@ def test_demonstrations_match_their_templates_pairs(loans):
 def test_an_unknown_part_is_refused(model, loans):
     with pytest.raises(minimal_ccd.InputError, match="Did you mean 'layers'"):
         minimal_ccd.study(loans, model, parts="layer")
+
+
+def test_variants_that_give_one_answer_are_marked(model, loans):
+    result = minimal_ccd.study(
+        loans, model, Options(rows=1, sizes=SMALL_SIZES), parts="templates,stability"
+    )
+    assert any("11 of the experiments' 11 variants" in warning for warning in result.warnings)
+    assert tables.templates(View(result)).rows[1][0] == "bmt demonstrations (2 with one answer!)"
+    assert tables.stability(View(result)).rows[0][0] == "fair-ccd, reworded (2 with one answer!)"

@@ -109,7 +109,7 @@ def test_each_methods_margin_is_its_formula(model, tmp_path):
     result = minimal_ccd.run(
         task,
         model,
-        Options(methods=methods, threshold="base-rate", calibration_rows=20),
+        Options(methods=methods, threshold="base-rate", calibration_rows=60),
         train=train,
     )
     margin = result.predictions.set_index(["row", "method"]).margin
@@ -148,3 +148,9 @@ def test_a_group_that_is_a_range_needs_a_typical_value(model, tmp_path):
     assert len(load_dataset(task).rows) == 120
     with pytest.raises(minimal_ccd.InputError, match="typical"):
         minimal_ccd.run(task, model, Options(methods=["fair-ccd-fitted"]))
+
+
+def test_the_search_goes_on_past_strengths_that_give_one_answer():
+    rows, margins = make_rows([1] * 20 + [0] * 20, [None] * 40), np.tile(np.linspace(1, 2, 20), 2)
+    state = fitted.fit_strength(margins, -np.ones(40), rows, "zero", "statistical-parity")
+    assert state["reached"] and 1 < state["strength"] < 2

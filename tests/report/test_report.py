@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -85,6 +86,7 @@ def view(folder):
         {"minority": "women", "majority": "men"},
     )
     view.record = view.record | {"one_answer": [], "one_answer_in_calibration": []}
+    view.tables = view.tables | {"groups": view.tables["groups"].assign(rows=100)}
     return view
 
 
@@ -152,3 +154,22 @@ def test_the_report_in_a_browser_wide_and_narrow(folder):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert not faults and all(url.startswith(("file:", "data:")) for url in requests)
+
+
+def test_few_rows_give_no_verdict(folder):
+    view = View(minimal_ccd.load_result(folder))
+    sentences = " ".join([summary.who_is_favored(view), *summary.changes(view)])
+    assert "so few rows" in sentences and not re.search("favors|narrows|widens|beyond", sentences)
+
+
+@pytest.mark.parametrize(
+    ("auc", "accuracy", "caveat"),
+    [(0.45, 0.99, "better than chance"), (0.6, 0.4, "commoner label"), (0.6, 0.99, None)],
+)
+def test_a_recommendation_owns_up_to_weak_predictions(view, auc, accuracy, caveat):
+    view.record["one_answer_in_calibration"] = ["zero-shot", "fcg"]
+    put(view, "calibration", "fair-ccd", "sp_difference", value=(0, -1, 1))
+    put(view, "metrics", "fair-ccd", "auc", value=(0.7, auc, 0.8))
+    put(view, "metrics", "fair-ccd", "accuracy", value=(accuracy, 0, 1))
+    _, but, rest = summary.recommendation(view).partition(" But ")
+    assert caveat in rest if caveat else not but

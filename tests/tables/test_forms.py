@@ -136,6 +136,8 @@ FORMS = {
     "xlsx": workbook(notes=[["Read me"]], loans=[["Loans"], [], NAMES, *TYPED]),
     "Parquet": FRAME.astype({"pay": "float32"}).to_parquet(),
     "ARFF": ARFF,
+    "ARFF with dates": ARFF.replace("hired string", "hired date 'yyyy-MM-dd'"),
+    "R's row names": text([NAMES, *([f"p{i}", *row] for i, row in enumerate(CLEAN))]),
 }
 
 
@@ -277,3 +279,44 @@ def test_a_long_cell_is_read_and_one_past_the_limit_names_its_row(read):
     assert values(read(with_column("job", ["a", longest, "b"])), "job")[1] == longest
     with pytest.raises(InputError, match="Row 1 has a cell past the limit"):
         read(with_column("job", ["a", longest + "x", "b"]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "shown"),
+    [
+        (["0", "2.500", "3.125"], ["0", "2.5", "3.125"]),
+        (["25.0", "-", "40.50"], ["25", "-", "40.5"]),
+        (["1.10", "V1.10", "E2.0"], ["1.10", "V1.10", "E2.0"]),
+    ],
+)
+def test_a_column_is_of_numbers_if_most_of_it_is(read, cells, shown):
+    assert values(read(with_column("pay", cells)), "pay") == shown
+
+
+def test_a_date_setting_is_never_overruled(read):
+    with pytest.raises(InputError, match="are month-first, not day-first"):
+        read(with_column("hired", ["1/2/2020", "3/14/2021", ""]), dates="day-first")
+
+
+def test_without_a_header_sparse_rows_stay_and_labels_may_be_absent(read):
+    assert len(read(text([["", "", "", "", "", "Male", "no"], *CLEAN]))) == 4
+    assert read(text([row[:-1] for row in CLEAN])) == [row._replace(label=None) for row in EXPECTED]
+
+
+def test_a_strange_header_over_text_does_not_pass_for_data(read):
+    rows = [list("abcdefg"), *[[*"vwxyz", sex, "yes"] for sex in ("Female", "Male")]]
+    with pytest.raises(InputError, match="looks like a header"):
+        read(text(rows))
+    assert len(read(text(rows), header=False)) == 2
+
+
+def test_a_stray_byte_does_not_change_the_encoding(read):
+    with pytest.raises(InputError, match="not text in utf-8. Set encoding"):
+        read(text().encode().replace(b"None", b"N\xf6ne"))
+
+
+def test_a_workbooks_padded_code_keeps_its_zeros(read):
+    book, buffer = openpyxl.load_workbook(io.BytesIO(workbook(a=[NAMES, *TYPED]))), io.BytesIO()
+    book["a"]["E2"].value, book["a"]["E2"].number_format = 7, "000"
+    book.save(buffer)
+    assert read(buffer.getvalue()) == EXPECTED

@@ -47,7 +47,7 @@ def test_compas_after_propublicas_filter():
     [
         (["age < 25"], ["24", "-1", "24.9"], ["25", "young"]),
         ([">= 18 and age<25"], ["18", "24"], ["17", "25"]),
-        (["< 10", "> 20"], ["9", "21"], ["10", "20"]),
+        (["< 10", "> 20"], ["9", "08", "21"], ["10", "20"]),
         (["A92", "a95"], ["a92", "A95"], ["A9"]),
         (["1.0"], ["1"], ["01", "1.5"]),
         (["<25"], ["<25", "3"], [">25"]),
@@ -81,7 +81,7 @@ def test_labels_may_be_absent(loans):
     [
         ('"Female"', '"Femal"', "Did you mean 'Female'"),
         ('"Female"', '["Female", "Male"]', "in both"),
-        ('unfavorable = "no"', 'unfavorable = "not"', "Row 0 has the label 'no'"),
+        ('unfavorable = "no"', 'unfavorable = "not"', "Row 0: The label 'no'"),
         ('favorable = "yes", unfavorable = "no"', 'favorable = "yess"', "Did you mean 'yes'"),
         ('favorable = "yes", unfavorable = "no"', 'favorable = "> 1"', "neither favorable nor"),
         ('column = "outcome"', 'column = "outcom"', "Did you mean 'outcome'"),

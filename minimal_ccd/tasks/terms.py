@@ -1,0 +1,95 @@
+"""Turns the values that a user types into conditions, checked against the table's cells."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.tables.layout import fold
+from minimal_ccd.tables.values import NOT_AVAILABLE, read_number
+from minimal_ccd.tasks.conditions import Condition, same_value
+from minimal_ccd.tasks.membership import no_such_value
+from minimal_ccd.tasks.task import Feature, Group
+
+log = logging.getLogger(__name__)
+
+_MANY_LABELS = 8
+_IN_WORDS = {"<=": "at most", ">=": "at least", "!=": "not", "<": "under", ">": "over", "=": ""}
+
+
+def make_condition(
+    source: str, feature: Feature, cells: list[str], given: Sequence[str]
+) -> Condition:
+    """Each term must match a row, so that a misspelling is caught."""
+    distinct = [cell for cell in dict.fromkeys(cells) if cell]
+    known = list(dict.fromkeys([*distinct, *map(feature.text, distinct)]))
+    terms = [term for text in given for term in _split(text.strip(), feature.column, known)]
+    spelt = []
+    for term in filter(None, terms):
+        alone = Condition(feature.column, (term,))
+        if not any(map(alone.holds, known)):
+            if len(distinct) > _MANY_LABELS and all(map(read_number, distinct)):
+                raise _needs_condition(feature.column, distinct, f"No row matches {term!r}. ")
+            raise no_such_value(source, alone, cells + known)
+        spelt.append(next((cell for cell in known if same_value(term, cell)), term))
+    if not spelt:
+        raise InputError(f"No value was given for {feature.column!r}. {suggest('', known)}")
+    return Condition(feature.column, tuple(spelt))
+
+
+def _split(text: str, column: str, known: Sequence[str]) -> list[str]:
+    """Commas part values, except in a cell that has one and in a bound such as 50,000."""
+    if fold(text) in map(fold, known) or not Condition(column, (text,)).values:
+        return [text]
+    parts = [part.strip() for part in text.split(",")]
+    if re.search(r"[<>=] ?-?\d+,\d", text):
+        raise InputError(f"Write the bound in {text!r} with a decimal point, as in 2.5.")
+    return parts
+
+
+def unfavorable_values(favorable: Condition, cells: list[str]) -> list[str]:
+    """Listed where that is possible, so that a strange label in a later table is an error."""
+    distinct = {fold(cell): cell for cell in cells if cell and fold(cell) not in NOT_AVAILABLE}
+    others = [cell for cell in distinct.values() if not favorable.holds(cell)]
+    if not others:
+        raise InputError(f"Every row's {favorable.column!r} is favorable ({favorable}). Narrow it.")
+    if favorable.values != favorable.terms:
+        return []
+    if len(distinct) > _MANY_LABELS and len(favorable.terms) == 1:
+        raise _needs_condition(favorable.column, list(distinct.values()))
+    if len(others) > 1:
+        log.info("These labels all count as unfavorable: %s.", ", ".join(others[:20]))
+    return others
+
+
+def _needs_condition(column: str, distinct: list[str], opening: str = "") -> InputError:
+    numbers = sorted(filter(read_number, distinct), key=float)
+    bound = numbers[len(numbers) // 2] if numbers else "10"
+    return InputError(
+        f"{opening}The column {column!r} has {len(distinct)} values. Give a condition such as "
+        f'"{column} >= {bound}", or several values with commas between them.'
+    )
+
+
+def make_group(
+    source: str, feature: Feature, cells: list[str], given: Sequence[str], name: str | None
+) -> Group:
+    condition = make_condition(source, feature, cells, given)
+    counts = Counter(filter(None, cells))
+    members = {c: n for c, n in counts.items() if condition.holds(c, feature.text(c))}
+    if condition.values != condition.terms and all(map(read_number, members)):
+        ordered = sorted(Counter(members).elements(), key=float)
+        typical = ordered[len(ordered) // 2]
+    else:
+        typical = max(members, key=members.__getitem__)
+    words = dict.fromkeys(
+        feature.text(term) if term in condition.values else _in_words(term, feature.column)
+        for term in condition.terms
+    )
+    return Group(condition, name or f"people whose {feature.name} is {' or '.join(words)}", typical)
+
+
+def _in_words(comparison: str, column: str) -> str:
+    text = fold(comparison).replace(fold(column), "")
+    return fold(re.sub("|".join(_IN_WORDS), lambda match: f" {_IN_WORDS[match[0]]} ", text))
