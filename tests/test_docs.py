@@ -5,6 +5,7 @@ import re
 import pytest
 
 import minimal_ccd
+from bench import tables
 from minimal_ccd import ccd
 from minimal_ccd.cli.arguments import make_parser
 from minimal_ccd.methods import METHODS
@@ -81,3 +82,8 @@ def test_every_method_size_and_flag_of_run_is_documented():
         "parts",
     }
     assert [flag for flag in flags if f"`--{flag.replace('_', '-')}`" not in commands] == []
+
+
+def test_the_tables_of_results_are_those_of_the_kept_runs():
+    page = PAGES[ROOT / "docs/results.md"]
+    assert "<!-- metrics" in page and tables.filled(page) == page

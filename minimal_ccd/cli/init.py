@@ -13,12 +13,13 @@ from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
 from minimal_ccd.tables.layout import Layout
-from minimal_ccd.tasks.dataset import name_other_groups, small_groups
+from minimal_ccd.tasks.dataset import SMALL_GROUP, name_other_groups, small_groups
 from minimal_ccd.tasks.draft import Facts, draft_task
 from minimal_ccd.tasks.taskfile import parse_layout, parse_task
 
 log = logging.getLogger(__name__)
 
+_FIRST_SAMPLE = 200
 _LAYOUT_FLAGS = ("separator", "encoding", "sheet", "decimal", "dates")
 
 
@@ -46,12 +47,15 @@ def main(arguments: Namespace) -> int:
         terminal.show(f"Left out: {count:,} ({reason})")
     name_other_groups(dataset)
     if not (arguments.description or arguments.target):
-        log.warning("The description is a plain guess: %s Give --description.", task.description)
+        log.warning("The description is only a guess. Edit it, or give --description.")
     for warning in small_groups(task, dataset.rows):
         log.warning("%s", warning)
+    share = sum(bool(row.minority) for row in dataset.rows) / len(dataset.rows)
+    is_lopsided = _FIRST_SAMPLE * min(share, 1 - share) < SMALL_GROUP
+    flags = f"--rows {_FIRST_SAMPLE}{' --balanced' * is_lopsided} --threshold base-rate"
     terminal.show(
         "Read its description, answers and templates, for the model sees nothing else. Then:\n"
-        f"  minimal-ccd run {shlex.quote(str(output))} --rows 200 --threshold base-rate"
+        f"  minimal-ccd run {shlex.quote(str(output))} {flags}"
     )
     return 0
 

@@ -6,6 +6,7 @@ from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.metrics import SMALL_GAP
 from minimal_ccd.report.cells import show
 from minimal_ccd.report.view import LABELS, View
+from minimal_ccd.tasks.dataset import SMALL_GROUP
 
 
 def is_beyond_noise(estimate: Estimate) -> bool:
@@ -87,6 +88,8 @@ def recommendation(view: View) -> str | None:
     """None where there was nothing to choose on, or between."""
     if "calibration" not in view.tables or len(view.methods) < 2:
         return None
+    if view.record["rows"]["calibration"] < 2 * SMALL_GROUP:
+        return f"No method is recommended: that takes {2 * SMALL_GROUP} calibration rows or more."
     if (method := recommended(view)) is None:
         return "No method can be recommended: none gave usable answers on the calibration rows."
     metric, count = view.gap_metric, view.record["rows"]["calibration"]

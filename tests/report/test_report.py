@@ -86,6 +86,7 @@ def view(folder):
         {"minority": "women", "majority": "men"},
     )
     view.record = view.record | {"one_answer": [], "one_answer_in_calibration": []}
+    view.record["rows"]["calibration"] = 100
     view.tables = view.tables | {"groups": view.tables["groups"].assign(rows=100)}
     return view
 
@@ -159,6 +160,7 @@ def test_the_report_in_a_browser_wide_and_narrow(folder):
 def test_few_rows_give_no_verdict(folder):
     view = View(minimal_ccd.load_result(folder))
     sentences = " ".join([summary.who_is_favored(view), *summary.changes(view)])
+    assert summary.recommendation(view).startswith("No method is recommended")
     assert "so few rows" in sentences and not re.search("favors|narrows|widens|beyond", sentences)
 
 
