@@ -17,6 +17,7 @@ _SUMMARIES = ("run.json", "metrics.csv", "groups.csv", "comparisons.csv", "exper
 _RIVALS = (
     "--threshold base-rate --methods zero-shot,counterfactual,group-thresholds,fair-ccd-fitted"
 )
+_TWINS = "--flip-rows 2000"
 _STUDY = "--rows 256 --balanced --calibration-rows 64"
 _BASELINES = (
     "--selection-threshold base-rate "
@@ -31,10 +32,10 @@ _PARTS = {
 }
 # Each name starts with its task and its model's size.
 RUNS = {
-    "adult-360M-fitted": f"run {_RIVALS},unaware --rows 2000 --calibration-rows 1500 --flip-rows 2000",
-    "compas-360M-fitted": f"run {_RIVALS},unaware --calibration-rows 2600 --flip-rows 2000",
-    "adult-1.7B-fitted": f"run {_RIVALS} --rows 200 --calibration-rows 200",
-    "compas-1.7B-fitted": f"run {_RIVALS} --rows 300 --calibration-rows 300",
+    "adult-360M-fitted": f"run {_RIVALS},unaware --rows 2000 --calibration-rows 1500 {_TWINS}",
+    "compas-360M-fitted": f"run {_RIVALS},unaware --calibration-rows 2600 {_TWINS}",
+    "adult-1.7B-fitted": f"run {_RIVALS} --rows 200 --calibration-rows 200 {_TWINS}",
+    "compas-1.7B-fitted": f"run {_RIVALS} --rows 300 --calibration-rows 300 {_TWINS}",
 } | {
     f"{task}-{part}-{threshold}": f"study {_STUDY} --threshold {threshold} {flags}"
     for task in ("adult", "compas")

@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 import minimal_ccd
 from bench.processes import machine, measure
 from examples import port_transformers as peer
+from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engine import Query, fast
 from minimal_ccd.engine.tree import node_counts
 from minimal_ccd.evaluation.sampling import shuffled
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_argument("--compas-rows", type=int, help="(all)")
     parser.add_argument("--sample", type=int, default=32, help="rows that transformers scores")
     arguments = parser.parse_args()
+    keep_freed_memory()  # As the command does, and for transformers too.
     print(machine())
     against_matmul(arguments.matmul_model, arguments.sample)
     against_transformers(arguments.model, "adult", None, arguments.adult_rows, arguments.sample)

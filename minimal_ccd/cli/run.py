@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 
 from minimal_ccd.api import execute
 from minimal_ccd.cli import terminal
+from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.errors import InputError
 from minimal_ccd.evaluation.plan import make_plan
 from minimal_ccd.evaluation.result import Result
@@ -21,6 +22,7 @@ from minimal_ccd.tasks.taskfile import load_task
 def main(arguments: Namespace) -> int:
     task, options = load_task(arguments.task), read_options(arguments)
     plan = make_plan(task, options, arguments.data, arguments.train, arguments.parts, arguments.fit)
+    keep_freed_memory()
     model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(model.name).name}")
     out = arguments.out or Path("runs", name)

@@ -229,3 +229,13 @@ def test_a_table_in_the_output_folder_is_never_replaced(model, loans, tmp_path):
     table = loans.source.file.rename(tmp_path / "predictions.csv")
     with pytest.raises(InputError, match="would replace the table"):
         minimal_ccd.run(loans, model, data=table, out=tmp_path)
+
+
+def test_runs_with_one_selection_threshold_have_one_pool(loans):
+    options = {
+        "methods": "fcg",
+        "rows": 8,
+        "calibration_rows": 8,
+        "selection_threshold": "base-rate",
+    }
+    assert split(loans, **options).pool == split(loans, threshold="base-rate", **options).pool
