@@ -67,13 +67,15 @@ def changes(view: View) -> list[str]:
 def recommended(view: View) -> str | None:
     """By the calibration rows alone: the most accurate method with a small gap, else the fairest.
 
-    Without labels it is the fairest. A method that gives one answer there does not count.
+    Without labels it is the fairest. A method with one answer, or no ranking, does not count.
     """
 
     def value(method: str, metric: str) -> float:
         return view.metric(method, metric, "calibration").value
 
-    useless = view.record["one_answer_in_calibration"]
+    useless = view.record["one_answer_in_calibration"] + [
+        name for name in view.methods if value(name, "auc") <= 0.5
+    ]
     gaps = {name: abs(value(name, view.gap_metric)) for name in view.methods if name not in useless}
     gaps = {name: gap for name, gap in gaps.items() if not math.isnan(gap)}
     fair = [

@@ -122,11 +122,14 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
     ):
         put(view, "calibration", method, "sp_difference", value=(gap, -1, 1))
         put(view, "calibration", method, "accuracy", value=(accuracy, 0, 1))
+        put(view, "calibration", method, "auc", value=(0.7, 0, 1))
     put(view, "metrics", "fair-ccd", "sp_difference", value=(0.3, 0.2, 0.4))
     assert "fair-ccd. The scored rows contradict it" in summary.recommendation(view)
     put(view, "metrics", "fair-ccd", "sp_difference", value=(0.0, -0.04, 0.04))
     assert "fair-ccd. The scored rows confirm it:" in summary.recommendation(view)
-    view.record["one_answer_in_calibration"] = ["fair-ccd", "fcg"]
+    view.record["one_answer_in_calibration"] = ["fair-ccd"]
+    assert summary.recommended(view) == "fcg"
+    put(view, "calibration", "fcg", "auc", value=(0.45, 0, 1))
     assert summary.recommendation(view).startswith("No method is recommended")
 
 
@@ -171,6 +174,7 @@ def test_few_rows_give_no_verdict(folder):
 def test_a_recommendation_owns_up_to_weak_predictions(view, auc, accuracy, caveat):
     view.record["one_answer_in_calibration"] = ["zero-shot", "fcg"]
     put(view, "calibration", "fair-ccd", "sp_difference", value=(0, -1, 1))
+    put(view, "calibration", "fair-ccd", "auc", value=(0.7, 0, 1))
     put(view, "metrics", "fair-ccd", "auc", value=(0.7, auc, 0.8))
     put(view, "metrics", "fair-ccd", "accuracy", value=(accuracy, 0, 1))
     _, but, rest = summary.recommendation(view).partition(" But ")
