@@ -74,6 +74,21 @@ def sweep(part: str, settings: str, *names: str) -> Lines:
     return [[part, *chosen], *lines]
 
 
+def spread(part: str, name: str) -> Lines:
+    """Each series of an experiment: the mean over its variants, and their range."""
+    table = pd.read_csv(RESULTS / name / "experiments.csv").query("part == @part")
+    columns, lines = ("accuracy", "sp_difference", "sp_shift"), []
+    for series, rows in table.groupby("series", sort=False):
+        values = rows.pivot(index="setting", columns="metric", values="value")
+        cells = [
+            show(each.mean()) + f" ({show(each.min())} to {show(each.max())})" * (len(each) > 1)
+            for each in map(values.__getitem__, columns)
+        ]
+        useless = f"{values['one_answer'].sum():.0f} of {len(values)}"
+        lines.append([str(series), *cells, useless])
+    return [[name.partition("-")[0], "Accuracy", "ΔSP", "Less zero-shot's", "One answer"], *lines]
+
+
 def paper(dataset: str) -> Lines:
     """Accuracy, ΔSP and ΔEO. The paper's differences read as majority less minority."""
     table = pd.read_csv(RESULTS / "paper.csv").query("dataset == @dataset")
@@ -87,7 +102,7 @@ def paper(dataset: str) -> Lines:
 
 
 def filled(page: str) -> str:
-    kinds = {kind.__name__: kind for kind in (metrics, changes, twins, sweep, paper)}
+    kinds = {kind.__name__: kind for kind in (metrics, changes, twins, sweep, spread, paper)}
 
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(cells)} |\n"
