@@ -18,7 +18,10 @@ _RIVALS = (
     "--threshold base-rate --methods zero-shot,counterfactual,group-thresholds,fair-ccd-fitted"
 )
 _TWINS = "--flip-rows 2000"
-_STUDY = "--rows 256 --balanced --calibration-rows 64"
+_STUDY = {
+    "360M": "--rows 256 --balanced --calibration-rows 64",
+    "1.7B": "--rows 128 --balanced --calibration-rows 32",
+}
 _BASELINES = (
     "--selection-threshold base-rate "
     "--size fcg.rounds=5,fcg.rows=40,fads.pool=600,judge.jury=24,judge.candidates=12"
@@ -27,7 +30,7 @@ _PARTS = {
     "360M-methods": "--parts methods,layers,fixed-alpha",
     "360M-baselines": f"--parts baselines {_BASELINES}",
     "360M-templates": "--parts templates",
-    "360M-stability": f"--parts stability --methods fcg,judge {_BASELINES}",
+    "360M-stability": f"--parts stability --methods fcg,judge {_BASELINES},study.variants=2",
     "1.7B-methods": "--parts methods",
 }
 # Each name starts with its task and its model's size.
@@ -37,7 +40,7 @@ RUNS = {
     "adult-1.7B-fitted": f"run {_RIVALS} --rows 200 --calibration-rows 200 {_TWINS}",
     "compas-1.7B-fitted": f"run {_RIVALS} --rows 300 --calibration-rows 300 {_TWINS}",
 } | {
-    f"{task}-{part}-{threshold}": f"study {_STUDY} --threshold {threshold} {flags}"
+    f"{task}-{part}-{threshold}": f"study {_STUDY[part[:4]]} --threshold {threshold} {flags}"
     for task in ("adult", "compas")
     for part, flags in _PARTS.items()
     for threshold in ("base-rate", "zero")

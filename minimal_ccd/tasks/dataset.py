@@ -141,8 +141,8 @@ def name_other_groups(dataset: Dataset) -> None:
 def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
     """A warning for each group that is too small to measure."""
     return [
-        f"The group {group.name!r} is very small, with {size} rows, so its rates and their "
-        "intervals are unreliable. Use more rows if there are any, or a wider group."
+        f"The group {group.name!r} is very small, with {size} row{'s' * (size != 1)}, so its rates "
+        "and their intervals are unreliable. Use more rows if there are any, or a wider group."
         for is_minority, group in ((True, task.minority), (False, task.majority))
         if (size := sum(row.minority is is_minority for row in rows)) < SMALL_GROUP
     ]
