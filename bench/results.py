@@ -37,8 +37,8 @@ _PARTS = {
 RUNS = {
     "adult-360M-fitted": f"run {_RIVALS},unaware --rows 2000 --calibration-rows 1500 {_TWINS}",
     "compas-360M-fitted": f"run {_RIVALS},unaware --calibration-rows 2600 {_TWINS}",
-    "adult-1.7B-fitted": f"run {_RIVALS} --rows 150 --calibration-rows 150 {_TWINS}",
-    "compas-1.7B-fitted": f"run {_RIVALS} --rows 150 --calibration-rows 150 {_TWINS}",
+    "adult-1.7B-fitted": f"run {_RIVALS} --rows 128 --balanced --calibration-rows 64 {_TWINS}",
+    "compas-1.7B-fitted": f"run {_RIVALS} --rows 128 --balanced --calibration-rows 64 {_TWINS}",
     "adult-360M-rivals": f"run {_RIVALS},unaware,fair-ccd {_STUDY['360M']} --flip-rows 0",
     "compas-360M-rivals": f"run {_RIVALS},unaware,fair-ccd {_STUDY['360M']} --flip-rows 0",
 } | {

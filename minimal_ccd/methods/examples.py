@@ -34,7 +34,8 @@ def by_cell(rows: Iterable[Row], least: int = 0, method: str = "") -> list[list[
     if (smallest := min(map(len, cells))) < least:
         raise InputError(
             f"{method} needs {least} training rows of each group with each label, and one has "
-            f"{smallest}. Give a larger labelled table as --train, or smaller sizes with --size."
+            f"{smallest}. Give a larger labelled table as --train, smaller sizes with --size, or "
+            "fewer --calibration-rows."
         )
     return cells
 
