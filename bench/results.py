@@ -29,7 +29,7 @@ _BASELINES = (
 _PARTS = {
     "360M-methods": "--parts methods,layers,fixed-alpha",
     "360M-baselines": f"--parts baselines {_BASELINES}",
-    "360M-templates": "--parts templates",
+    "360M-templates": "--parts templates --selection-threshold base-rate",
     "360M-stability": f"--parts stability --methods fcg,judge {_BASELINES},study.variants=2",
     "1.7B-methods": "--parts methods",
 }

@@ -67,23 +67,20 @@ def make_plan(
     methods = _methods(task, options, parts, saved)
     check_methods(task, options, methods)
     calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
-    matched = experiments.pool_wanted(parts, options)
-    # The study's demonstrations, and so their readings, must be the same at every threshold. So
-    # the rows that could calibrate stay out of its pool even where nothing does.
-    wanted = options.calibration_rows if matched else calibration, max(pool, matched)
+    pool = max(pool, experiments.pool_wanted(parts, options))
 
     dataset = load_dataset(task, data)
     if saved:
         dataset = _without_fitted_rows(dataset, saved)
         options = replace(options, target=saved.target, sizes=saved.sizes)
-    training = _training(task, train, dataset) if any(wanted) else None
-    split = split_rows(dataset.rows, training.rows if training else None, options, *wanted)
+    training = _training(task, train, dataset) if calibration or pool else None
+    split = split_rows(
+        dataset.rows, training.rows if training else None, options, calibration, pool
+    )
     if training and (apart := _without_scored_rows(training, dataset, split.scored)) != training:
-        training, split = apart, split_rows(dataset.rows, apart.rows, options, *wanted)
+        training, split = apart, split_rows(dataset.rows, apart.rows, options, calibration, pool)
     if calibration:
         check_calibration(options, methods, split.calibration)
-    else:
-        split = split._replace(calibration=[])
     flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
     return Plan(task, options, methods, dataset, split, training, parts, flipped, saved)
 

@@ -83,19 +83,19 @@ def test_an_unknown_part_is_refused(model, loans):
 
 
 def test_variants_that_give_one_answer_are_marked(model, loans):
-    options = Options(rows=1, calibration_rows=8, sizes=SMALL_SIZES)
+    options = Options(rows=1, sizes=SMALL_SIZES)
     result = minimal_ccd.study(loans, model, options, parts="templates,stability")
     assert any("11 of the experiments' 11 variants" in warning for warning in result.warnings)
     assert tables.templates(View(result)).rows[1][0] == "bmt demonstrations (2 with one answer!)"
     assert tables.stability(View(result)).rows[0][0] == "fair-ccd, reworded (2 with one answer!)"
 
 
-def test_another_threshold_has_the_same_demonstrations_and_needs_no_new_reading(
+def test_a_selection_threshold_keeps_the_demonstrations_and_their_readings(
     model, loans, computed, tmp_path
 ):
     minimal_ccd.study(loans, model, OPTIONS, parts=["templates"], out=tmp_path / "study")
     assert computed
     computed.clear()
-    greedy = replace(OPTIONS, threshold="zero")
-    result = minimal_ccd.study(loans, model, greedy, parts=["templates"], out=tmp_path / "study")
-    assert computed == [] and result.record["rows"]["calibration"] == 0
+    greedy = replace(OPTIONS, threshold="zero", selection_threshold="base-rate")
+    minimal_ccd.study(loans, model, greedy, parts=["templates"], out=tmp_path / "study")
+    assert computed == []
