@@ -84,6 +84,10 @@ def make_rows(groups, labels, ages=None):
     ]
 
 
+def numbers(rows):
+    return {row.number for row in rows}
+
+
 SMALL_SIZES = {
     **{"fcg.rows": 4, "fcg.rounds": 2, "fcg.shots": 2, "fcg.clusters": 2},
     **{"fads.clusters": 4, "fads.even": 2, "fads.kept": 1, "fads.shots": 4},

@@ -107,7 +107,8 @@ def check_methods(task: Task, options: Options, names: Sequence[str]) -> None:
 def rows_wanted(options: Options, names: Sequence[str]) -> tuple[int, int]:
     """How many calibration rows and how many labelled pool rows the methods would like."""
     methods = [METHODS[name] for name in names]
-    # A selection threshold sets the same rows aside as that threshold would, so the pool is one.
+    # A selection threshold sets the same rows aside as that threshold would. Else, in a table so
+    # small that the pool meets those rows, two thresholds could not share one selection.
     rules = {options.threshold, options.selection_threshold or "zero"}
     calibrates = rules != {"zero"} or any(method.calibrates for method in methods)
     pools = [options.size(method.pool_size) for method in methods if method.pool_size]

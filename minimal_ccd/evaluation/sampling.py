@@ -1,7 +1,7 @@
 """Which rows are scored, which calibrate, and which may serve as demonstrations. No row does two.
 
-Every sample is the start of one seeded order, so a larger sample contains the smaller one and
-reuses its readings.
+Every sample is taken from an end of one seeded order, so a larger sample contains the smaller one
+and reuses its readings.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Split(NamedTuple):
     scored: list[Row]  # In the table's order.
     calibration: list[Row]
-    pool: list[Row]  # Labelled, in the seeded order.
+    pool: list[Row]  # Labelled, from the far end of the seeded order.
     held_back: int  # Rows that would have been scored, had no fit needed them.
 
 
@@ -75,7 +75,12 @@ def split_rows(
 def fitting_rows(
     rest: Sequence[Row], is_balanced: bool, calibration: int, pool: int
 ) -> tuple[list[Row], list[Row]]:
-    """The calibration rows and the pool, out of shuffled rows that are not scored."""
+    """The calibration rows and the pool, out of shuffled rows that are not scored.
+
+    The pool runs backwards. Scored and calibration rows come from the front, and a balanced sample
+    drains the front of its rarest cell. From the back, the pool keeps the table's proportions and
+    does not change with those samples, until it is long enough to meet them.
+    """
     usable = balanced(rest) if is_balanced else rest
     calibrating = usable[: min(calibration, len(usable) // 2 if pool else len(usable))]
     if calibration and len(calibrating) < 2:
@@ -85,4 +90,4 @@ def fitting_rows(
         )
     taken = {row.number for row in calibrating}
     labelled = [row for row in rest if pool and row.number not in taken and row.label is not None]
-    return list(calibrating), labelled
+    return list(calibrating), labelled[::-1]

@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from dataclasses import replace
 
 import pandas as pd
@@ -13,41 +12,7 @@ from minimal_ccd.methods import METHODS
 from minimal_ccd.reading import text
 from minimal_ccd.reading.reader import Reader
 from minimal_ccd.reading.store import Store
-from tests.helpers import GOLDEN, SMALL_SIZES, copy_model, loan_rows, write_loans
-
-
-def numbers(rows):
-    return {row.number for row in rows}
-
-
-def split(task, train=None, **options):
-    return make_plan(task, Options(**options), None, train).split
-
-
-def test_rows_are_held_back_only_when_something_needs_them(loans):
-    assert [len(part) for part in split(loans)[:3]] == [120, 0, 0]
-    held = split(loans, threshold="base-rate", calibration_rows=20)
-    assert (len(held.scored), len(held.calibration), held.held_back) == (100, 20, 20)
-    assert len(split(loans, threshold="base-rate").scored) == 60  # Never more than half.
-    assert [len(part) for part in split(loans, threshold="base-rate", rows=30)[:2]] == [30, 90]
-
-
-def test_samples_are_seeded_nested_and_balanced(loans):
-    small, large, other = (
-        numbers(split(loans, rows=n, seed=s).scored) for n, s in ((10, 0), (30, 0), (10, 1))
-    )
-    assert small < large and small != other
-    balanced = split(loans, rows=24, balanced=True, threshold="base-rate", calibration_rows=12)
-    for rows, each in ((balanced.scored, 6), (balanced.calibration, 3)):
-        assert list(Counter((row.minority, row.label) for row in rows).values()) == [each] * 4
-
-
-def test_only_odd_rows_are_scored_and_even_ones_calibrate(loans):
-    parts = split(loans, only="odd", threshold="base-rate")
-    assert (numbers(parts.scored), numbers(parts.calibration)) == (
-        set(range(1, 120, 2)),
-        set(range(0, 120, 2)),
-    )
+from tests.helpers import GOLDEN, SMALL_SIZES, copy_model, loan_rows, numbers, write_loans
 
 
 @pytest.mark.parametrize("train", [None, "the same file"])
@@ -214,28 +179,7 @@ def test_scored_rows_are_taken_out_of_a_training_table_that_holds_them(model, lo
     assert "256 calibration rows were asked for, and only 80" in warnings
 
 
-def test_a_balanced_run_of_every_row_holds_back_from_each_cell(loans):
-    lopsided = pd.DataFrame(
-        loan_rows(60) + [["1", "a", "Male", "no"]] * 400, columns=loans.layout.columns
-    )
-    parts = make_plan(
-        loans, Options(balanced=True, threshold="base-rate", calibration_rows=8), lopsided, None
-    ).split
-    assert list(Counter((row.minority, row.label) for row in parts.calibration).values()) == [2] * 4
-    assert len(set(Counter((row.minority, row.label) for row in parts.scored).values())) == 1
-
-
 def test_a_table_in_the_output_folder_is_never_replaced(model, loans, tmp_path):
     table = loans.source.file.rename(tmp_path / "predictions.csv")
     with pytest.raises(InputError, match="would replace the table"):
         minimal_ccd.run(loans, model, data=table, out=tmp_path)
-
-
-def test_runs_with_one_selection_threshold_have_one_pool(loans):
-    options = {
-        "methods": "fcg",
-        "rows": 8,
-        "calibration_rows": 8,
-        "selection_threshold": "base-rate",
-    }
-    assert split(loans, **options).pool == split(loans, threshold="base-rate", **options).pool
