@@ -22,13 +22,17 @@ _PROBE_ROWS = 12
 
 def announce(reader: Reader, plan: Plan) -> None:
     known, adaptive, tokens = forecast(reader, plan)
-    minutes = tokens * _seconds_per_token(reader, plan) / reader.team.size / 60 if tokens else 0
+    if not known and not adaptive:
+        log.info("Every model call of the study is already stored.")
+        return
+    minutes = tokens * _seconds_per_token(reader, plan) / reader.team.size / 60
     log.info(
-        "The study needs %s model calls that are not yet stored%s. That takes about %s. "
+        "The study needs %s model calls that are not yet stored%s. That takes about %s%s. "
         "It can be stopped, and the same command goes on from there.",
         f"{known:,}",
         f", and up to about {adaptive:,} for the methods that fit" if adaptive else "",
         f"{minutes / 60:.1f} hours" if minutes > 120 else f"{max(1, round(minutes))} min",
+        ", or less if their calls are stored too" if adaptive else "",
     )
 
 

@@ -99,3 +99,11 @@ def test_a_selection_threshold_keeps_the_demonstrations_and_their_readings(
     greedy = replace(OPTIONS, threshold="zero", selection_threshold="base-rate")
     minimal_ccd.study(loans, model, greedy, parts=["templates"], out=tmp_path / "study")
     assert computed == []
+
+
+def test_a_finished_study_promises_no_wait(model, loans, caplog, tmp_path):
+    minimal_ccd.study(loans, model, OPTIONS, parts=["layers"], out=tmp_path / "study")
+    caplog.set_level(logging.INFO, "minimal_ccd")
+    caplog.clear()
+    minimal_ccd.study(loans, model, OPTIONS, parts=["layers"], out=tmp_path / "study")
+    assert "already stored" in caplog.text and "takes about" not in caplog.text
