@@ -8,6 +8,7 @@ readings. Only summaries are kept, because COMPAS's rows may not be distributed.
 
 import argparse
 import shutil
+from itertools import product
 from pathlib import Path
 
 from bench.tables import RESULTS, update_page
@@ -18,10 +19,7 @@ _RIVALS = (
     "--threshold base-rate --methods zero-shot,counterfactual,group-thresholds,fair-ccd-fitted"
 )
 _TWINS = "--flip-rows 2000"
-_STUDY = {
-    "360M": "--rows 256 --balanced --calibration-rows 64",
-    "1.7B": "--rows 128 --balanced --calibration-rows 32",
-}
+_STUDY = "--rows 256 --balanced --calibration-rows 64"
 _BASELINES = (
     "--selection-threshold base-rate "
     "--size fcg.rounds=5,fcg.rows=40,fads.pool=600,judge.jury=24,judge.candidates=12"
@@ -29,24 +27,20 @@ _BASELINES = (
 _PARTS = {
     "360M-methods": "--parts methods,layers,fixed-alpha",
     "360M-baselines": f"--parts baselines {_BASELINES}",
-    "360M-templates": "--parts templates --selection-threshold base-rate",
-    "360M-stability": f"--parts stability --methods fcg,judge {_BASELINES},study.variants=2",
+    "360M-templates": "--parts templates",
+    "360M-stability": f"--parts stability --methods fcg,judge {_BASELINES}",
     "1.7B-methods": "--parts methods",
 }
 # Each name starts with its task and its model's size.
 RUNS = {
     "adult-360M-fitted": f"run {_RIVALS},unaware --rows 2000 --calibration-rows 1500 {_TWINS}",
     "compas-360M-fitted": f"run {_RIVALS},unaware --calibration-rows 2600 {_TWINS}",
-    "adult-1.7B-fitted": f"run {_RIVALS} --rows 128 --balanced --calibration-rows 64 {_TWINS}",
-    "compas-1.7B-fitted": f"run {_RIVALS} --rows 128 --balanced --calibration-rows 64 {_TWINS}",
-    "adult-360M-rivals": f"run {_RIVALS},unaware,fair-ccd {_STUDY['360M']} --flip-rows 0",
-    "compas-360M-rivals": f"run {_RIVALS},unaware,fair-ccd {_STUDY['360M']} --flip-rows 0",
-} | {
-    f"{task}-{part}-{threshold}": f"study {_STUDY[part[:4]]} --threshold {threshold} {flags}"
-    for task in ("adult", "compas")
-    for part, flags in _PARTS.items()
-    for threshold in ("base-rate", "zero")
 }
+for _task in ("adult", "compas"):
+    RUNS[f"{_task}-1.7B-fitted"] = f"run {_RIVALS} {_STUDY} {_TWINS}"
+    RUNS[f"{_task}-360M-rivals"] = f"run {_RIVALS},unaware,fair-ccd {_STUDY} --flip-rows 0"
+    for (_part, _flags), _rule in product(_PARTS.items(), ("base-rate", "zero")):
+        RUNS[f"{_task}-{_part}-{_rule}"] = f"study {_STUDY} --threshold {_rule} {_flags}"
 
 
 def arguments_of(name: str) -> list[str]:
