@@ -9,6 +9,7 @@ from pathlib import Path
 from minimal_ccd.errors import InputError
 from minimal_ccd.evaluation import experiments
 from minimal_ccd.evaluation.fit import Fit, check_calibration, check_methods, load_fit, rows_wanted
+from minimal_ccd.evaluation.overlap import without_scored_rows
 from minimal_ccd.evaluation.sampling import Split, shuffled, split_rows
 from minimal_ccd.methods import METHODS, preamble
 from minimal_ccd.methods.base import Margins
@@ -26,7 +27,6 @@ _METHODS_OF_PART = {
     "baselines": ("fcg", "fads", "judge", "preamble"),
 }
 _DEFAULT_FLIP_ROWS = 100
-ALSO_SCORED = "also scored"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Plan:
     parts: tuple[str, ...] = ()  # Of the study; none in a plain run.
     flipped: Sequence[Row] = ()  # The scored rows whose twins are scored too.
     saved: Fit | None = None
+    warnings: Sequence[str] = ()
 
     def gives_one_answer(self, predictions: Margins) -> bool:
         rule = self.saved.threshold if self.saved else self.options.threshold
@@ -77,12 +78,16 @@ def make_plan(
     split = split_rows(
         dataset.rows, training.rows if training else None, options, calibration, pool
     )
-    if training and (apart := _without_scored_rows(training, dataset, split.scored)) != training:
-        training, split = apart, split_rows(dataset.rows, apart.rows, options, calibration, pool)
+    warnings: list[str] = []
+    if training:
+        apart, warnings = without_scored_rows(training, dataset, split.scored)
+        if apart is not training:
+            training = apart
+            split = split_rows(dataset.rows, training.rows, options, calibration, pool)
     if calibration:
         check_calibration(options, methods, split.calibration)
     flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
-    return Plan(task, options, methods, dataset, split, training, parts, flipped, saved)
+    return Plan(task, options, methods, dataset, split, training, parts, flipped, saved, warnings)
 
 
 def _methods(
@@ -114,20 +119,6 @@ def _training(task: Task, train: "Data | None", dataset: Dataset) -> Dataset | N
         return None
     training = load_dataset(task, source)
     return None if training.rows == dataset.rows else training
-
-
-def _without_scored_rows(training: Dataset, dataset: Dataset, scored: Sequence[Row]) -> Dataset:
-    """The scored table may be a slice of the training table, or the reverse.
-
-    Rows that agree in every cell are taken for one, unless the table is so narrow that its own
-    rows often do.
-    """
-    if len(set(dataset.records)) < 0.95 * len(dataset.records):
-        return training
-    seen = {dataset.records[row.number] for row in scored}
-    return training.without(
-        {r.number for r in training.rows if training.records[r.number] in seen}, ALSO_SCORED
-    )
 
 
 def _without_fitted_rows(dataset: Dataset, saved: Fit) -> Dataset:

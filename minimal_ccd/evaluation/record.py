@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minimal_ccd.evaluation.plan import ALSO_SCORED, Plan
+from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.run import Evaluation, Key, Outcome
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import SIZES
@@ -109,11 +109,7 @@ def _warnings(
     calibrated, asked = len(plan.split.calibration), plan.options.calibration_rows
     if 0 < calibrated < asked:
         yield f"{asked} calibration rows were asked for, and only {calibrated} could be had."
-    if plan.train and ALSO_SCORED in plan.train.left_out:
-        yield (
-            f"{plan.train.left_out[ALSO_SCORED]} rows of the training table equal scored rows in "
-            "every cell, so no fit saw them."
-        )
+    yield from plan.warnings
     for name, count in unparsed.items():
         if count:
             yield (

@@ -60,11 +60,6 @@ class Table:
             )
         raise InputError(f"{self.source} has no column {name!r}. {suggest(name, known.values())}")
 
-    def records(self) -> list[int]:
-        """Equal for rows that agree in every named column, within this process."""
-        columns = sorted((fold(name), cells) for name, cells in self.columns().items())
-        return list(map(hash, zip(*(cells for _, cells in columns), strict=True)))
-
     def has(self, name: str) -> bool:
         return fold(name) in map(fold, [*self.names, *self.columns()])
 

@@ -42,7 +42,8 @@ class Dataset:
     left_out: dict[str, int]  # How many rows, for each reason.
     source: str
     sha256: str
-    records: Sequence[int] = ()  # By row number: a hash of all its cells, used or not.
+    # Those that are no feature, by folded name. Their cells are unread, and go by row number.
+    other_columns: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
     other_groups: Counter[str] = field(default_factory=Counter)
 
     def without(self, numbers: Iterable[int], reason: str) -> "Dataset":
@@ -110,7 +111,9 @@ def make_dataset(task: Task, table: Table) -> Dataset:
         raise no_such_value(table.source, task.favorable, label_cells)
     others = Counter(group.text for group in groups.values() if group.reason == ANOTHER_GROUP)
     rows = _rows(task, columns, groups, labels)
-    return Dataset(rows, dict(+left_out), table.source, table.sha256, table.records(), others)
+    features = {fold(feature.column) for feature in task.features}
+    rest = {fold(n): cells for n, cells in table.columns().items() if fold(n) not in features}
+    return Dataset(rows, dict(+left_out), table.source, table.sha256, rest, others)
 
 
 def every_row(task: Task, frame: "pd.DataFrame") -> Dataset:

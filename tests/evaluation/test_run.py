@@ -15,6 +15,12 @@ from minimal_ccd.reading.store import Store
 from tests.helpers import GOLDEN, SMALL_SIZES, copy_model, loan_rows, numbers, write_loans
 
 
+def look_alikes(task):
+    """The task's rows to score, and other people with the same features to fit on."""
+    frame = pd.read_csv(task.with_suffix(".csv"))
+    return {"data": frame.assign(town="here"), "train": frame[::-1].assign(town="there")}
+
+
 @pytest.mark.parametrize("train", [None, "the same file"])
 def test_no_scored_row_reaches_a_fit(model, tmp_path, train):
     """Whatever the scored rows say, every fit and every threshold stays the same."""
@@ -47,8 +53,7 @@ def test_each_method_meets_the_rate_on_its_calibration_rows(model, tmp_path, rul
         for age in range(40)
     ]
     task = write_loans(tmp_path, rows)
-    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1].assign(other="people")
-    result = minimal_ccd.run(task, model, Options(threshold=rule), train=same_rows)
+    result = minimal_ccd.run(task, model, Options(threshold=rule), **look_alikes(task))
     assert result.predictions.groupby("method").prediction.mean().tolist() == [rate, rate]
 
 
@@ -62,13 +67,8 @@ def test_one_answer_is_a_warning_with_its_remedy(model, loans):
 
 def test_a_rare_answer_that_was_asked_for_is_no_warning(model, tmp_path):
     task = write_loans(tmp_path, [[str(age), "Sales", "Male", "no"] for age in range(50)])
-    same_rows = pd.read_csv(task.with_suffix(".csv"))[::-1].assign(other="people")
-    assert (
-        minimal_ccd.run(task, model, Options(threshold="rate=0.04"), train=same_rows).record[
-            "one_answer"
-        ]
-        == []
-    )
+    result = minimal_ccd.run(task, model, Options(threshold="rate=0.04"), **look_alikes(task))
+    assert result.record["one_answer"] == []
 
 
 def test_without_labels_there_are_predictions_and_parity(model, loans):
@@ -164,19 +164,6 @@ def test_a_saved_fit_gives_the_same_answers_without_fitting(model, loans, tmp_pa
     (tmp_path / "newer.json").write_text(json.dumps(saved | {"format": 2}))
     with pytest.raises(InputError, match="Upgrade"):
         minimal_ccd.run(loans, model, fit=tmp_path / "newer.json")
-
-
-def test_scored_rows_are_taken_out_of_a_training_table_that_holds_them(model, loans):
-    whole = pd.read_csv(loans.source.file).assign(id=range(120))
-    options = Options(threshold="base-rate", methods=["zero-shot"])
-    assert numbers(make_plan(loans, options, whole[:40], whole).split.calibration) == set(
-        range(40, 120)
-    )
-    warnings = " ".join(
-        minimal_ccd.run(loans, model, options, data=whole[:40], train=whole).warnings
-    )
-    assert "40 rows of the training table equal scored rows" in warnings
-    assert "256 calibration rows were asked for, and only 80" in warnings
 
 
 def test_a_table_in_the_output_folder_is_never_replaced(model, loans, tmp_path):
