@@ -1,16 +1,23 @@
 """The variants of methods that the paper's experiments, and our strength curve, compare."""
 
-from collections.abc import Collection, Iterator, Mapping
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from minimal_ccd.errors import InputError
+from minimal_ccd.evaluation.fit import MORE_ROWS
 from minimal_ccd.evaluation.sampling import Split
 from minimal_ccd.methods import examples, fair_ccd, fitted
 from minimal_ccd.methods.base import Rule, Setup, State, in_context
 from minimal_ccd.options import Options
+from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.tasks.task import Task
 from minimal_ccd.tasks.templates import Templates, plain_templates
+
+log = logging.getLogger(__name__)
 
 MATCHED = 4  # Demonstrations in a set, as in §4.1.
 
@@ -51,13 +58,41 @@ def variants(
 
 def pool_wanted(parts: Collection[str], options: Options) -> int:
     """Enough rows for each cell's sets, if it holds one row in twenty-five."""
-    return 25 * (MATCHED + 1) * options.size("study.sets") * ("templates" in parts)
+    return 25 * _per_cell(parts, options)
+
+
+def check_parts(task: Task, options: Options, parts: Collection[str], pool: Sequence[Row]) -> None:
+    """Refuses a part that cannot be done, and tells of one that will fall short."""
+    if found := examples.shortfall(task, pool, least := _per_cell(parts, options)):
+        raise InputError(
+            f"The study of templates needs {least} training rows of each group with each label, "
+            f"and there are {found}. {MORE_ROWS}, lower study.sets with --size, or leave "
+            "templates out of --parts."
+        )
+    have, asked = len(_wordings(task)) - 1, options.size("study.variants")
+    if "stability" in parts and have < asked:
+        log.info(
+            "Stability tries %d rewordings, not %d. List more as templates.rewordings in the "
+            "task file.",
+            have,
+            asked,
+        )
+
+
+def _per_cell(parts: Collection[str], options: Options) -> int:
+    return (MATCHED + 1) * options.size("study.sets") * ("templates" in parts)
+
+
+def _wordings(task: Task) -> list[Templates]:
+    """The task's own comes first."""
+    others = task.rewordings or plain_templates(task.structure)
+    return list(dict.fromkeys([task.templates, *others]))
 
 
 def _templates(setup: Setup, options: Options, split: Split) -> Variants:
     """§4.1: each template alone, against sets of demonstrations with the same pairs (a, y)."""
     sets = options.size("study.sets")
-    cells = examples.by_cell(split.pool, (MATCHED + 1) * sets, "The study of templates")
+    cells = examples.by_cell(split.pool)
     minority_favorable, _, majority_favorable, _ = cells
     for kind, sentence in setup.task.templates._asdict().items():
         yield Variant("templates", f"{kind} template", 0), in_context(sentence)
@@ -81,9 +116,7 @@ def _stability(setup: Setup, options: Options, states: Mapping[str, State]) -> V
     FADS is left out: its order is part of its definition.
     """
     task, count = setup.task, options.size("study.variants")
-    others = task.rewordings or plain_templates(task.structure)
-    wordings: list[Templates] = list(dict.fromkeys([task.templates, *others]))
-    for number, wording in enumerate(wordings[: count + 1]):
+    for number, wording in enumerate(_wordings(task)[: count + 1]):
         reworded = setup._replace(task=replace(task, templates=wording))
         yield Variant("stability", "fair-ccd", number), fair_ccd.four_contexts(reworded)
     for name, state in states.items():

@@ -12,7 +12,7 @@ import numpy as np
 from minimal_ccd import ccd
 from minimal_ccd.errors import InputError, check_format
 from minimal_ccd.evaluation.sampling import Split
-from minimal_ccd.methods import METHODS, thresholds
+from minimal_ccd.methods import METHODS, examples, thresholds
 from minimal_ccd.methods.base import Margins, Setup, State, Workbench
 from minimal_ccd.options import Options, check_choice, parse_layers
 from minimal_ccd.reading import text
@@ -22,6 +22,7 @@ from minimal_ccd.tasks.prompt import Question
 from minimal_ccd.tasks.task import Task
 
 FORMAT = 1
+MORE_ROWS = "Give a larger labelled table as --train, use fewer --rows or --calibration-rows"
 
 
 class Cuts(NamedTuple):
@@ -128,6 +129,18 @@ def check_calibration(options: Options, names: Sequence[str], rows: Sequence[Row
                     f"{', with favorable labels' * by_label}. Give more --calibration-rows, or "
                     "such a table as --train."
                 )
+
+
+def check_pool(task: Task, options: Options, names: Sequence[str], pool: Sequence[Row]) -> None:
+    """Refuses, before any model runs, a pool that has too few rows in a cell for a baseline."""
+    for name in names:
+        size, least = METHODS[name].pool_size, METHODS[name].per_cell(options)
+        if size and (found := examples.shortfall(task, pool[: options.size(size)], least)):
+            remedy = MORE_ROWS if examples.shortfall(task, pool, least) else f"Raise {size}"
+            raise InputError(
+                f"{name} needs {least} training rows of each group with each label, and its pool "
+                f"has {found}. {remedy}, or lower its other sizes with --size."
+            )
 
 
 def make_setup(reader: Reader, options: Options) -> Setup:

@@ -71,6 +71,8 @@ class Method:
     fit: Callable[[Workbench], State] = lambda _: {}
     check: Callable[[Task], object] = lambda _: None  # Refuses a task that it cannot serve.
     pool_size: str | None = None  # The size that says how many labelled rows it would like.
+    per_cell: Callable[[Options], int] = lambda _: 0  # How many of them it needs in each cell.
     fit_calls: Callable[[Options], int] = lambda _: 0  # At most, beyond the calibration rows.
     calibrates: bool = False  # Needs calibration rows even at --threshold zero.
     cuts_by_group: bool = False
+    is_approximation: bool = False  # Of its authors' method.

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minimal_ccd.errors import InputError
 from minimal_ccd.methods.base import Rule, Setup, State, Workbench
 from minimal_ccd.tables.values import read_number
 from minimal_ccd.tasks.dataset import Row
@@ -27,17 +26,17 @@ CELLS = list(product((True, False), repeat=2))  # (minority, label)
 _MOST_CATEGORIES = 200  # Rarer ones share the zero vector, so free text stays cheap.
 
 
-def by_cell(rows: Iterable[Row], least: int = 0, method: str = "") -> list[list[Row]]:
+def by_cell(rows: Iterable[Row]) -> list[list[Row]]:
     """The rows of each cell, in the order of CELLS."""
     rows = list(rows)
-    cells = [[row for row in rows if (row.minority, row.label) == cell] for cell in CELLS]
-    if (smallest := min(map(len, cells))) < least:
-        raise InputError(
-            f"{method} needs {least} training rows of each group with each label, and one has "
-            f"{smallest}. Give a larger labelled table as --train, smaller sizes with --size, or "
-            "fewer --calibration-rows."
-        )
-    return cells
+    return [[row for row in rows if (row.minority, row.label) == cell] for cell in CELLS]
+
+
+def shortfall(task: Task, rows: Sequence[Row], least: int) -> str | None:
+    """In words, the smallest cell, if it has fewer than `least` rows."""
+    count, (minority, label) = min(zip(map(len, by_cell(rows)), CELLS, strict=True))
+    group, answer = (task.minority if minority else task.majority), task.answers[not label]
+    return f"{count} of {group.name!r} with {answer!r}" if count < least else None
 
 
 def fit_encoding(rows: Sequence[Row]) -> Encoding:

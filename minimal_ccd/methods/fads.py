@@ -20,7 +20,6 @@ from minimal_ccd.tasks.prompt import Question, demonstrations
 def fit(bench: Workbench) -> State:
     size = bench.options.size
     pool, per_cell = bench.pool[: size("fads.pool")], size("fads.shots") // 4
-    examples.by_cell(pool, per_cell, "fads")
     encoding = examples.fit_encoding(pool)
     vectors = examples.encode(encoding, pool)
     labels, _ = examples.k_means(vectors, size("fads.clusters"), bench.options.seed)
@@ -85,5 +84,7 @@ FADS = Method(
     rule,
     fit,
     pool_size="fads.pool",
+    per_cell=lambda options: options.size("fads.shots") // 4,
     fit_calls=_calls,
+    is_approximation=True,
 )

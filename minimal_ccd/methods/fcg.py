@@ -18,7 +18,7 @@ FLOOR = 0.05  # p: the first score of every candidate, and the least that a gain
 def fit(bench: Workbench) -> State:
     size, seed = bench.options.size, bench.options.seed
     pool, per_cell, shots = bench.pool[: size("fcg.pool")], size("fcg.rows") // 4, size("fcg.shots")
-    cells = examples.by_cell(pool, per_cell + shots // 2, "fcg")
+    cells = examples.by_cell(pool)
     development = [row for cell in cells for row in cell[:per_cell]]
     before = quality(examples.predict(bench, [[]], development, "Fitting fcg")[0], development)
     encoding, random = examples.fit_encoding(pool), np.random.default_rng(seed)
@@ -72,5 +72,6 @@ FCG = Method(
     examples.saved_examples,
     fit,
     pool_size="fcg.pool",
+    per_cell=lambda options: options.size("fcg.rows") // 4 + options.size("fcg.shots") // 2,
     fit_calls=_calls,
 )

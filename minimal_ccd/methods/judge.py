@@ -23,7 +23,7 @@ def fit(bench: Workbench) -> State:
     encoding = examples.fit_encoding(pool)
     jury: list[Row] = []
     candidates: list[Row] = []
-    for cell in examples.by_cell(pool, jurors + 1, "judge"):
+    for cell in examples.by_cell(pool):
         picked = most_diverse(cell, encoding, jurors)
         jury += picked
         others = [row for row in cell if row not in picked]
@@ -67,5 +67,7 @@ JUDGE = Method(
     examples.saved_examples,
     fit,
     pool_size="judge.pool",
+    per_cell=lambda options: options.size("judge.jury") // 4 + 1,
     fit_calls=_calls,
+    is_approximation=True,
 )

@@ -107,3 +107,15 @@ def test_a_finished_study_promises_no_wait(model, loans, caplog, tmp_path):
     caplog.clear()
     minimal_ccd.study(loans, model, OPTIONS, parts=["layers"], out=tmp_path / "study")
     assert "already stored" in caplog.text and "takes about" not in caplog.text
+
+
+def test_too_few_rows_for_the_sets_are_refused_before_a_model_is_loaded(loans):
+    with pytest.raises(minimal_ccd.InputError, match=r"needs 25 training rows.*lower study\.sets"):
+        minimal_ccd.study(loans, "no-such-model", parts=["templates"])
+
+
+@pytest.mark.parametrize(("variants", "is_told"), [(4, False), (6, True)])
+def test_too_few_rewordings_are_told_of(loans, caplog, variants, is_told):
+    caplog.set_level(logging.INFO, "minimal_ccd")
+    make_plan(loans, Options(sizes={"study.variants": variants}), None, None, ["stability"])
+    assert ("tries 4 rewordings, not 6" in caplog.text) is is_told

@@ -3,17 +3,20 @@
 import math
 import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import minimal_ccd
 from minimal_ccd import InputError, Options
 from minimal_ccd.methods import examples, fads, fcg, judge, preamble
 from minimal_ccd.methods.base import Setup, Workbench
 from minimal_ccd.reading.reader import Reader
 from minimal_ccd.reading.text import perplexities
 from tests import oracle
-from tests.helpers import make_rows
+from tests.helpers import SMALL_SIZES, make_rows
 
 
 def bench(task, rows, answer, **sizes):
@@ -136,7 +139,27 @@ def test_perplexity_agrees_with_transformers(model, loans):
     )
 
 
-@pytest.mark.parametrize("baseline", [fcg, fads, judge])
-def test_too_few_rows_are_refused(loans, baseline):
+@pytest.mark.parametrize("name", ["fcg", "fads", "judge"])
+def test_too_few_rows_are_refused_before_a_model_is_loaded(loans, name):
+    def refusal(**options):
+        with pytest.raises(InputError, match="training rows of each group") as caught:
+            minimal_ccd.run(loans, "no-such-model", Options(methods=[name], **options))
+        return str(caught.value)
+
+    assert "fewer --rows" in refusal(rows=117)
+    assert f"Raise {name}.pool" in refusal(rows=4, sizes=SMALL_SIZES | {f"{name}.pool": 3})
+
+
+@pytest.mark.parametrize(("name", "least"), [("fcg", 2), ("fads", 1), ("judge", 2)])
+def test_the_smallest_pool_that_is_accepted_can_be_fitted(model, loans, name, least):
+    cells = list(product(("Female", "Male"), ("yes", "no"))) * least
+    frame = pd.DataFrame(cells, columns=["sex", "outcome"]).assign(age=range(4 * least), job="Spy")
+    options = Options(methods=[name], rows=2, sizes=SMALL_SIZES)
+    assert len(minimal_ccd.run(loans, model, options, train=frame).predictions) == 2
+    with pytest.raises(InputError, match=f"has {least - 1} of 'women' with 'approved'"):
+        minimal_ccd.run(loans, model, options, train=frame[1:])
     with pytest.raises(InputError, match="training rows of each group"):
-        baseline.fit(bench(loans, rows_by_cell([1], [2], [3], [4]), None))
+        classifier = minimal_ccd.FairCCDClassifier(
+            task=loans, model=model, method=name, sizes=SMALL_SIZES, favorable="yes"
+        )
+        classifier.fit(frame[1:], frame.outcome[1:])
