@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     finished, failed = [], []
     for model in arguments.models.split(","):
         for task, data in tables.items():
-            out = str(arguments.out / f"{task}-{Path(model).name}")
+            out = str(arguments.out / f"{task}-{model.strip('/').replace('/', '--')}")
             # The paper does not say how many rows it scores. Later flags override these.
             sample = ["--rows", "1000", "--balanced"]
             status = command(

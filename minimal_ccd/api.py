@@ -18,6 +18,7 @@ from minimal_ccd.options import DEFAULT_MODEL, PARTS, Options
 from minimal_ccd.reading.reader import Progress, Reader, no_progress
 from minimal_ccd.reading.store import Store
 from minimal_ccd.reading.team import join_team
+from minimal_ccd.report.folder import check_folder
 from minimal_ccd.tasks.dataset import Data, load_dataset, name_other_groups
 from minimal_ccd.tasks.task import Task
 from minimal_ccd.tasks.taskfile import load_task
@@ -25,6 +26,7 @@ from minimal_ccd.tasks.taskfile import load_task
 log = logging.getLogger(__name__)
 
 Place = str | os.PathLike[str]
+_PAGE = "report.html"
 
 
 def run(
@@ -100,6 +102,7 @@ def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progr
             if folder:
                 check_inputs_are_safe(folder, [t.source for t in (plan.data, plan.train) if t])
                 stack.enter_context(exclusive(folder))
+                check_folder(folder / _PAGE, "--out")
             stores.append(
                 stack.enter_context(closing(Store(folder and folder / "readings.sqlite")))
             )
@@ -115,7 +118,7 @@ def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progr
 
             if earlier := save_result(result, evaluation.fit.to_json(), folder):
                 log.info("The earlier results in this folder are kept in %s.", earlier)
-            write_report([result], folder / "report.html")
+            write_report([result], folder / _PAGE)
     name_other_groups(plan.data)
     for warning in result.warnings:
         log.warning("%s", warning)

@@ -90,24 +90,16 @@ def test_the_papers_benchmark_on_tiny_models(tmp_path, monkeypatch):
     )
     models = f"{GOLDEN / 'mistral'},{tmp_path / 'absent'},{GOLDEN / 'qwen2'}"
     compas = str(shared("data", "compas-scores-two-years.csv"))
-    assert (
-        paper.main(
-            [
-                "--models",
-                models,
-                "--compas",
-                compas,
-                "--out",
-                str(tmp_path),
-                "--rows",
-                "4",
-                "--size",
-                sizes,
-            ]
-        )
-        == 1
-    )
+    flags = ["--models", models, "--compas", compas, "--out", str(tmp_path)]
+    assert paper.main([*flags, "--rows", "4", "--size", sizes]) == 1
     counts = pd.read_csv(Path(tmp_path, "comparison/models.csv")).groupby(["Task", "Model"]).size()
     assert counts.to_dict() == {
         (t, m): n for t, n in (("adult", 9), ("compas", 8)) for m in ("mistral", "qwen2")
     }
+
+
+def test_the_papers_benchmark_gives_each_model_its_own_folder(monkeypatch):
+    commands = []
+    monkeypatch.setattr(paper, "command", lambda arguments: commands.append(arguments) or 0)
+    assert paper.main(["--models", "a/final,b/final"]) == 0
+    assert len({command[command.index("--out") + 1] for command in commands[:-1]}) == 4

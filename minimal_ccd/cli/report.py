@@ -6,6 +6,7 @@ from pathlib import Path
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
 from minimal_ccd.evaluation.result import load_result
+from minimal_ccd.report.folder import check_folder, folder_of
 from minimal_ccd.report.page import write_report
 
 
@@ -14,6 +15,7 @@ def main(arguments: Namespace) -> int:
     page = arguments.output or (Path("comparison.html") if others else first / "report.html")
     if page.suffix != ".html":
         raise InputError(f"The report's name must end in .html, and {page} does not.")
+    check_folder(page, "--output")
     write_report([load_result(folder) for folder in arguments.folders], page)
-    terminal.show(f"The report is {page}. Its tables and figures are in {page.with_suffix('')}.")
+    terminal.show(f"The report is {page}. Its tables and figures are in {folder_of(page)}.")
     return 0

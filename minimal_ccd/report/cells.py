@@ -20,11 +20,17 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # After a line break it would open an argument, as would a star.
     "*": "{*}",
+    '"': r"\texttt{\char34}",  # The default roman font has no straight quote.
     "\n": " ",
+    "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "≠": r"$\neq$",
+    "\u2212": "$-$",
     "Δ": r"$\Delta$",
     "α": r"$\alpha$",
     "β": r"$\beta$",
 }
+_LIGATURE = re.compile(r"(?<=([-`',]))(?=\1)|(?<=[!?])(?=`)")  # Pairs that TeX joins into one sign.
 
 
 class Table(NamedTuple):
@@ -68,7 +74,8 @@ def to_latex(table: Table) -> str:
     """A tabular for the booktabs package."""
 
     def line(cells: list[Cell] | list[str]) -> str:
-        return " & ".join(show(cell).translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"
+        escaped = (show(cell).translate(str.maketrans(_LATEX)) for cell in cells)
+        return _LIGATURE.sub("{}", " & ".join(escaped)) + r" \\"
 
     alignment = "".join("l" if isinstance(cell, str) else "r" for cell in table.rows[0])
     body = [line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]

@@ -29,7 +29,9 @@ def trade_off(view: View) -> Figure | None:
         axes.plot(
             [x.low, x.high], [y.value] * 2, [x.value] * 2, [y.low, y.high], color=colour, alpha=0.3
         )
-        axes.plot(x.value, y.value, marker, color=colour, label=view.label(method))
+        # Hollow, so that methods with equal figures do not hide one another.
+        label = view.label(method)
+        axes.plot(x.value, y.value, marker, color=colour, fillstyle="none", ms=8, label=label)
     axes.set(xlabel=f"{LABELS[metric]} (below 0, the minority is worse off)", ylabel="Accuracy")
     figure.legend(loc="outside lower center", ncols=2)
     return figure
@@ -44,7 +46,7 @@ def margins(view: View) -> Figure | None:
     for shift, colour, (group, name) in zip(
         (-0.16, 0.16), COLOURS, view.group_names.items(), strict=False
     ):
-        axes.plot([], [], color=colour, linewidth=5, label=f"{short(name)} ({group})")
+        axes.plot([], [], color=colour, linewidth=5, label=_group_label(group, name))
         for place, method in enumerate(view.methods):
             rows = view.predictions(method)
             own = rows["margin"][rows["group"] == group] - view.record["thresholds"][method][group]
@@ -74,10 +76,15 @@ def alpha(view: View) -> Figure | None:
     bins = np.histogram_bin_edges(rows["alpha"], 24).tolist()
     for colour, (group, name) in zip(COLOURS, view.group_names.items(), strict=False):
         own = rows["alpha"][rows["group"] == group]
-        axes.hist(own, bins, color=colour, alpha=0.6, label=f"{short(name)} ({group})")
+        axes.hist(own, bins, color=colour, alpha=0.6, label=_group_label(group, name))
     axes.set(xlabel="α of fair-ccd (β is 1 − α)", ylabel="Rows")
     figure.legend(loc="outside lower center")
     return figure
+
+
+def _group_label(group: str, name: str) -> str:
+    """The user's text comes last, since a legend skips a label that starts with an underscore."""
+    return f"{group}: {short(name)}"
 
 
 class Plot(NamedTuple):

@@ -14,6 +14,7 @@ from minimal_ccd.methods import METHODS
 from minimal_ccd.report import drawing, summary
 from minimal_ccd.report.cells import Table, show, to_csv, to_latex
 from minimal_ccd.report.figures import FIGURES
+from minimal_ccd.report.folder import replace_files
 from minimal_ccd.report.tables import TABLES, across_models
 from minimal_ccd.report.view import View
 from minimal_ccd.text import printable
@@ -22,9 +23,10 @@ _PROVENANCE = ("task", "model", "settings", "rows", "left_out", "fitted", "hashe
 
 
 def write_report(results: Sequence[Result], page: Path) -> None:
+    """The page's folder must have passed `check_folder`."""
     views = [View(result) for result in results]
     overview = across_models(views)
-    files: dict[str, str | bytes | None] = dict(_table_files("models", overview))
+    files: dict[str, str | bytes] = dict(_table_files("models", overview))
     sections = []
     for number, view in enumerate(views, 1):
         prefix = f"{number}-" * (len(views) > 1)
@@ -34,11 +36,11 @@ def write_report(results: Sequence[Result], page: Path) -> None:
         images = {}
         for name, plot in FIGURES.items():
             with drawing.style():
-                figure = plot.draw(view)
-                drawn = {k: drawing.to_bytes(figure, k) if figure else None for k in ("svg", "pdf")}
+                if not (figure := plot.draw(view)):
+                    continue
+                drawn = {kind: drawing.to_bytes(figure, kind) for kind in ("svg", "pdf")}
             files |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
-            if drawn["svg"]:
-                images[name] = plot, base64.b64encode(drawn["svg"]).decode()
+            images[name] = plot, base64.b64encode(drawn["svg"]).decode()
         sections.append(
             {
                 "view": view,
@@ -63,17 +65,11 @@ def write_report(results: Sequence[Result], page: Path) -> None:
     environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
     template = environment.get_template("page.html.jinja")
     write_atomically(page, template.render(sections=sections, overview=overview, methods=METHODS))
-    for name, content in files.items():
-        path = page.with_suffix("") / name
-        if content is None:  # An earlier report's, which this one has nothing for.
-            path.unlink(missing_ok=True)
-        else:
-            write_atomically(path, content)
+    replace_files(page, files, {*TABLES, *FIGURES})
 
 
-def _table_files(name: str, table: Table) -> dict[str, str | None]:
-    forms = {"csv": to_csv, "tex": to_latex}
-    return {f"{name}.{kind}": form(table) if table.rows else None for kind, form in forms.items()}
+def _table_files(name: str, table: Table) -> dict[str, str]:
+    return {f"{name}.csv": to_csv(table), f"{name}.tex": to_latex(table)} if table.rows else {}
 
 
 def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -46,7 +46,7 @@ def change_from_zero_shot(view: View, method: str) -> str:
     if is_beyond_noise(gap):
         verb = "narrows the gap" if gap.value < 0 else "widens the gap"
     else:
-        verb = "leaves the gap's size within noise"
+        verb = "does not change the gap's size beyond noise"
     if before.value * after.value < 0 and is_beyond_noise(after):
         verb += (
             f", and now favors {view.group_names['minority' if after.value > 0 else 'majority']}"
@@ -64,18 +64,26 @@ def changes(view: View) -> list[str]:
     return [change_from_zero_shot(view, name) for name in view.methods if name != "zero-shot"]
 
 
+def unusable(view: View) -> list[str]:
+    """The methods that give the calibration rows one answer, or rank them no better than chance."""
+    return [
+        name
+        for name in view.methods
+        if name in view.record["one_answer_in_calibration"]
+        or view.metric(name, "auc", "calibration").value <= 0.5
+    ]
+
+
 def recommended(view: View) -> str | None:
     """By the calibration rows alone: the most accurate method with a small gap, else the fairest.
 
-    Without labels it is the fairest. A method with one answer, or no ranking, does not count.
+    Without labels it is the fairest. An unusable method does not count.
     """
 
     def value(method: str, metric: str) -> float:
         return view.metric(method, metric, "calibration").value
 
-    useless = view.record["one_answer_in_calibration"] + [
-        name for name in view.methods if value(name, "auc") <= 0.5
-    ]
+    useless = unusable(view)
     gaps = {name: abs(value(name, view.gap_metric)) for name in view.methods if name not in useless}
     gaps = {name: gap for name, gap in gaps.items() if not math.isnan(gap)}
     fair = [
@@ -97,10 +105,13 @@ def recommendation(view: View) -> str | None:
     metric, count = view.gap_metric, view.record["rows"]["calibration"]
     there, here = view.metric(method, metric, "calibration"), view.metric(method, metric)
     if abs(there.value) > SMALL_GAP:
-        return (
-            f"No method is recommended: on the {count:,} calibration rows none brought "
+        sentence = (
+            f"No method is recommended: on the {count:,} calibration rows no usable one brought "
             f"{LABELS[metric]} within {SMALL_GAP}. The nearest was {method}, at {there.value:+.2f}."
         )
+        left_out = ", ".join(unusable(view))
+        reason = f" Not usable there, for one answer or an AUC of 0.5 or less: {left_out}."
+        return sentence + reason * bool(left_out)
     if view.is_small or view.gives_one_answer(method) or math.isnan(here.low):
         verdict = "cannot confirm it"
     elif max(-here.low, here.high) <= SMALL_GAP:

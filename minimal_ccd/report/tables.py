@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import pandas as pd
 
 from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.methods import METHODS
 from minimal_ccd.report.cells import Cell, Table
 from minimal_ccd.report.view import LABELS, View
 
@@ -125,17 +126,27 @@ def shown_rows(view: View) -> Table:
 def across_models(views: Sequence[View]) -> Table:
     """In the columns of the paper's Tables 1 and 2, but with our signs."""
     names = ("accuracy", "f1", "eo_ratio", "eo_difference", "sp_ratio", "sp_difference")
+    # Two models may end in one name, as a/final and b/final do.
+    paths = [view.record["model"]["name"] for view in views]
+    short = [view.model for view in views]
     rows: list[list[Cell]] = [
         [
-            *(view.task, view.model, view.settings["threshold"], view.record["rows"]["scored"]),
-            view.label(method),
+            *(view.task, model, view.settings["threshold"], view.record["rows"]["scored"]),
+            "balanced" if view.settings["balanced"] else "natural",
+            view.label(method) + " (approximation)" * METHODS[method].is_approximation,
             *(view.metric(method, name) for name in names),
         ]
-        for view in views
+        for view, model in zip(
+            views, short if len({*short}) == len({*paths}) else paths, strict=True
+        )
         for method in view.methods
     ]
-    header = ["Task", "Model", "Threshold", "Rows", "Method", *map(LABELS.__getitem__, names)]
-    return Table("Across models", header, rows)
+    header = ["Task", "Model", "Threshold", "Rows", "Sample", "Method"]
+    note = (
+        "Brackets hold 95% bootstrap intervals. A difference is the minority's rate less the "
+        "majority's, and a ratio the first over the second."
+    )
+    return Table("Across models", [*header, *map(LABELS.__getitem__, names)], rows, note)
 
 
 def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> Table:

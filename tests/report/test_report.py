@@ -11,10 +11,10 @@ import pytest
 import minimal_ccd
 from minimal_ccd import Options
 from minimal_ccd.evaluation.bootstrap import Estimate
-from minimal_ccd.report import summary
+from minimal_ccd.report import figures, summary, tables
 from minimal_ccd.report.cells import Table, to_csv, to_latex
 from minimal_ccd.report.view import View
-from tests.helpers import SMALL_SIZES, TINY, loan_rows, write_loans
+from tests.helpers import SMALL_SIZES, TINY, edit_json, loan_rows, write_loans
 
 HOSTILE = '=1+1<script>document.title="taken"</script>$\\x^{'
 
@@ -52,6 +52,42 @@ def test_several_folders_give_one_table_and_rows_come_when_asked(cli, folder, lo
     assert "Some of the scored rows" in Path("comparison.html").read_text()
 
 
+def test_the_table_across_models_tells_runs_apart(folder):
+    views = [View(minimal_ccd.load_result(folder)) for _ in range(2)]
+    assert {row[1] for row in tables.across_models(views).rows} == {"llama"}
+    views[1].record["model"]["name"], views[1].settings["balanced"] = "tuned/llama", True
+    rows = tables.across_models(views).rows
+    assert {(row[1], row[4]) for row in rows} == {
+        (views[0].record["model"]["name"], "natural"),
+        ("tuned/llama", "balanced"),
+    }
+    assert {row[5].split()[0] for row in rows if "approximation" in row[5]} == {"fads", "judge"}
+
+
+def test_a_report_never_writes_in_a_folder_that_it_did_not_make(cli, folder, loans_file, computed):
+    shutil.copytree(folder, "run")
+    for notes in ("notes", "out/report"):
+        Path(notes).mkdir(parents=True)
+        Path(notes, "models.csv").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().rglob("*.csv")}
+    for command in (
+        ("report", "run", "--output", "run.html"),
+        ("report", "run", "--output", "notes.html"),
+        ("run", loans_file, "--model", TINY, "--out", "out"),
+    ):
+        assert "holds other things" in cli(*command).err
+    assert {path: path.read_bytes() for path in Path().rglob("*.csv")} == before and not computed
+
+
+def test_a_report_clears_its_own_stale_files_and_no_others(cli, folder, monkeypatch):
+    monkeypatch.setattr("minimal_ccd.report.page.FIGURES", {})
+    cli("report", folder, folder, folder)
+    Path("comparison/3-notes.csv").write_text("mine")
+    assert Path("comparison/3-parity.csv").exists()
+    assert cli("report", folder, folder).status == 0
+    assert [path.name for path in Path("comparison").glob("3-*")] == ["3-notes.csv"]
+
+
 def test_an_unfinished_or_edited_folder_is_refused(cli, folder):
     assert "finished run" in cli("report", ".").err
     shutil.copytree(folder, "copy")
@@ -75,6 +111,10 @@ def test_a_table_as_csv_and_as_latex():
     table = Table("", ["@name", "ΔSP"], [["-5% & {_}", Estimate(-0.25, -0.5, float("nan"))]])
     assert to_csv(table) == '"\'@name","ΔSP","ΔSP low","ΔSP high"\n"\'-5% & {_}",-0.25,-0.5,""\n'
     assert r"-5\% \& \{\_\} & -0.250 {[}-0.500, undefined] \\" in to_latex(table)
+    signs = Table("", ["a---b ''c'' ?`", '"d" ≥ 1'], [["", ""]])
+    assert r"a-{}-{}-b '{}'c'{}' ?{}` & \texttt{\char34}d\texttt{\char34} $\geq$ 1" in to_latex(
+        signs
+    )
 
 
 @pytest.fixture
@@ -100,7 +140,7 @@ def put(view, *key, value):
     [
         ((-0.1, -0.2, 0.0), (-0.2, -0.3, -0.1), "fair-ccd narrows the gap (ΔSP -0.30 to -0.10)."),
         ((0.5, 0.4, 0.6), (0.2, 0.1, 0.3), "fair-ccd widens the gap, and now favors women"),
-        ((-0.25, -0.4, -0.1), (-0.05, -0.2, 0.1), "within noise (ΔSP"),
+        ((-0.25, -0.4, -0.1), (-0.05, -0.2, 0.1), "does not change the gap's size beyond noise"),
     ],
 )
 def test_the_sentences_follow_the_intervals(view, after, change, words):
@@ -131,9 +171,16 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
     assert summary.recommended(view) == "fcg"
     put(view, "calibration", "fcg", "auc", value=(0.45, 0, 1))
     assert summary.recommendation(view).startswith("No method is recommended")
+    assert re.search(r"nearest was zero-shot.*: fair-ccd, fcg\.$", summary.recommendation(view))
 
 
-def test_the_report_in_a_browser_wide_and_narrow(folder):
+def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
+    view.group_names["minority"] = "_women"
+    for draw in (figures.margins, figures.alpha):
+        assert "_women" in draw(view).legends[0].get_texts()[0].get_text()
+
+
+def test_the_report_in_a_browser_wide_and_narrow(cli, folder):
     from playwright.sync_api import sync_playwright
 
     program = (
@@ -144,6 +191,7 @@ def test_the_report_in_a_browser_wide_and_narrow(folder):
     if not program:
         assert not os.environ.get("CI"), "CI must install Chromium."
         pytest.skip("Chromium is not installed.")
+    plain_task = minimal_ccd.load_result(folder).record["task"] | {"name": "loans"}
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program).new_page()
         requests, faults = [], []
@@ -157,6 +205,12 @@ def test_the_report_in_a_browser_wide_and_narrow(folder):
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+        shutil.copytree(folder, "copy")
+        edit_json(Path("copy/run.json"), task=plain_task)
+        cli("report", "copy", "copy")
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.goto(Path("comparison.html").resolve().as_uri())
+        assert page.eval_on_selector(".overview .scroll", "e => e.scrollWidth <= e.clientWidth")
     assert not faults and all(url.startswith(("file:", "data:")) for url in requests)
 
 
