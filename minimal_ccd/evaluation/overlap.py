@@ -4,6 +4,7 @@ Rows are taken for one if they agree in every column that both tables have.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 from minimal_ccd.tables.values import NOT_AVAILABLE, read_number
 from minimal_ccd.tasks.dataset import Dataset, Row
@@ -16,12 +17,13 @@ def without_scored_rows(
 ) -> tuple[Dataset, list[str]]:
     """What is left of the training table, and what to warn of."""
     shared = sorted(training.other_columns.keys() & data.other_columns.keys())
+    respelt = cache(_respelt)  # Columns repeat.
 
     def cells(dataset: Dataset, row: Row) -> tuple[str, ...]:
         return tuple(dataset.other_columns[name][row.number] for name in shared)
 
     def identity(dataset: Dataset, row: Row) -> tuple[str, ...]:
-        return *row.values, *map(_respelt, cells(dataset, row))
+        return *row.values, *map(respelt, cells(dataset, row))
 
     features, seen = {row.values for row in scored}, {identity(data, row) for row in scored}
     equal = [
