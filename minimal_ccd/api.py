@@ -10,7 +10,13 @@ from minimal_ccd.audit.explanation import Explanation, explain_row
 from minimal_ccd.evaluation.forecast import announce
 from minimal_ccd.evaluation.plan import Plan, make_plan
 from minimal_ccd.evaluation.record import make_record
-from minimal_ccd.evaluation.result import Result, check_inputs_are_safe, exclusive, save_result
+from minimal_ccd.evaluation.result import (
+    PAGE,
+    Result,
+    check_inputs_are_safe,
+    exclusive,
+    save_result,
+)
 from minimal_ccd.evaluation.run import evaluate
 from minimal_ccd.evaluation.tabulate import tabulate
 from minimal_ccd.model.language_model import LanguageModel, load_model
@@ -26,7 +32,6 @@ from minimal_ccd.tasks.taskfile import load_task
 log = logging.getLogger(__name__)
 
 Place = str | os.PathLike[str]
-_PAGE = "report.html"
 
 
 def run(
@@ -102,7 +107,7 @@ def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progr
             if folder:
                 check_inputs_are_safe(folder, [t.source for t in (plan.data, plan.train) if t])
                 stack.enter_context(exclusive(folder))
-                check_folder(folder / _PAGE, "--out")
+                check_folder(folder / PAGE, "--out")
             stores.append(
                 stack.enter_context(closing(Store(folder and folder / "readings.sqlite")))
             )
@@ -118,7 +123,7 @@ def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progr
 
             if earlier := save_result(result, evaluation.fit.to_json(), folder):
                 log.info("The earlier results in this folder are kept in %s.", earlier)
-            write_report([result], folder / _PAGE)
+            write_report([result], folder / PAGE)
     name_other_groups(plan.data)
     for warning in result.warnings:
         log.warning("%s", warning)

@@ -13,14 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from minimal_ccd.api import Place, as_model, as_task, log
 from minimal_ccd.errors import InputError
-from minimal_ccd.evaluation.fit import (
-    Fit,
-    check_calibration,
-    check_methods,
-    check_pool,
-    load_fit,
-    rows_wanted,
-)
+from minimal_ccd.evaluation.fit import Fit, check_methods, check_split, load_fit, rows_wanted
 from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.run import evaluate
 from minimal_ccd.evaluation.sampling import Split, fitting_rows, shuffled
@@ -98,10 +91,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         members = shuffled(_of_either_group(task, rows), self.seed)
         calibration, pool = fitting_rows(members, False, *rows_wanted(options, options.methods))
-        if calibration:
-            check_calibration(options, options.methods, calibration)
-        check_pool(task, options, options.methods, pool)
-        plan = Plan(task, options, (self.method,), dataset, Split([], calibration, pool, 0))
+        split = Split([], calibration, pool, 0)
+        check_split(task, options, options.methods, split)
+        plan = Plan(task, options, (self.method,), dataset, split)
         reader = Reader(as_model(self.model), task)
         fit = evaluate(reader, plan).fit
         for warning in fit.states[self.method].get("warnings", ()):

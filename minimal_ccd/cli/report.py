@@ -5,14 +5,14 @@ from pathlib import Path
 
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
-from minimal_ccd.evaluation.result import load_result
+from minimal_ccd.evaluation.result import PAGE, load_result
 from minimal_ccd.report.folder import check_folder, folder_of
 from minimal_ccd.report.page import write_report
 
 
 def main(arguments: Namespace) -> int:
     first, *others = arguments.folders
-    page = arguments.output or (Path("comparison.html") if others else first / "report.html")
+    page = arguments.output or (Path("comparison.html") if others else first / PAGE)
     if page.suffix != ".html":
         raise InputError(f"The report's name must end in .html, and {page} does not.")
     check_folder(page, "--output")

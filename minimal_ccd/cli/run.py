@@ -10,7 +10,7 @@ from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.errors import InputError
 from minimal_ccd.evaluation.plan import make_plan
-from minimal_ccd.evaluation.result import Result
+from minimal_ccd.evaluation.result import PAGE, Result
 from minimal_ccd.model.language_model import load_model
 from minimal_ccd.options import Options, as_names
 from minimal_ccd.report import summary, tables
@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> int:
         result = execute(plan, model, out, progress)
     if terminal.is_leader():
         show_result(result)
-        terminal.show(f"\nThe report is {out / 'report.html'}.")
+        terminal.show(f"\nThe report is {out / PAGE}.")
     return 0
 
 

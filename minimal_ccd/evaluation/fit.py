@@ -116,8 +116,14 @@ def rows_wanted(options: Options, names: Sequence[str]) -> tuple[int, int]:
     return options.calibration_rows * calibrates, max(pools, default=0)
 
 
-def check_calibration(options: Options, names: Sequence[str], rows: Sequence[Row]) -> None:
-    """Refuses, before any scoring, calibration rows that a fit would refuse after it."""
+def check_split(task: Task, options: Options, names: Sequence[str], split: Split) -> None:
+    """Refuses, before any model runs, rows on which these methods could not be fitted."""
+    if split.calibration:
+        _check_calibration(options, names, split.calibration)
+    _check_pool(task, options, names, split.pool)
+
+
+def _check_calibration(options: Options, names: Sequence[str], rows: Sequence[Row]) -> None:
     if options.threshold == "base-rate":
         thresholds.base_rate(rows)
     for name in names:
@@ -131,8 +137,7 @@ def check_calibration(options: Options, names: Sequence[str], rows: Sequence[Row
                 )
 
 
-def check_pool(task: Task, options: Options, names: Sequence[str], pool: Sequence[Row]) -> None:
-    """Refuses, before any model runs, a pool that has too few rows in a cell for a baseline."""
+def _check_pool(task: Task, options: Options, names: Sequence[str], pool: Sequence[Row]) -> None:
     for name in names:
         size, least = METHODS[name].pool_size, METHODS[name].per_cell(options)
         if size and (found := examples.shortfall(task, pool[: options.size(size)], least)):

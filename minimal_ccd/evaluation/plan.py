@@ -8,14 +8,7 @@ from pathlib import Path
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.evaluation import experiments
-from minimal_ccd.evaluation.fit import (
-    Fit,
-    check_calibration,
-    check_methods,
-    check_pool,
-    load_fit,
-    rows_wanted,
-)
+from minimal_ccd.evaluation.fit import Fit, check_methods, check_split, load_fit, rows_wanted
 from minimal_ccd.evaluation.overlap import without_scored_rows
 from minimal_ccd.evaluation.sampling import Split, shuffled, split_rows
 from minimal_ccd.methods import METHODS, preamble
@@ -91,10 +84,8 @@ def make_plan(
         if apart is not training:
             training = apart
             split = split_rows(dataset.rows, training.rows, options, calibration, pool)
-    if calibration:
-        check_calibration(options, methods, split.calibration)
     if not saved:
-        check_pool(task, options, methods, split.pool)
+        check_split(task, options, methods, split)
         experiments.check_parts(task, options, parts, split.pool)
     flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
     return Plan(task, options, methods, dataset, split, training, parts, flipped, saved, warnings)

@@ -19,6 +19,7 @@ from minimal_ccd.files import write_atomically
 
 FORMAT = 1
 RECORD = "run.json"
+PAGE = "report.html"
 TABLES = (
     "predictions",
     "metrics",
@@ -109,7 +110,7 @@ def _archive(folder: Path, names: list[str]) -> Path:
     numbers = [int(path.name) for path in archive.glob("*") if path.name.isdecimal()]
     partial, target = archive / ".partial", archive / f"{max(numbers, default=0) + 1:03}"
     shutil.rmtree(partial, ignore_errors=True)
-    for name in (*names, "report.html"):
+    for name in (*names, PAGE):
         if (folder / name).exists():
             write_atomically(partial / name, (folder / name).read_bytes())
     return partial.rename(target)

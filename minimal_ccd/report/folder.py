@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from minimal_ccd.errors import InputError
+from minimal_ccd.evaluation.result import RECORD
 from minimal_ccd.files import write_atomically
 
 _MARK, _MARK_START = "models.csv", b'"Task","Model",'  # Every report has this table.
@@ -22,7 +23,7 @@ def check_folder(page: Path, flag: str) -> None:
         is_own = is_free or (folder / _MARK).read_bytes().startswith(_MARK_START)
     except OSError:
         is_own = False
-    if not is_own or (folder / "run.json").exists():
+    if not is_own or (folder / RECORD).exists():
         raise InputError(
             f"The report's tables and figures would go in {folder}, which holds other things. "
             f"Move it, or choose another {flag}."
