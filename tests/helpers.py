@@ -10,7 +10,7 @@ from minimal_ccd.tasks.dataset import Row
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden"
 TINY = GOLDEN / "llama"
-FAMILIES = ("llama", "llama3", "mllama", "qwen2", "qwen3", "mistral")
+FAMILIES = ("llama", "llama3", "mllama", "qwen2", "qwen3", "mistral", "smollm3")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 LOANS_TASK = """

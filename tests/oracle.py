@@ -88,7 +88,8 @@ def step(model, prompts, generated=()):
     alpha, beta = alpha / (alpha + beta), beta / (alpha + beta)
     base, bmt, bpt, snt = logits.values()
     fused = snt + alpha * (bmt - bpt) + beta * (snt - base)
-    return {"alpha": alpha, "beta": beta, "fused": fused, "logits": logits, "attention": rows}
+    by_context = {"logits": logits, "attention": rows, "shares": shares}
+    return {"alpha": alpha, "beta": beta, "fused": fused, **by_context}
 
 
 def generate(model, tokenizer, count):

@@ -14,19 +14,22 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from minimal_ccd.errors import InputError
 from minimal_ccd.model.checkpoint import read_json
 
-# Llama 3.2 prints today's date into the prompt. This is the date that its template falls back on.
-PINNED_DATE = datetime(2024, 7, 26)
+# Some templates print today's date. Llama 3.2's falls back on the first of these. SmolLM3's prints
+# a knowledge cutoff of June 2025 beside the date, so it needs a later one.
+DATE = datetime(2024, 7, 26)
+DATE_OF_FAMILY = {"smollm3": datetime(2025, 7, 26)}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], family: str = "") -> None:
         self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
+        today = DATE_OF_FAMILY.get(family, DATE)
         environment.globals.update(
-            special_tokens, raise_exception=_raise, strftime_now=PINNED_DATE.strftime
+            special_tokens, raise_exception=_raise, strftime_now=today.strftime
         )
         try:
             self._template = environment.from_string(source)

@@ -20,6 +20,14 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "smollm3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2000000.0,
+        "sliding_window": None,
+        "no_rope_layer_interval": 4,
+        "tie_word_embeddings": True,
+    },
     "mllama": {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,
@@ -60,6 +68,8 @@ class Config:
     mlp_bias: bool
     qk_norm: bool
     tie_word_embeddings: bool
+    # A new field needs a default, under which the cache's keys stay as they were.
+    layer_ids_without_rope: tuple[int, ...] = ()
 
 
 def parse_config(raw: Mapping[str, Any]) -> Config:
@@ -81,7 +91,7 @@ def parse_config(raw: Mapping[str, Any]) -> Config:
         raise
     except KeyError as error:
         raise InputError(f"config.json lacks {error}. Restore the model's own file.") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise InputError(f"config.json is invalid: {error}. Restore the model's own.") from error
 
 
@@ -99,11 +109,12 @@ def _parse(family: str, raw: dict[str, Any]) -> Config:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     skipped = raw["cross_attention_layers"] if family == "mllama" else ()
     layer_ids = tuple(i for i in range(count("num_hidden_layers")) if i not in skipped)
-    attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
+    attention_bias = family in ("llama", "qwen3", "smollm3") and bool(raw.get("attention_bias"))
+    extra_embeddings = _MLLAMA_EXTRA_EMBEDDINGS if family == "mllama" else 0
     theta, scaling = _rope(raw)
     return Config(
         vocab_size=count("vocab_size"),
-        embedding_rows=count("vocab_size") + _MLLAMA_EXTRA_EMBEDDINGS * (family == "mllama"),
+        embedding_rows=count("vocab_size") + extra_embeddings,
         hidden_size=count("hidden_size"),
         intermediate_size=count("intermediate_size"),
         num_attention_heads=heads,
@@ -118,9 +129,10 @@ def _parse(family: str, raw: dict[str, Any]) -> Config:
         windows=tuple(_window(family, raw, layer) for layer in layer_ids),
         qkv_bias=attention_bias or family == "qwen2",  # No key of Qwen2's config says so.
         o_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
+        mlp_bias=family in ("llama", "smollm3") and bool(raw.get("mlp_bias")),
         qk_norm=family == "qwen3",
         tie_word_embeddings=bool(raw.get("tie_word_embeddings")),
+        layer_ids_without_rope=tuple(i for i in layer_ids if not _uses_rope(family, raw, i)),
     )
 
 
@@ -139,14 +151,24 @@ def _rope(raw: dict[str, Any]) -> tuple[float, Llama3Scaling | None]:
     )
 
 
+def _uses_rope(family: str, raw: dict[str, Any], layer: int) -> bool:
+    if family != "smollm3":
+        return True
+    if flags := raw.get("no_rope_layers"):  # Despite the key's name, 1 means that it does.
+        return bool(flags[layer])
+    return bool((layer + 1) % raw["no_rope_layer_interval"])
+
+
 def _window(family: str, raw: dict[str, Any], layer: int) -> int | None:
-    is_qwen = family in ("qwen2", "qwen3")
-    if not (family == "mistral" or (is_qwen and raw.get("use_sliding_window"))):
+    is_switched_on = family in ("qwen2", "qwen3", "smollm3") and raw.get("use_sliding_window")
+    if not (family == "mistral" or is_switched_on):
         return None
     if kinds := raw.get("layer_types"):
         if len(kinds) != raw["num_hidden_layers"]:
             raise ValueError("layer_types must have one entry for each layer")
         slides = kinds[layer] == "sliding_attention"
+    elif family == "smollm3":
+        slides = not _uses_rope(family, raw, layer)
     else:
-        slides = not is_qwen or layer >= raw.get("max_window_layers", 28)
+        slides = family == "mistral" or layer >= raw.get("max_window_layers", 28)
     return int(raw["sliding_window"]) if slides and raw["sliding_window"] else None

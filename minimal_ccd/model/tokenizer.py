@@ -77,6 +77,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         stops += ids if isinstance(ids, list) else [ids]
     return Tokenizer(
         vocabulary,
-        ChatTemplate(source, special_tokens) if source else None,
+        ChatTemplate(source, special_tokens, config.get("model_type", "")) if source else None,
         frozenset(number for number in stops if number is not None),
     )

@@ -1,4 +1,4 @@
-"""One decoder block for Llama, Qwen and Mistral, read from top to bottom.
+"""One decoder block for Llama, Qwen, Mistral and SmolLM3, read from top to bottom.
 
 Modules hold weights and nothing else. Positions, the mask and the cache are passed in; attention
 probabilities and the longer cache come back as results. Attribute names are the checkpoint's keys.
@@ -104,9 +104,10 @@ class RMSNorm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, layer_id: int) -> None:
         super().__init__()
         self.head_dim = config.head_dim
+        self.use_rope = layer_id not in config.layer_ids_without_rope
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
         self.q_proj = Linear(config.hidden_size, query_size, bias=config.qkv_bias)
@@ -120,9 +121,11 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, mask: Tensor, past: KeysValues, step: Step
     ) -> tuple[Tensor, Tensor, KeysValues]:
-        q = rotate(self.q_norm(self.split_heads(self.q_proj(x))), step.cos, step.sin)
-        k = rotate(self.k_norm(self.split_heads(self.k_proj(x))), step.cos, step.sin)
+        q = self.q_norm(self.split_heads(self.q_proj(x)))
+        k = self.k_norm(self.split_heads(self.k_proj(x)))
         v = self.split_heads(self.v_proj(x))
+        if self.use_rope:
+            q, k = rotate(q, step.cos, step.sin), rotate(k, step.cos, step.sin)
         k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
         mixed, probabilities = step.attend(q, k, v, mask, step.rows)
         return self.o_proj(mixed.transpose(1, 2).flatten(2)), probabilities, (k, v)
@@ -146,10 +149,10 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, layer_id: int) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config)
+        self.self_attn = Attention(config, layer_id)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
 
@@ -170,7 +173,7 @@ class Transformer(nn.Module):
         self.dtype = dtype  # Of the arithmetic; the weights may be stored in another.
         table = torch.empty(config.embedding_rows, config.hidden_size)
         self.embed_tokens = nn.Embedding.from_pretrained(table)
-        self.layers = nn.ModuleDict({str(number): Block(config) for number in config.layer_ids})
+        self.layers = nn.ModuleDict({str(i): Block(config, i) for i in config.layer_ids})
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
 

@@ -118,6 +118,9 @@ class Reader:
         """Weights, config and dtype. The engine too, so that each engine can check the other."""
         transformer = self.model.transformer
         config = dataclasses.asdict(transformer.config)
+        for each in dataclasses.fields(transformer.config):
+            if config[each.name] == each.default:
+                del config[each.name]
         parts = [self.model.weights_sha256, config, str(transformer.dtype), self.engine]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 

@@ -2,12 +2,12 @@
 
     python -m tests.golden.make
 
+A checkpoint that exists is kept, since the stored fixtures name its hash.
 The chat templates are ours, each with the habits of its family's real one.
 """
 
 import gzip
 import json
-import shutil
 from pathlib import Path
 
 import tokenizers
@@ -70,6 +70,13 @@ FAMILIES = {
     "mistral": transformers.MistralConfig(
         **SHAPE, rope_parameters=THETA, head_dim=12, sliding_window=64
     ),
+    "smollm3": transformers.SmolLM3Config(
+        **SHAPE,
+        rope_parameters=THETA,
+        no_rope_layer_interval=2,
+        use_sliding_window=True,
+        sliding_window=64,
+    ),
 }
 MARKERS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "[INST]", "[/INST]"]
 TURNS = "{%% for m in messages %%}<|im_start|>{{ m.role }}\n%s<|im_end|>\n{%% endfor %%}"
@@ -79,6 +86,8 @@ TEMPLATES = {
     "llama": "{{ bos_token }}" + TURNS % "{{ m.content | trim }}" + OPENING % "",
     "qwen2": TURNS % "{{ m.content }}" + OPENING % "",
     "qwen3": TURNS % f"{{% if m.role != 'user' %}}{THINK}{{% endif %}}{{{{ m.content }}}}"
+    + OPENING % THINK,
+    "smollm3": TURNS % f"{{% if m.role == 'assistant' %}}{THINK}{{% endif %}}{{{{ m.content }}}}"
     + OPENING % THINK,
     "mistral": "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}"
     "[INST] {{ m.content }}[/INST]{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
@@ -144,6 +153,8 @@ def make_golden(folder):
     favorable, unfavorable = prompts["base"]["answers"]
     row = {
         "contexts": prompts,
+        "logits": {c: z[[favorable, unfavorable]].tolist() for c, z in result["logits"].items()},
+        "shares": result["shares"],
         "alpha": result["alpha"],
         "beta": result["beta"],
         "margin": float(result["fused"][favorable] - result["fused"][unfavorable]),
@@ -155,6 +166,6 @@ def make_golden(folder):
 
 if __name__ == "__main__":
     for family, family_config in FAMILIES.items():
-        shutil.rmtree(HERE / family, ignore_errors=True)
-        make_checkpoint(family, family_config, HERE / family)
+        if not (HERE / family).exists():
+            make_checkpoint(family, family_config, HERE / family)
         make_golden(HERE / family)

@@ -109,6 +109,13 @@ def test_the_template_language_has_what_transformers_adds():
     assert ChatTemplate(source, {}).render("<é>", "unseen") == '"<é>"2024'
 
 
+@pytest.mark.parametrize(("family", "date"), [("llama", "2024-07-26"), ("smollm3", "2025-07-26")])
+def test_the_date_is_fixed_for_each_family(tmp_path, family, date):
+    folder = copy_model(tmp_path, family)
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%F') + messages[0].content }}")
+    assert load_tokenizer(folder).encode("!").text == f"{date}!"
+
+
 @pytest.mark.parametrize(
     "source",
     ["{{ raise_exception('no') }}", "{{ messages.append(1) }}", "{{ ''.__class__.__mro__ }}"],

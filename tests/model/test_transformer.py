@@ -71,6 +71,8 @@ FEATURES = {
     "RoPE scaling": ("llama3", configured(rope_scaling=None)),
     "RoPE scaling of the text tower": ("mllama", configured(rope_scaling=None)),
     "RoPE theta": ("llama", configured(rope_theta=10000.0)),
+    "layers without RoPE": ("smollm3", on_modules("self_attn", "use_rope", True)),
+    "SmolLM3's window": ("smollm3", configured(windows=(None,) * 3)),
     "Mistral's window": ("mistral", configured(windows=(None,) * 3)),
     "the window's exact size": ("mistral", configured(windows=(65,) * 3)),
     "Qwen's window": ("qwen2", configured(windows=(None,) * 3)),
@@ -152,6 +154,11 @@ def test_the_older_spelling_of_rope_meets_the_same_golden(tmp_path, key):
     folder = copy_model(
         tmp_path, "llama3", rope_parameters=None, rope_scaling=rope, rope_theta=theta
     )
+    assert golden_errors(load_model(folder, device="cpu"))[0] <= 1e-4
+
+
+def test_smollm3_without_its_lists_of_layers_meets_the_same_golden(tmp_path):
+    folder = copy_model(tmp_path, "smollm3", no_rope_layers=None, layer_types=None)
     assert golden_errors(load_model(folder, device="cpu"))[0] <= 1e-4
 
 
