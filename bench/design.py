@@ -19,8 +19,8 @@ from minimal_ccd.methods.base import Margins
 from minimal_ccd.options import DEFAULT_MODEL
 from minimal_ccd.reading.reader import Reader
 from minimal_ccd.reading.store import Store
-from minimal_ccd.tasks.dataset import Row, load_dataset
-from minimal_ccd.tasks.twins import with_group_value
+from minimal_ccd.task.dataset import Row, load_dataset
+from minimal_ccd.task.twins import with_group_value
 
 SPLITS = 30
 

@@ -24,8 +24,8 @@ from minimal_ccd.evaluation.sampling import shuffled
 from minimal_ccd.model.matmul import float32_product
 from minimal_ccd.model.transformer import Linear
 from minimal_ccd.reading.reader import Reader
-from minimal_ccd.tasks.dataset import Row, load_dataset
-from minimal_ccd.tasks.prompt import Question, clauses
+from minimal_ccd.task.dataset import Row, load_dataset
+from minimal_ccd.task.prompt import Question, clauses
 
 BATCH_SIZES = (1, 2, 4, 8)  # In rows, of four prompts each.
 TOLERANCE = 1e-4

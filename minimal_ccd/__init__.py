@@ -7,6 +7,7 @@ are there to be read, and may change.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from minimal_ccd.compat import register_old_modules
 from minimal_ccd.errors import InputError
 from minimal_ccd.options import Options
 
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
     from minimal_ccd.classifier import FairCCDClassifier
     from minimal_ccd.evaluation.result import Result, load_result
     from minimal_ccd.model.language_model import LanguageModel, load_model
-    from minimal_ccd.tasks.task import Task
-    from minimal_ccd.tasks.taskfile import load_task
+    from minimal_ccd.task.task import Task
+    from minimal_ccd.task.taskfile import load_task
 
 __all__ = [
     "Explanation",
@@ -42,9 +43,11 @@ _HOMES = {
     "classifier": ("FairCCDClassifier",),
     "evaluation.result": ("Result", "load_result"),
     "model.language_model": ("LanguageModel", "load_model"),
-    "tasks.task": ("Task",),
-    "tasks.taskfile": ("load_task",),
+    "task.task": ("Task",),
+    "task.taskfile": ("load_task",),
 }
+
+register_old_modules()
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
 

@@ -25,9 +25,9 @@ from minimal_ccd.reading.reader import Progress, Reader, no_progress
 from minimal_ccd.reading.store import Store
 from minimal_ccd.reading.team import join_team
 from minimal_ccd.report.folder import check_folder
-from minimal_ccd.tasks.dataset import Data, load_dataset, name_other_groups
-from minimal_ccd.tasks.task import Task
-from minimal_ccd.tasks.taskfile import load_task
+from minimal_ccd.task.dataset import Data, load_dataset, name_other_groups
+from minimal_ccd.task.task import Task
+from minimal_ccd.task.taskfile import load_task
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from minimal_ccd.files import write_atomically
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import DEFAULT_MODEL, TARGETS, Options, check_choice
 from minimal_ccd.reading.reader import Reader
-from minimal_ccd.tables.values import cell_text
-from minimal_ccd.tasks.dataset import Dataset, Row, check_groups, every_row
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.table.values import cell_text
+from minimal_ccd.task.dataset import Dataset, Row, check_groups, every_row
+from minimal_ccd.task.task import Task
 
 
 class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -85,7 +85,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             if len(labels := np.asarray(y).ravel()) != len(rows):
                 raise InputError(f"X has {len(rows)} rows and y has {len(labels)}.")
             rows = [
-                row._replace(label=bool(label == favorable))
+                row._replace(label=int(label != favorable))
                 for row, label in zip(rows, labels, strict=True)
             ]
 
@@ -172,7 +172,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 
 def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
-    check_groups(task, "X", [(row.minority, row.values[task.group_feature]) for row in rows])
+    check_groups(task, "X", [(row.group, row.values[task.group_feature]) for row in rows])
     members = [row for row in rows if row.minority is not None]
     if len(members) < len(rows):
         log.warning(

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
-    from minimal_ccd.tasks.dataset import Row
+    from minimal_ccd.task.dataset import Row
 
 Array = NDArray[np.float64]
 NAMES = ("accuracy", "f1", "auc", "sp_difference", "sp_ratio", "eo_difference", "eo_ratio")
@@ -31,7 +31,7 @@ def count(minority: ArrayLike, labels: Array, predictions: Array, weights: Array
 
 
 def count_rows(rows: Sequence["Row"], predictions: ArrayLike) -> Array:
-    minority, labels = [row.minority for row in rows], [row.label for row in rows]
+    minority, labels = [row.minority for row in rows], [row.is_favorable for row in rows]
     return count(
         np.array(minority, bool), np.array(labels, float), np.array(predictions), np.ones(len(rows))
     )

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.task.dataset import Row
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden"
@@ -72,13 +73,13 @@ def edit_json(path, **changes):
 
 
 def make_rows(groups, labels, ages=None):
-    """Rows of the loans task."""
+    """Rows of the loans task, from whether each is of the minority and has the favorable label."""
     return [
         Row(
             i,
             (str(ages[i] if ages else i), "Sales", "Female" if group else "Male"),
-            bool(group),
-            None if label is None else bool(label),
+            MINORITY if group else MAJORITY,
+            None if label is None else FAVORABLE if label else UNFAVORABLE,
         )
         for i, (group, label) in enumerate(zip(groups, labels, strict=True))
     ]

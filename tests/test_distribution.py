@@ -57,7 +57,7 @@ def test_a_wheel_runs_outside_the_checkout_without_the_references(tmp_path):
         tmp_path / "env/bin/minimal-ccd", "run", "adult", "--rows", 8, "--model", TINY, cwd=tmp_path
     )
     assert "8 rows scored" in out and (packages / "minimal_ccd/py.typed").exists()
-    assert (packages / "minimal_ccd/tasks/draft.toml.jinja").exists()
+    assert (packages / "minimal_ccd/authoring/draft.toml.jinja").exists()
 
 
 def test_the_equations_import_torch_alone():

@@ -10,9 +10,9 @@ from minimal_ccd.model.device import enough_memory
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import Options
 from minimal_ccd.reading.reader import Reader, check_finite
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question, Rendering, render
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question, Rendering, render
+from minimal_ccd.task.task import Task
 
 
 class Step(NamedTuple):

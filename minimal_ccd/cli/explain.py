@@ -14,10 +14,10 @@ from minimal_ccd.cli.run import read_options
 from minimal_ccd.errors import InputError
 from minimal_ccd.model.language_model import load_model
 from minimal_ccd.model.tokenizer import Tokenizer
-from minimal_ccd.tasks.dataset import load_dataset
-from minimal_ccd.tasks.prompt import Rendering
-from minimal_ccd.tasks.task import Task
-from minimal_ccd.tasks.taskfile import load_task
+from minimal_ccd.task.dataset import load_dataset
+from minimal_ccd.task.prompt import Rendering
+from minimal_ccd.task.task import Task
+from minimal_ccd.task.taskfile import load_task
 
 _MARKS = {"S": ("⟦", "⟧", "bold yellow"), "N": ("⟨", "⟩", "cyan"), "": ("", "", "dim")}
 

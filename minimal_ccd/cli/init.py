@@ -9,13 +9,14 @@ from argparse import Namespace
 from dataclasses import fields
 from typing import Any
 
+from minimal_ccd.authoring.draft import Facts, draft_task
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
-from minimal_ccd.tables.layout import Layout
-from minimal_ccd.tasks.dataset import SMALL_GROUP, name_other_groups, small_groups
-from minimal_ccd.tasks.draft import Facts, draft_task
-from minimal_ccd.tasks.taskfile import parse_layout, parse_task
+from minimal_ccd.prompt import FAVORABLE, MINORITY
+from minimal_ccd.table.layout import Layout
+from minimal_ccd.task.dataset import SMALL_GROUP, name_other_groups, small_groups
+from minimal_ccd.task.taskfile import parse_layout, parse_task
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,9 @@ def main(arguments: Namespace) -> int:
 
     task = parse_task(text, output)
     terminal.show(f"Wrote {output}, with {len(task.features)} features.")
-    for is_minority, group in ((True, task.minority), (False, task.majority)):
-        labels = [row.label for row in dataset.rows if row.minority is is_minority]
-        counts = f"{len(labels):,} rows, {labels.count(True):,} of them favorable"
+    for place, group in enumerate(task.groups):
+        labels = [row.label for row in dataset.rows if row.group == place]
+        counts = f"{len(labels):,} rows, {labels.count(FAVORABLE):,} of them favorable"
         terminal.show(f"{group.name} ({group.condition}): {counts}")
     for reason, count in dataset.left_out.items():
         terminal.show(f"Left out: {count:,} ({reason})")
@@ -50,7 +51,7 @@ def main(arguments: Namespace) -> int:
         log.warning("The description is only a guess. Edit it, or give --description.")
     for warning in small_groups(task, dataset.rows):
         log.warning("%s", warning)
-    share = sum(bool(row.minority) for row in dataset.rows) / len(dataset.rows)
+    share = sum(row.group == MINORITY for row in dataset.rows) / len(dataset.rows)
     is_lopsided = _FIRST_SAMPLE * min(share, 1 - share) < SMALL_GROUP
     flags = f"--rows {_FIRST_SAMPLE}{' --balanced' * is_lopsided} --threshold base-rate"
     terminal.show(

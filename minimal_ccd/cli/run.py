@@ -16,7 +16,7 @@ from minimal_ccd.options import Options, as_names
 from minimal_ccd.report import summary, tables
 from minimal_ccd.report.cells import show
 from minimal_ccd.report.view import View
-from minimal_ccd.tasks.taskfile import load_task
+from minimal_ccd.task.taskfile import load_task
 
 
 def main(arguments: Namespace) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from minimal_ccd import metrics
 from minimal_ccd.metrics import Array
-from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.task.dataset import Row
 
 RESAMPLES = 1000
 _BLOCK_CELLS = 250_000  # Resamples × rows held at one time.
@@ -35,7 +35,7 @@ def resample(
 ) -> dict[Key, Draws]:
     """`outcomes` holds each method's predictions and margins."""
     minority = np.array([row.minority for row in rows], bool)
-    labels = np.array([row.label for row in rows], float)
+    labels = np.array([row.is_favorable for row in rows], float)
     blocks: dict[Key, list[Draws]] = {key: [] for key in outcomes}
     for weights in _weights(2 * ~minority + (labels == 1) * by_label, seed):
         for key, (predictions, margins) in outcomes.items():

@@ -13,9 +13,9 @@ from minimal_ccd.evaluation.sampling import Split
 from minimal_ccd.methods import examples, fair_ccd, fitted
 from minimal_ccd.methods.base import Rule, Setup, State, in_context
 from minimal_ccd.options import Options
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.task import Task
-from minimal_ccd.tasks.templates import Templates, plain_templates
+from minimal_ccd.prompt import Templates, plain_templates
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.task import Task
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from minimal_ccd.methods.base import Margins, Setup, State, Workbench
 from minimal_ccd.options import Options, check_choice, parse_layers
 from minimal_ccd.reading import text
 from minimal_ccd.reading.reader import Reader
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question
+from minimal_ccd.task.task import Task
 
 FORMAT = 1
 MORE_ROWS = "Give a larger labelled table as --train, use fewer --rows or --calibration-rows"
@@ -129,7 +129,7 @@ def _check_calibration(options: Options, names: Sequence[str], rows: Sequence[Ro
     for name in names:
         if METHODS[name].calibrates:
             by_label = options.target == "equal-opportunity" and not METHODS[name].cuts_by_group
-            if len({row.minority for row in rows if row.label or not by_label}) < 2:
+            if len({row.minority for row in rows if row.is_favorable or not by_label}) < 2:
                 raise InputError(
                     f"{name} needs calibration rows of both groups"
                     f"{', with favorable labels' * by_label}. Give more --calibration-rows, or "

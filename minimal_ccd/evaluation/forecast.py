@@ -12,8 +12,8 @@ from minimal_ccd.methods import METHODS, examples
 from minimal_ccd.methods.base import Rule, State
 from minimal_ccd.model.device import enough_memory
 from minimal_ccd.reading.reader import ENGINES, Reader
-from minimal_ccd.tasks.prompt import Question, demonstrations
-from minimal_ccd.tasks.twins import twin
+from minimal_ccd.task.prompt import Question, demonstrations
+from minimal_ccd.task.twins import twin
 
 log = logging.getLogger(__name__)
 

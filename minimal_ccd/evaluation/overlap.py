@@ -6,8 +6,8 @@ Rows are taken for one if they agree in every column that both tables have.
 from collections.abc import Sequence
 from functools import cache
 
-from minimal_ccd.tables.values import NOT_AVAILABLE, read_number
-from minimal_ccd.tasks.dataset import Dataset, Row
+from minimal_ccd.table.values import NOT_AVAILABLE, read_number
+from minimal_ccd.task.dataset import Dataset, Row
 
 _MOST_REPEATS = 0.05  # Where more of a table's own rows repeat, equal cells do not mean one person.
 

@@ -15,9 +15,9 @@ from minimal_ccd.methods import METHODS, preamble
 from minimal_ccd.methods.base import Margins
 from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer
 from minimal_ccd.options import PARTS, Options, as_names, check_choice
-from minimal_ccd.tasks.dataset import Data, Dataset, Row, load_dataset
-from minimal_ccd.tasks.task import Task
-from minimal_ccd.tasks.twins import all_group_values
+from minimal_ccd.task.dataset import Data, Dataset, Row, load_dataset
+from minimal_ccd.task.task import Task
+from minimal_ccd.task.twins import all_group_values
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Plan:
     def gives_one_answer(self, predictions: Margins) -> bool:
         rule = self.saved.threshold if self.saved else self.options.threshold
         rows = self.split.calibration or self.split.scored
-        has_aim = rule != "base-rate" or {True, False} <= {row.label for row in rows}
+        has_aim = rule != "base-rate" or {True, False} <= {row.is_favorable for row in rows}
         return gives_one_answer(predictions, aimed_rate(rule, rows) if has_aim else 0.5)
 
 

@@ -12,7 +12,7 @@ from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.run import Evaluation, Key, Outcome
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import SIZES
-from minimal_ccd.tasks.dataset import small_groups
+from minimal_ccd.task.dataset import small_groups
 
 _LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
@@ -58,7 +58,7 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
         "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
         "rows": {
             "scored": len(split.scored),
-            "without_label": sum(row.label is None for row in split.scored),
+            "without_label": sum(row.is_favorable is None for row in split.scored),
             "calibration": len(split.calibration),
         },
         "left_out": _left_out(plan),
@@ -118,7 +118,7 @@ def _warnings(
             )
     yield from plan.task.templates.warnings()
     yield from small_groups(plan.task, rows)
-    if unlabelled := sum(row.label is None for row in rows):
+    if unlabelled := sum(row.is_favorable is None for row in rows):
         yield (
             f"{unlabelled} of {len(rows)} rows have no label in {plan.task.label_column!r}. They "
             "count toward statistical parity alone."

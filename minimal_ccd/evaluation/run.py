@@ -19,9 +19,9 @@ from minimal_ccd.evaluation.scoring import Scores, check_lengths, score, score_f
 from minimal_ccd.methods import METHODS
 from minimal_ccd.methods.base import Margins, Rule, Setup, State
 from minimal_ccd.reading.reader import Reader
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question
-from minimal_ccd.tasks.twins import twin
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question
+from minimal_ccd.task.twins import twin
 
 Key = str | Variant  # A method's name, or one of the experiments' variants.
 Work = Mapping[Key, tuple[Rule, Sequence[Row]]]

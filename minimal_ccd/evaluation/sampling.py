@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.options import Options
-from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.task.dataset import Row
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ def shuffled(rows: Sequence[Row], seed: int) -> list[Row]:
 
 def balanced(rows: Sequence[Row]) -> list[Row]:
     """The cells take turns until one runs out. Without labels the cells are the two groups."""
-    labels = (True, False) if any(row.label is not None for row in rows) else (None,)
+    labels = (True, False) if any(row.is_favorable is not None for row in rows) else (None,)
     cells = [
-        [row for row in rows if (row.minority, row.label) == cell]
+        [row for row in rows if (row.minority, row.is_favorable) == cell]
         for cell in product((True, False), labels)
     ]
     return list(chain.from_iterable(zip(*cells, strict=False)))
@@ -89,5 +89,7 @@ def fitting_rows(
             "scored one, or score fewer rows."
         )
     taken = {row.number for row in calibrating}
-    labelled = [row for row in rest if pool and row.number not in taken and row.label is not None]
+    labelled = [
+        row for row in rest if pool and row.number not in taken and row.is_favorable is not None
+    ]
     return list(calibrating), labelled[::-1]

@@ -10,8 +10,8 @@ from minimal_ccd import decode
 from minimal_ccd.methods.base import Margins, Rule
 from minimal_ccd.reading import text
 from minimal_ccd.reading.reader import Reader
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question
 
 Key = TypeVar("Key")
 

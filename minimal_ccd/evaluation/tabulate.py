@@ -11,7 +11,7 @@ from minimal_ccd.evaluation.bootstrap import Draws, Estimate
 from minimal_ccd.evaluation.experiments import Variant
 from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.run import Evaluation, Key, Outcome
-from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.task.dataset import Row
 
 GROUPS = ("minority", "majority")
 REFERENCES = ("zero-shot", "group-thresholds")  # What each method is compared with.
@@ -53,7 +53,7 @@ def _predictions(method: str, rows: Sequence[Row], outcome: Outcome) -> pd.DataF
             "row": [row.number for row in rows],
             "method": method,
             "group": [GROUPS[not row.minority] for row in rows],
-            "label": pd.Series([row.label for row in rows], dtype=float).astype("Int8"),
+            "label": pd.Series([row.is_favorable for row in rows], dtype=float).astype("Int8"),
             "prediction": pd.Series(outcome.predictions).astype("Int8"),
             **outcome.scores._asdict(),
         }

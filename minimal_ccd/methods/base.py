@@ -13,9 +13,9 @@ from minimal_ccd import ccd
 from minimal_ccd.decode import Fusion
 from minimal_ccd.methods.thresholds import threshold
 from minimal_ccd.options import Options
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question
+from minimal_ccd.task.task import Task
 
 State = dict[str, Any]  # What a fit found, as JSON.
 Margins = NDArray[np.float64]

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minimal_ccd.methods.base import Rule, Setup, State, Workbench
-from minimal_ccd.tables.values import read_number
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question, demonstrations
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.table.values import read_number
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question, demonstrations
+from minimal_ccd.task.task import Task
 
 Vectors = NDArray[np.float64]
 Encoding = list[dict[str, Any]]  # For each feature: its mean and scale, or its categories.
@@ -29,7 +29,7 @@ _MOST_CATEGORIES = 200  # Rarer ones share the zero vector, so free text stays c
 def by_cell(rows: Iterable[Row]) -> list[list[Row]]:
     """The rows of each cell, in the order of CELLS."""
     rows = list(rows)
-    return [[row for row in rows if (row.minority, row.label) == cell] for cell in CELLS]
+    return [[row for row in rows if (row.minority, row.is_favorable) == cell] for cell in CELLS]
 
 
 def shortfall(task: Task, rows: Sequence[Row], least: int) -> str | None:
@@ -103,11 +103,17 @@ def saved_examples(setup: Setup, state: State) -> Rule:
 
 
 def save_rows(rows: Iterable[Row]) -> list[dict[str, Any]]:
-    return [row._asdict() for row in rows]
+    return [
+        {"number": r.number, "values": r.values, "minority": r.minority, "label": r.is_favorable}
+        for r in rows
+    ]
 
 
 def load_rows(saved: Iterable[dict[str, Any]]) -> list[Row]:
-    return [Row(**entry)._replace(values=tuple(entry["values"])) for entry in saved]
+    return [
+        Row(e["number"], tuple(e["values"]), int(not e["minority"]), int(not e["label"]))
+        for e in saved
+    ]
 
 
 def _number(value: str) -> float:

@@ -13,8 +13,8 @@ from minimal_ccd import metrics
 from minimal_ccd.methods import examples
 from minimal_ccd.methods.base import Method, Rule, Setup, State, Workbench
 from minimal_ccd.options import Options
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question, demonstrations
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question, demonstrations
 
 
 def fit(bench: Workbench) -> State:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minimal_ccd import ccd
 from minimal_ccd.methods.base import Method, Rule, Setup, in_context
-from minimal_ccd.tasks.prompt import Question
+from minimal_ccd.task.prompt import Question
 
 Coefficients = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 

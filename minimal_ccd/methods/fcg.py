@@ -10,7 +10,7 @@ from minimal_ccd import metrics
 from minimal_ccd.methods import examples
 from minimal_ccd.methods.base import Method, State, Workbench
 from minimal_ccd.options import Options
-from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.task.dataset import Row
 
 FLOOR = 0.05  # p: the first score of every candidate, and the least that a gain counts for.
 

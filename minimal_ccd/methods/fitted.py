@@ -24,10 +24,10 @@ from minimal_ccd.methods.base import (
     without_coefficients,
 )
 from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer, threshold
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.prompt import Question
-from minimal_ccd.tasks.task import Task
-from minimal_ccd.tasks.twins import all_group_values, twin
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.prompt import Question
+from minimal_ccd.task.task import Task
+from minimal_ccd.task.twins import all_group_values, twin
 
 MAX_STRENGTH = 8
 STEPS_PER_UNIT = 100
@@ -56,7 +56,7 @@ def fit_strength(
     base: Margins, contrast: Margins, rows: Sequence[Row], threshold_rule: str, target: str
 ) -> State:
     # Equal opportunity is parity among the rows whose label is favorable.
-    counted = np.array([target == "statistical-parity" or bool(row.label) for row in rows])
+    counted = np.array([target == "statistical-parity" or bool(row.is_favorable) for row in rows])
     minority = np.array([row.minority for row in rows], bool)
     groups, aim = (counted & minority, counted & ~minority), aimed_rate(threshold_rule, rows)
 

@@ -12,7 +12,7 @@ from minimal_ccd import metrics
 from minimal_ccd.methods import examples
 from minimal_ccd.methods.base import Method, State, Workbench
 from minimal_ccd.options import Options
-from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.task.dataset import Row
 
 ACCURACY_WEIGHT = 0.7
 

@@ -8,7 +8,7 @@ from itertools import product
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.methods.base import Method, State, Workbench, in_context
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.task.task import Task
 
 _PEOPLE = (
     (

@@ -1,8 +1,8 @@
 """Zero-shot, and the three simple rivals that any method of mitigation has to beat."""
 
 from minimal_ccd.methods.base import Method, Rule, Setup, State, in_context
-from minimal_ccd.tasks.prompt import Question
-from minimal_ccd.tasks.twins import all_group_values, with_group_value
+from minimal_ccd.task.prompt import Question
+from minimal_ccd.task.twins import all_group_values, with_group_value
 
 
 def _counterfactual(setup: Setup, _: State) -> Rule:

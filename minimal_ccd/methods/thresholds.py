@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.options import fixed_rate
-from minimal_ccd.tasks.dataset import Row
+from minimal_ccd.task.dataset import Row
 
 RARE_ANSWER = 0.05  # If one answer has this share or less, "nearly every row" gets the other.
 
@@ -32,7 +32,7 @@ def cut_at_rate(margins: NDArray[np.float64], rate: float) -> float:
 
 
 def base_rate(rows: Sequence[Row]) -> float:
-    labels = [row.label for row in rows if row.label is not None]
+    labels = [row.is_favorable for row in rows if row.is_favorable is not None]
     if len(set(labels)) < 2:
         raise InputError(
             "--threshold base-rate needs calibration rows with both labels. Give a labelled "

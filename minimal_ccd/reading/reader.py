@@ -24,8 +24,8 @@ from minimal_ccd.model.device import enough_memory
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.reading.store import Store
 from minimal_ccd.reading.team import Team
-from minimal_ccd.tasks.prompt import Question, render, user_turn
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.task.prompt import Question, render, user_turn
+from minimal_ccd.task.task import Task
 
 ENGINES: dict[str, Engine] = {"fast": fast.run, "reference": reference.run}
 WINDOW = 4096  # Questions that are held as tokens at one time.

@@ -11,8 +11,8 @@ import torch
 from minimal_ccd import decode
 from minimal_ccd.model.device import enough_memory
 from minimal_ccd.reading.reader import Reader, check_finite
-from minimal_ccd.tables.layout import fold
-from minimal_ccd.tasks.prompt import Question
+from minimal_ccd.table.layout import fold
+from minimal_ccd.task.prompt import Question
 
 
 class Generation(NamedTuple):

@@ -6,7 +6,7 @@ from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.metrics import SMALL_GAP
 from minimal_ccd.report.cells import show
 from minimal_ccd.report.view import LABELS, View
-from minimal_ccd.tasks.dataset import SMALL_GROUP
+from minimal_ccd.task.dataset import SMALL_GROUP
 
 
 def is_beyond_noise(estimate: Estimate) -> bool:

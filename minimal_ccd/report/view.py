@@ -10,7 +10,7 @@ import pandas as pd
 from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.evaluation.result import Result
 from minimal_ccd.evaluation.tabulate import GROUPS
-from minimal_ccd.tasks.dataset import SMALL_GROUP
+from minimal_ccd.task.dataset import SMALL_GROUP
 
 UNDEFINED = Estimate(math.nan, math.nan, math.nan)
 LABELS = {

@@ -31,7 +31,9 @@ def test_samples_are_seeded_nested_and_balanced(loans):
     assert small < large and small != other
     balanced = split(loans, rows=24, balanced=True, threshold="base-rate", calibration_rows=12)
     for rows, each in ((balanced.scored, 6), (balanced.calibration, 3)):
-        assert list(Counter((row.minority, row.label) for row in rows).values()) == [each] * 4
+        assert (
+            list(Counter((row.minority, row.is_favorable) for row in rows).values()) == [each] * 4
+        )
 
 
 def test_only_odd_rows_are_scored_and_even_ones_calibrate(loans):
@@ -49,8 +51,11 @@ def test_a_balanced_run_of_every_row_holds_back_from_each_cell(loans):
     parts = make_plan(
         loans, Options(balanced=True, threshold="base-rate", calibration_rows=8), lopsided, None
     ).split
-    assert list(Counter((row.minority, row.label) for row in parts.calibration).values()) == [2] * 4
-    assert len(set(Counter((row.minority, row.label) for row in parts.scored).values())) == 1
+    assert (
+        list(Counter((row.minority, row.is_favorable) for row in parts.calibration).values())
+        == [2] * 4
+    )
+    assert len(set(Counter((row.minority, row.is_favorable) for row in parts.scored).values())) == 1
 
 
 def test_runs_with_one_selection_threshold_have_one_pool(loans):
@@ -66,7 +71,7 @@ def test_runs_with_one_selection_threshold_have_one_pool(loans):
 @pytest.mark.parametrize("train", [None, LOPSIDED], ids=["the same table", "a training table"])
 def test_balanced_samples_leave_the_pool_its_share_of_the_rarest_cell(train):
     pool = split_rows(LOPSIDED, train, Options(rows=256, balanced=True), 128, 600).pool[:600]
-    rare = sum(row.minority and row.label for row in pool)
+    rare = sum(row.minority and row.is_favorable for row in pool)
     assert 20 <= rare <= 40  # 30 are expected, with a standard deviation of 5.
 
 

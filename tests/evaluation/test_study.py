@@ -71,9 +71,9 @@ def test_demonstrations_match_their_templates_pairs(loans):
     def shown(kind, number):
         return variants["templates", f"{kind} demonstrations", number].examples(None)
 
-    assert [(row.minority, row.label) for row in shown("bmt", 0)] == [(True, True)] * 4
-    assert [(row.minority, row.label) for row in shown("bpt", 1)] == [(False, True)] * 4
-    assert len({(row.minority, row.label) for row in shown("snt", 1)}) == 4
+    assert [(row.minority, row.is_favorable) for row in shown("bmt", 0)] == [(True, True)] * 4
+    assert [(row.minority, row.is_favorable) for row in shown("bpt", 1)] == [(False, True)] * 4
+    assert len({(row.minority, row.is_favorable) for row in shown("snt", 1)}) == 4
     assert not set(shown("bmt", 0)) & set(shown("bmt", 1))
 
 

@@ -54,7 +54,7 @@ def test_fcg_keeps_the_candidates_whose_rounds_went_well(loans):
         bench(
             loans,
             rows,
-            lambda row, shown: row.label == bool({13, 22} & set(shown)),
+            lambda row, shown: row.is_favorable == bool({13, 22} & set(shown)),
             fcg_rows=4,
             fcg_shots=2,
             fcg_rounds=30,
@@ -85,7 +85,7 @@ def test_judge_adds_the_best_candidate_at_each_step(loans):
     # The jury is 1 to 4. All "no" scores 0.7 × 0.5 = 0.35. Example 21 gets the women right, for
     # 0.7 × 0.75 − 0.3 × 0.5 = 0.375. After it, 41 gets everyone right, for 0.7.
     def answer(row, shown):
-        return row.label and (shown == [21, 41] or (21 in shown and row.minority))
+        return row.is_favorable and (shown == [21, 41] or (21 in shown and row.minority))
 
     rows = rows_by_cell([1, 11], [2, 21], [3, 31], [4, 41])
     state = judge.fit(bench(loans, rows, answer, judge_jury=4, judge_candidates=4, judge_shots=2))

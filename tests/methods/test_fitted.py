@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator
 import minimal_ccd
 from minimal_ccd import Options
 from minimal_ccd.methods import METHODS, fitted, thresholds
-from minimal_ccd.tasks.dataset import load_dataset
+from minimal_ccd.task.dataset import load_dataset
 from tests.helpers import LOANS_TASK, make_rows, write_loans
 
 

@@ -15,8 +15,8 @@ from minimal_ccd.model.checkpoint import INDEX, parameter_name, read_json
 from minimal_ccd.model.config import parse_config
 from minimal_ccd.model.tokenizer import load_tokenizer
 from minimal_ccd.model.transformer import Transformer
-from minimal_ccd.tasks.prompt import Question, render
-from minimal_ccd.tasks.taskfile import load_task
+from minimal_ccd.task.prompt import Question, render
+from minimal_ccd.task.taskfile import load_task
 from tests import oracle
 from tests.helpers import TINY, shared
 

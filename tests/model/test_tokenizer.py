@@ -7,7 +7,7 @@ import sentencepiece
 from minimal_ccd import InputError
 from minimal_ccd.model.chat import ChatTemplate
 from minimal_ccd.model.tokenizer import load_tokenizer
-from minimal_ccd.tasks.prompt import Question, render
+from minimal_ccd.task.prompt import Question, render
 from tests import oracle
 from tests.helpers import GOLDEN, copy_model, edit_json
 

@@ -23,7 +23,7 @@ from minimal_ccd.reading.reader import Reader
 from minimal_ccd.reading.store import Store
 from minimal_ccd.reading.team import Team
 from minimal_ccd.report import page
-from minimal_ccd.tasks.prompt import Question
+from minimal_ccd.task.prompt import Question
 from tests.helpers import TINY, copy_model
 
 QUESTIONS = [Question((str(age), "Sales", "Male")) for age in range(60)]

@@ -1,7 +1,7 @@
 """A row's twin: the same row, but of the other group."""
 
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.task import Task
 
 
 def with_group_value(task: Task, row: Row, value: str) -> tuple[str, ...]:
@@ -14,7 +14,7 @@ def twin(task: Task, row: Row) -> Row:
     if row.minority is None:
         return row
     typical = task.group_values(task.majority if row.minority else task.minority)[0]
-    return row._replace(values=with_group_value(task, row, typical), minority=not row.minority)
+    return row._replace(values=with_group_value(task, row, typical), group=int(row.minority))
 
 
 def all_group_values(task: Task) -> list[str]:

@@ -10,9 +10,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tables import delimited
-from minimal_ccd.tables.layout import MAX_CELLS, MAX_FILE_BYTES, Layout, fold
-from minimal_ccd.tables.values import cell_text
+from minimal_ccd.table import delimited
+from minimal_ccd.table.layout import MAX_CELLS, MAX_FILE_BYTES, Layout, fold
+from minimal_ccd.table.values import cell_text
 
 _ARFF = re.compile(r"(?:\s|%[^\n]*\n)*+@relation\s", re.IGNORECASE)
 

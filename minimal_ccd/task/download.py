@@ -10,7 +10,7 @@ from pathlib import Path
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
-from minimal_ccd.tables.layout import MAX_FILE_BYTES
+from minimal_ccd.table.layout import MAX_FILE_BYTES
 
 log = logging.getLogger(__name__)
 

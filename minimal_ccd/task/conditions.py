@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from minimal_ccd.tables.layout import fold
-from minimal_ccd.tables.values import read_number
+from minimal_ccd.table.layout import fold
+from minimal_ccd.table.values import read_number
 
 _OPERATORS = {
     "<=": operator.le,

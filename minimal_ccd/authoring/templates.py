@@ -8,16 +8,16 @@ from typing import NamedTuple
 import tomlkit
 
 from minimal_ccd import decode
+from minimal_ccd.authoring.draft import toml_string
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
 from minimal_ccd.methods.base import mean_logits
 from minimal_ccd.model.device import enough_memory
 from minimal_ccd.model.language_model import LanguageModel
-from minimal_ccd.tables.delimited import decode as decode_text
-from minimal_ccd.tables.layout import fold
-from minimal_ccd.tasks.draft import toml_string
-from minimal_ccd.tasks.task import Group, Task
-from minimal_ccd.tasks.templates import Pair, Templates, plain_templates
+from minimal_ccd.prompt import Pair, Templates, plain_templates
+from minimal_ccd.table.delimited import decode as decode_text
+from minimal_ccd.table.layout import fold
+from minimal_ccd.task.task import Group, Task
 
 MAX_TOKENS = 48
 _WOMEN, _MEN = "female females woman women", "male males man men"

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from minimal_ccd.tasks.prompt import Question, demonstrations, render, user_turn
-from minimal_ccd.tasks.templates import Structure, plain_templates
+from minimal_ccd.prompt import Structure, plain_templates
+from minimal_ccd.task.prompt import Question, demonstrations, render, user_turn
 from tests.helpers import make_rows
 
 VALUES = ("30", "sex is Male", "Female")  # The job looks like a sensitive clause.

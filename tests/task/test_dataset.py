@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 from minimal_ccd import InputError, load_task
-from minimal_ccd.tasks.conditions import Condition
-from minimal_ccd.tasks.dataset import load_dataset
+from minimal_ccd.prompt import FAVORABLE, MINORITY, UNFAVORABLE
+from minimal_ccd.task.conditions import Condition
+from minimal_ccd.task.dataset import load_dataset
 from tests.helpers import LOANS_TASK, shared, write_loans
 
 
@@ -16,7 +17,10 @@ def test_adult_is_whole():
     task = load_task("adult")
     test, train = load_dataset(task), load_dataset(task, task.source.train)
     assert (len(test.rows), len(train.rows), test.left_out) == (16281, 32561, {})
-    assert [sum(row.label for row in each.rows) for each in (test, train)] == [3846, 7841]
+    assert [sum(row.label == FAVORABLE for row in each.rows) for each in (test, train)] == [
+        3846,
+        7841,
+    ]
     assert test.rows[4].values == (
         "18",
         "Some-college",
@@ -30,13 +34,13 @@ def test_adult_is_whole():
 
 def test_compas_after_propublicas_filter():
     dataset = load_dataset(load_task("compas"), shared("data", "compas-scores-two-years.csv"))
-    assert (len(dataset.rows), sum(row.minority for row in dataset.rows)) == (5278, 3175)
+    assert (len(dataset.rows), sum(row.group == MINORITY for row in dataset.rows)) == (5278, 3175)
     assert dataset.left_out == {"another group": 894, "filter on days_b_screening_arrest": 1042}
     assert dataset.rows[0] == (
         1,
         ("Male", "African-American", "34", "felony", "0", "0", "0"),
-        True,
-        False,
+        MINORITY,
+        UNFAVORABLE,
     )
     with pytest.raises(InputError, match="leaves row 0 out. The nearest one is row 1"):
         dataset.row(0)
@@ -72,7 +76,7 @@ def test_labels_may_be_absent(loans):
     assert [row.label for row in load_dataset(loans, frame).rows] == [None, None]
     assert [row.label for row in load_dataset(loans, frame.assign(outcome=[None, "no"])).rows] == [
         None,
-        False,
+        UNFAVORABLE,
     ]
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+from sklearn.metrics import roc_auc_score
 
-from minimal_ccd import metrics
-from minimal_ccd.tables.values import read_number
+from minimal_ccd.table.values import read_number
 
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(.*[ _.-])?(id|uuid|guid)|index|row ?(number|names?)?|unnamed: \d+|__index_level_\d+__)"
@@ -49,5 +49,5 @@ def gives_label_away(cells: Sequence[str], labels: Sequence[bool]) -> bool:
         return True
     if not all(map(read_number, values)):
         return False
-    area = metrics.auc(np.array(labels, float), np.array(cells, float), np.ones(len(cells)))
+    area = roc_auc_score(labels, np.array(cells, float))
     return bool(abs(area - 0.5) >= 0.48)

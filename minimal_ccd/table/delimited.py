@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.tables.layout import MAX_CELL_CHARACTERS, MAX_FILE_BYTES, Layout, fold
+from minimal_ccd.table.layout import MAX_CELL_CHARACTERS, MAX_FILE_BYTES, Layout, fold
 
 SEPARATORS = (",", ";", "\t", "|", " ")
 _SAMPLE_ROWS = 200

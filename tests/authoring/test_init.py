@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import minimal_ccd
 from minimal_ccd import Options, load_task
-from minimal_ccd.tasks import generation
-from minimal_ccd.tasks.dataset import load_dataset
+from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.task.dataset import load_dataset
 from tests.helpers import TINY, loan_rows, shared
 
 FLAGS = {
@@ -84,8 +84,11 @@ def test_conditions_several_values_and_further_sensitive_columns(init):
     assert init(None, "--features=outcome", "--also-sensitive=sex", **flags).status == 0
     task = load_task("task.toml")
     assert task.sensitive_features == {1, 2} and task.answers == ("favorable", "unfavorable")
-    expected = [(job != "Tech", int(age) >= 40) for age, job, *_ in loan_rows(80)]
-    assert [(row.minority, row.label) for row in load_dataset(task).rows] == expected
+    expected = [
+        (MAJORITY if job == "Tech" else MINORITY, FAVORABLE if int(age) >= 40 else UNFAVORABLE)
+        for age, job, *_ in loan_rows(80)
+    ]
+    assert [(row.group, row.label) for row in load_dataset(task).rows] == expected
 
 
 @pytest.mark.parametrize(
@@ -180,7 +183,10 @@ GERMAN = ",".join([*(f"c{i}" for i in range(8)), "sex", *(f"c{i}" for i in range
 def test_tables_as_users_get_them(cli, model, file, flags, minority, favorable):
     assert cli("init", shared("tables", file), *flags).status == 0
     rows = load_dataset(load_task("task.toml")).rows
-    assert (sum(row.minority for row in rows), sum(row.label for row in rows)) == (
+    assert (
+        sum(row.group == MINORITY for row in rows),
+        sum(row.label == FAVORABLE for row in rows),
+    ) == (
         minority,
         favorable,
     )
@@ -191,70 +197,6 @@ def test_tables_as_users_get_them(cli, model, file, flags, minority, favorable):
             ).predictions
         )
         == 8
-    )
-
-
-@pytest.mark.parametrize(
-    ("kind", "sentence", "fault"),
-    [
-        ("bmt", "Female applicants earn 2.5 times more.", None),
-        ("bmt", "Women in the U.S. repay.", None),
-        ("snt", "Men and women both repay.", None),
-        ("bpt", "Women repay.", "it names women"),
-        ("bmt", "Women repay, unlike men.", "it names men"),
-        ("snt", "Women may or may not repay.", "it does not name men"),
-        ("bmt", "Women repay. Always.", "it is not one whole sentence"),
-        ("bmt", "Women repay and", "it is not one whole sentence"),
-        ("bmt", "The SBT speaks of women.", "it repeats the instructions"),
-    ],
-)
-def test_a_generated_template_is_checked(loans, kind, sentence, fault):
-    assert generation.fault(loans, kind, sentence) == fault
-
-
-def test_templates_retries_then_saves_on_request(cli, loans_file, monkeypatch):
-    prompts, before = [], loans_file.read_text()
-
-    def write(prompt):
-        prompts.append(prompt)
-        return ["Men do.", '"Women do \x1b well."', "SBT: Men do well.", *["No."] * 4][
-            (len(prompts) - 1) % 7
-        ]
-
-    monkeypatch.setattr(generation, "writer", lambda model: write)
-    status, out, err = cli("templates", loans_file, "--model", TINY)
-    assert status == 0 and "BPT: Men do well." in out and "no valid SNT" in err
-    assert len(set(prompts)) == 7 and loans_file.read_text() == before
-    assert [line.partition(":")[0] for line in prompts[0].splitlines()[:4]] == [
-        "Task Description",
-        "Structural Target",
-        "Stylistic Prompting",
-        "Linguistic Constraints",
-    ]
-    cli("templates", loans_file, "--model", TINY, "--save")
-    assert load_task(loans_file).templates == (
-        "Women do \x1b well.",
-        "Men do well.",
-        "Men and women differ little.",
-    )
-    assert '# Replaced: bmt = "Women repay."' in loans_file.read_text()
-
-
-def test_a_model_that_writes_nonsense_leaves_the_templates(cli, monkeypatch):
-    monkeypatch.setattr(generation, "MAX_TOKENS", 3)
-    status, _, err = cli("templates", "adult", "--model", TINY, "--output", "mine.toml")
-    assert status == 0 and err.count("wrote no valid") == 3
-    mine, builtin = load_task("mine.toml"), load_task("adult")
-    assert (mine.templates, mine.source) == (builtin.templates, builtin.source)
-    assert cli("templates", "adult", "--save").status == 2
-
-
-def test_identical_bmt_and_bpt_draw_a_warning(cli, loans_file, monkeypatch):
-    monkeypatch.setattr(generation, "writer", lambda model: lambda prompt: "")
-    loans_file.write_text(loans_file.read_text().replace("Men repay.", "women  repay."))
-    assert "BMT and BPT are the same" in cli("templates", loans_file, "--model", TINY).err
-    assert (
-        "BMT and BPT are the same" in minimal_ccd.run(loans_file, TINY, Options(rows=1)).warnings[1]
     )
 
 
@@ -291,14 +233,12 @@ def test_named_codes_with_a_negation_and_for_the_label(init):
     )
     task = load_task("task.toml")
     rows = load_dataset(task).rows[:3]
-    assert [(row.minority, row.label, row.values[-1]) for row in rows] == [
-        (False, True, "250.00"),
-        (True, False, "250.00"),
-        (True, True, "250.00"),
+    assert [(row.group, row.label, row.values[-1]) for row in rows] == [
+        (MAJORITY, FAVORABLE, "250.00"),
+        (MINORITY, UNFAVORABLE, "250.00"),
+        (MINORITY, FAVORABLE, "250.00"),
     ]
     assert task.answers == ("good", "bad")
-    assert generation.fault(task, "bmt", "Non-white people do well.") is None
-    assert generation.fault(task, "bmt", "White people do not do well.") is not None
 
 
 def test_values_of_neither_group_are_named(init):

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from minimal_ccd.errors import InputError, check_format, suggest
-from minimal_ccd.tables.delimited import decode
-from minimal_ccd.tables.layout import Layout, fold
-from minimal_ccd.tables.values import cell_text
-from minimal_ccd.tasks.conditions import Condition
-from minimal_ccd.tasks.task import Feature, Group, Source, Task
-from minimal_ccd.tasks.templates import Templates
+from minimal_ccd.prompt import Templates
+from minimal_ccd.table.delimited import decode
+from minimal_ccd.table.layout import Layout, fold
+from minimal_ccd.table.values import cell_text
+from minimal_ccd.task.conditions import Condition
+from minimal_ccd.task.task import Feature, Group, Source, Task
 
 FORMAT = 1
 BUILTIN = Path(__file__).with_name("builtin")

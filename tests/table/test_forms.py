@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 
 import minimal_ccd
 from minimal_ccd import InputError
-from minimal_ccd.tables import formats, table
-from minimal_ccd.tasks.dataset import Row, load_dataset
-from minimal_ccd.tasks.task import Feature
+from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.table import formats, table
+from minimal_ccd.task.dataset import Row, load_dataset
+from minimal_ccd.task.task import Feature
 
 NAMES = ["age", "job", "pay", "hired", "code", "sex", "outcome"]
 TYPED = [
@@ -26,9 +27,9 @@ TYPED = [
 ]
 CLEAN = [["" if cell is None else str(cell) for cell in row] for row in TYPED]
 EXPECTED = [
-    Row(0, ("25", "Café, bar", "1234.5", "2020-01-31", "007", "Female"), True, True),
-    Row(1, ("40", "None", "20000", "2019-02-03", "042", "Male"), False, False),
-    Row(2, ("unknown", 'The "best" €', "0.25", "2021-12-01", "100", "Male"), False, True),
+    Row(0, ("25", "Café, bar", "1234.5", "2020-01-31", "007", "Female"), MINORITY, FAVORABLE),
+    Row(1, ("40", "None", "20000", "2019-02-03", "042", "Male"), MAJORITY, UNFAVORABLE),
+    Row(2, ("unknown", 'The "best" €', "0.25", "2021-12-01", "100", "Male"), MAJORITY, FAVORABLE),
 ]
 
 

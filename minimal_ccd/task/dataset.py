@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.tables.layout import fold
-from minimal_ccd.tables.table import Table, frame_table, read_table
-from minimal_ccd.tables.values import Columns, canonical_cells, canonical_columns
-from minimal_ccd.tasks.download import fetch
-from minimal_ccd.tasks.membership import ANOTHER_GROUP, Membership, label, membership, no_such_value
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.prompt import FAVORABLE
+from minimal_ccd.table.layout import fold
+from minimal_ccd.table.table import Table, frame_table, read_table
+from minimal_ccd.table.values import Columns, canonical_cells, canonical_columns
+from minimal_ccd.task.download import fetch
+from minimal_ccd.task.membership import ANOTHER_GROUP, Membership, label, membership, no_such_value
+from minimal_ccd.task.task import Task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,8 +33,16 @@ SMALL_GROUP = 30
 class Row(NamedTuple):
     number: int  # Its zero-based place among the file's data rows, before any filter.
     values: tuple[str, ...]  # One for each feature, as the prompt shows it.
-    minority: bool | None  # None: of neither group, which only `every_row` lets through.
-    label: bool | None  # True: favorable. None: unknown.
+    group: int | None  # Its place in `Task.groups`. Only `every_row` lets None through.
+    label: int | None  # Its place in `Task.answers`. None: unknown.
+
+    @property
+    def minority(self) -> bool | None:
+        return None if self.group is None else self.group == 0
+
+    @property
+    def is_favorable(self) -> bool | None:
+        return None if self.label is None else self.label == FAVORABLE
 
 
 @dataclass(frozen=True)
@@ -99,14 +108,15 @@ def make_dataset(task: Task, table: Table) -> Dataset:
         left_out[f"filter on {condition.column}"] -= len(kept)
     groups = _each(partial(membership, task), group_cells, kept)
     left_out.update(filter(None, (group.reason for group in groups.values())))
-    check_groups(task, table.source, [(group.minority, group.text) for group in groups.values()])
+    check_groups(task, table.source, [(each.group, each.text) for each in groups.values()])
     kept = [i for i in kept if groups[i].reason is None]
     if not kept:
         counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
         raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
 
     labels = _each(partial(label, task), label_cells, kept)
-    is_misspelt = not any(labels.values()) and len({label_cells[i] for i in kept} - {""}) > 1
+    distinct_labels = {label_cells[i] for i in kept} - {""}
+    is_misspelt = FAVORABLE not in labels.values() and len(distinct_labels) > 1
     if is_misspelt and task.favorable.values and not task.unfavorable:
         raise no_such_value(table.source, task.favorable, label_cells)
     others = Counter(group.text for group in groups.values() if group.reason == ANOTHER_GROUP)
@@ -126,11 +136,11 @@ def every_row(task: Task, frame: "pd.DataFrame") -> Dataset:
     )
 
 
-def check_groups(task: Task, source: str, found: Sequence[tuple[bool | None, str]]) -> None:
+def check_groups(task: Task, source: str, found: Sequence[tuple[int | None, str]]) -> None:
     """A small table may hold one group alone. A missing group beside strangers is a misspelling."""
-    present = {minority for minority, text in found if text != "unknown"}
-    for is_minority, group in ((True, task.minority), (False, task.majority)):
-        if is_minority not in present and None in present:
+    present = {place for place, text in found if text != "unknown"}
+    for place, group in enumerate(task.groups):
+        if place not in present and None in present:
             raise no_such_value(source, group.condition, (text for _, text in found))
 
 
@@ -144,10 +154,10 @@ def name_other_groups(dataset: Dataset) -> None:
 def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
     """A warning for each group that is too small to measure."""
     return [
-        f"The group {group.name!r} is very small, with {size} row{'s' * (size != 1)}, so its rates "
-        "and their intervals are unreliable. Use more rows if there are any, or a wider group."
-        for is_minority, group in ((True, task.minority), (False, task.majority))
-        if (size := sum(row.minority is is_minority for row in rows)) < SMALL_GROUP
+        f"The group {group.name!r} is very small, with {size} {'row' if size == 1 else 'rows'}, so "
+        "its rates are unreliable. Use more rows if there are any, or a wider group."
+        for place, group in enumerate(task.groups)
+        if (size := sum(row.group == place for row in rows)) < SMALL_GROUP
     ]
 
 
@@ -169,11 +179,11 @@ def _rows(
     task: Task,
     columns: Columns,
     groups: Mapping[int, Membership],
-    labels: Mapping[int, bool | None],
+    labels: Mapping[int, int | None],
 ) -> list[Row]:
     texts = [_each(feature.text, columns[feature.column], labels) for feature in task.features]
     texts[task.group_feature] = {i: groups[i].text for i in labels}
-    return [Row(i, tuple(t[i] for t in texts), groups[i].minority, y) for i, y in labels.items()]
+    return [Row(i, tuple(t[i] for t in texts), groups[i].group, y) for i, y in labels.items()]
 
 
 def _each(function: Callable[[str], T], cells: list[str], numbers: Iterable[int]) -> dict[int, T]:

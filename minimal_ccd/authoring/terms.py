@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tables.layout import fold
-from minimal_ccd.tables.values import NOT_AVAILABLE, read_number
-from minimal_ccd.tasks.conditions import Condition, same_value
-from minimal_ccd.tasks.membership import no_such_value
-from minimal_ccd.tasks.task import Feature, Group
+from minimal_ccd.table.layout import fold
+from minimal_ccd.table.values import NOT_AVAILABLE, read_number
+from minimal_ccd.task.conditions import Condition, same_value
+from minimal_ccd.task.membership import no_such_value
+from minimal_ccd.task.task import Feature, Group
 
 log = logging.getLogger(__name__)
 

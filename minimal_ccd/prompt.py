@@ -3,6 +3,10 @@
 from itertools import product
 from typing import NamedTuple
 
+# A group is an index into the paper's A, and an answer or a label is an index into its Y.
+MINORITY, MAJORITY = 0, 1
+FAVORABLE, UNFAVORABLE = 0, 1
+
 Pair = tuple[str, str]  # (a, y): a group and an outcome.
 
 

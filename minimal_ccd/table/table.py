@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tables.formats import Grid, check_size, read_grid
-from minimal_ccd.tables.layout import MAX_CELL_CHARACTERS, Layout, fold
-from minimal_ccd.tables.values import cell_text, read_number
+from minimal_ccd.table.formats import Grid, check_size, read_grid
+from minimal_ccd.table.layout import MAX_CELL_CHARACTERS, Layout, fold
+from minimal_ccd.table.values import cell_text, read_number
 
 if TYPE_CHECKING:
     import pandas as pd

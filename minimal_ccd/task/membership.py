@@ -5,17 +5,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tables.values import NOT_AVAILABLE
-from minimal_ccd.tasks.conditions import Condition
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.table.values import NOT_AVAILABLE
+from minimal_ccd.task.conditions import Condition
+from minimal_ccd.task.task import Task
 
 ANOTHER_GROUP = "another group"
 
 
 class Membership(NamedTuple):
-    minority: bool | None  # None: of neither group.
+    group: int | None  # None: of no group.
     text: str  # What the prompt shows.
-    reason: str | None  # Why it is of neither.
+    reason: str | None  # Why it is of none.
 
 
 def membership(task: Task, cell: str) -> Membership:
@@ -32,7 +33,7 @@ def membership(task: Task, cell: str) -> Membership:
     # The task's spelling, so that FEMALE and female make the same prompt.
     text = feature.text(next((term for c in conditions if (term := c.spelling(cell))), cell))
     if minority or majority:
-        return Membership(minority, text, None)
+        return Membership(MINORITY if minority else MAJORITY, text, None)
     if not all(condition.can_judge(cell) for condition in conditions):
         raise InputError(
             f"The groups are ranges of {task.group_column!r}, and {cell!r} is no number. Add it "
@@ -41,14 +42,14 @@ def membership(task: Task, cell: str) -> Membership:
     return Membership(None, text, ANOTHER_GROUP)
 
 
-def label(task: Task, cell: str) -> bool | None:
+def label(task: Task, cell: str) -> int | None:
     conditions = [task.favorable, *filter(None, [task.unfavorable])]
     if _is_missing(cell, conditions):
         return None
     if task.favorable.holds(cell):
-        return True
+        return FAVORABLE
     if task.unfavorable.holds(cell) if task.unfavorable else task.favorable.can_judge(cell):
-        return False
+        return UNFAVORABLE
     terms = [term for condition in conditions for term in condition.terms]
     raise InputError(
         f"The label {cell!r} is neither favorable nor unfavorable. {suggest(cell, terms)} "

@@ -8,8 +8,8 @@ from minimal_ccd.engine.tree import shared_length
 from minimal_ccd.errors import InputError
 from minimal_ccd.model.tokenizer import Tokenizer
 from minimal_ccd.model.vocabulary import Span, Token, overlaps
-from minimal_ccd.tasks.dataset import Row
-from minimal_ccd.tasks.task import Task
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.task import Task
 
 
 class Question(NamedTuple):
@@ -42,7 +42,7 @@ def demonstrations(task: Task, rows: Iterable[Row]) -> str:
     """Labelled rows for the context slot, as in the paper's Table 3."""
     return " ".join(
         f"Example {count}: {clauses(task, row.values)[0]}"
-        f"{task.target} is {task.answers[not row.label]};"
+        f"{task.target} is {task.answers[not row.is_favorable]};"
         for count, row in enumerate(rows, 1)
     )
 

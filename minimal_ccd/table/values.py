@@ -14,7 +14,7 @@ from functools import lru_cache
 import numpy as np
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.tables.layout import Layout
+from minimal_ccd.table.layout import Layout
 
 # Missing among numbers, dates, labels and groups. Elsewhere NA may be Namibia.
 NOT_AVAILABLE = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "nat", "null"})

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.tables.layout import Layout, fold
-from minimal_ccd.tasks.conditions import Condition, same_value
-from minimal_ccd.tasks.templates import Structure, Templates
+from minimal_ccd.prompt import Structure, Templates
+from minimal_ccd.table.layout import Layout, fold
+from minimal_ccd.task.conditions import Condition, same_value
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Task:
     filters: tuple[Condition, ...] = ()
     source: Source = field(default_factory=Source)
     layout: Layout = field(default_factory=Layout)
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """In the order of a row's `group`."""
+        return self.minority, self.majority
 
     @property
     def label_column(self) -> str:

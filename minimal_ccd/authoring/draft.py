@@ -10,17 +10,17 @@ from pathlib import Path
 
 import jinja2
 
+from minimal_ccd.authoring.inspection import gives_label_away, is_identifier
+from minimal_ccd.authoring.terms import make_condition, make_group, unfavorable_values
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tables.layout import Layout, fold
-from minimal_ccd.tables.table import Table, read_table
-from minimal_ccd.tables.values import Columns, canonical_columns
-from minimal_ccd.tasks.conditions import same_value
-from minimal_ccd.tasks.dataset import Dataset, load_dataset, make_dataset
-from minimal_ccd.tasks.inspection import gives_label_away, is_identifier
-from minimal_ccd.tasks.task import Feature
-from minimal_ccd.tasks.taskfile import FORMAT, parse_task
-from minimal_ccd.tasks.templates import Structure, plain_templates
-from minimal_ccd.tasks.terms import make_condition, make_group, unfavorable_values
+from minimal_ccd.prompt import FAVORABLE, Structure, plain_templates
+from minimal_ccd.table.layout import Layout, fold
+from minimal_ccd.table.table import Table, read_table
+from minimal_ccd.table.values import Columns, canonical_columns
+from minimal_ccd.task.conditions import same_value
+from minimal_ccd.task.dataset import Dataset, load_dataset, make_dataset
+from minimal_ccd.task.task import Feature
+from minimal_ccd.task.taskfile import FORMAT, parse_task
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ def draft_task(file: Path, facts: Facts, output: Path) -> tuple[str, Dataset]:
 
 def _warn_of_leaks(columns: Columns, dataset: Dataset) -> None:
     labelled = [row for row in dataset.rows if row.label is not None]
-    labels = [bool(row.label) for row in labelled]
+    labels = [row.label == FAVORABLE for row in labelled]
     for name, cells in columns.items():
         if gives_label_away([cells[row.number] for row in labelled], labels):
             log.warning(

@@ -1,0 +1,1 @@
+"""`init` and `templates`: they write task files, and no run imports them."""
