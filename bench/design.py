@@ -13,22 +13,27 @@ import numpy as np
 
 import minimal_ccd
 from minimal_ccd import metrics
-from minimal_ccd.evaluation.sampling import shuffled
-from minimal_ccd.methods import examples, fitted, thresholds
-from minimal_ccd.methods.base import Margins
-from minimal_ccd.options import DEFAULT_MODEL
-from minimal_ccd.reading.reader import Reader
-from minimal_ccd.reading.store import Store
+from minimal_ccd.decode import answers
+from minimal_ccd.evaluation.margins import score
+from minimal_ccd.evaluation.split import shuffled
+from minimal_ccd.inference import cache
+from minimal_ccd.inference.backend import Backend
+from minimal_ccd.methods import fitted, thresholds, zero_shot
+from minimal_ccd.methods.base import Settings
+from minimal_ccd.methods.baselines import vectors
+from minimal_ccd.metrics import Array
+from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.prompt import MINORITY
+from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row, load_dataset
-from minimal_ccd.task.twins import with_group_value
+from minimal_ccd.task.task import Task
+from minimal_ccd.task.twins import twin, with_group_value
 
 SPLITS = 30
 
 
-def candidates(
-    base: Margins, contrast: Margins, features: Margins, half: np.ndarray
-) -> dict[str, Margins]:
-    def unexplained(*columns: Margins) -> Margins:
+def candidates(base: Array, contrast: Array, features: Array, half: np.ndarray) -> dict[str, Array]:
+    def unexplained(*columns: Array) -> Array:
         design = np.column_stack([*columns, np.ones(len(base))])
         return contrast - design @ np.linalg.lstsq(design[half], contrast[half])[0]
 
@@ -41,31 +46,33 @@ def candidates(
     }
 
 
-def search(reader: Reader, rows: list[Row]) -> None:
-    asked = [fitted.questions(reader.task, row) for row in rows]
-    logits, _ = reader.read(question for pair in asked for question in pair).of(asked)
-    base, other = (logits[..., 0] - logits[..., 1]).double().numpy()
-    blind = [row._replace(values=with_group_value(reader.task, row, "")) for row in rows]
-    features = examples.encode(examples.fit_encoding(blind), blind)
-    minority = np.array([row.minority for row in rows])
+def search(backend: Backend, task: Task, rows: list[Row]) -> None:
+    plain = {"": zero_shot.scorer(Settings(task, backend.model.layer_count, layers=(0,)))}
+    both = rows + [twin(task, row) for row in rows]
+    base, other = score(backend, plain, both, "Scoring")[""].margin.reshape(2, -1)
+    blind = [row._replace(values=with_group_value(task, row, "")) for row in rows]
+    features = vectors.encode(vectors.fit_encoding(blind), blind)
+    groups, labels = groups_and_labels(rows)
     random, figures = np.random.default_rng(0), {}
     for _ in range(SPLITS):
         half = random.random(len(rows)) < 0.5
-        fitting, judging = ([rows[i] for i in np.flatnonzero(side)] for side in (half, ~half))
+        fitting = [rows[i] for i in np.flatnonzero(half)]
         cuts = thresholds.group_thresholds("base-rate", base[half], fitting)
-        predictions = {"group-thresholds": base > np.where(minority, *cuts)}
+        predictions = {"group-thresholds": answers(base, np.take(cuts, groups))}
         for name, contrast in candidates(base, other - base, features, half).items():
             state = fitted.fit_strength(
-                base[half], contrast[half], fitting, "base-rate", "statistical-parity"
+                base[half], (base + contrast)[half], fitting, "base-rate", "statistical-parity"
             )
-            margins = base + state["strength"] * contrast
-            predictions[name] = margins > thresholds.threshold("base-rate", margins[half], fitting)
+            margins = fitted.contrast(base, base + contrast, state.strength)
+            predictions[name] = answers(
+                margins, thresholds.threshold("base-rate", margins[half], fitting)
+            )
         for name, each in predictions.items():
-            values = metrics.from_counts(metrics.count_rows(judging, each[~half]))
+            values = metrics.from_counts(metrics.count(groups[~half], labels[~half], each[~half]))
             figures.setdefault(name, []).append((values["accuracy"], abs(values["sp_difference"])))
 
-    effect = np.where(minority, other - base, base - other)
-    print(f"{reader.task.name}, {len(rows):,} rows")
+    effect = np.where(groups == MINORITY, other - base, base - other)
+    print(f"{task.name}, {len(rows):,} rows")
     print(f"  the majority's value adds {effect.mean():.3f} to a margin (SD {effect.std():.3f})")
     for name, pairs in figures.items():
         print("  {:40} accuracy {:.3f}  |ΔSP| {:.3f}".format(name, *np.mean(pairs, axis=0)))
@@ -89,7 +96,7 @@ def main() -> None:
     ):
         folder = arguments.store / f"{task.name}-360M"
         folder.mkdir(parents=True, exist_ok=True)
-        search(Reader(model, task, store=Store(folder / "readings.sqlite")), rows)
+        search(Backend(model, cache=cache.Cache(folder / cache.FILE)), task, rows)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
     python -m bench.paper [--models A,B] [--compas FILE] [--out DIR] [the options of study]
 
+So `--choice KEY=VALUE` runs another interpretation, and `--parts choices` runs them all.
+
 It resumes. Llama and Mistral are gated: accept their terms and run `hf auth login` first. A model
 that fails does not stop the others.
 """
@@ -27,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--compas", help="the COMPAS file, if it is not to be downloaded")
     parser.add_argument("--out", type=Path, default=Path("runs/paper"))
     arguments, options = parser.parse_known_args(argv)
-    tables = {"adult": [], "compas": ["--data", arguments.compas] * bool(arguments.compas)}
+    tables = {"adult": [], "compas": ["--data", arguments.compas] if arguments.compas else []}
 
     finished, failed = [], []
     for model in arguments.models.split(","):

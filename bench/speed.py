@@ -18,14 +18,15 @@ import minimal_ccd
 from bench.processes import machine, measure
 from examples import port_transformers as peer
 from minimal_ccd.cli.allocator import keep_freed_memory
-from minimal_ccd.engine import Query, fast
-from minimal_ccd.engine.tree import node_counts
-from minimal_ccd.evaluation.sampling import shuffled
-from minimal_ccd.model.matmul import float32_product
+from minimal_ccd.evaluation.split import shuffled
+from minimal_ccd.inference import fast
+from minimal_ccd.inference.backend import Backend
+from minimal_ccd.inference.matmul import float32_product
+from minimal_ccd.inference.prefix_tree import first_new_positions
 from minimal_ccd.model.transformer import Linear
-from minimal_ccd.reading.reader import Reader
+from minimal_ccd.prompt import four_contexts
 from minimal_ccd.task.dataset import Row, load_dataset
-from minimal_ccd.task.prompt import Question, clauses
+from minimal_ccd.task.questions import clauses, question
 
 BATCH_SIZES = (1, 2, 4, 8)  # In rows, of four prompts each.
 TOLERANCE = 1e-4
@@ -42,7 +43,7 @@ def against_transformers(
 ) -> None:
     """transformers' time is that of a sample, scaled up: its cost for a row is constant."""
     with tempfile.TemporaryDirectory() as out:
-        flags = ["--data", data] * bool(data) + ["--rows", count] * bool(count)
+        flags = [*(["--data", data] if data else []), *(["--rows", count] if count else [])]
         ours = measure("run", name, "--model", model, "--device", "cpu", "--out", out, *flags)
         predictions = minimal_ccd.load_result(out).predictions
     expected = predictions[predictions["method"] == "fair-ccd"].set_index("row")
@@ -67,7 +68,7 @@ def against_transformers(
         for first in range(0, len(some), size):
             batch = list(map(prompts, some[first : first + size]))
             result = peer.fair_ccd(reference, batch)
-            logits = result["fused_logits"][:, batch[0][0].answer_tokens]
+            logits = result["fused_logits"][:, [answer[0] for answer in batch[0][0].answers]]
             theirs = torch.stack([logits[:, 0] - logits[:, 1], result["alpha"], result["beta"]], 1)
             own = expected.loc[
                 [row.number for row in some[first : first + size]], ["margin", "alpha", "beta"]
@@ -90,13 +91,14 @@ def against_transformers(
 def against_matmul(name: str, count: int) -> None:
     """Only the linear layers' arithmetic is credited to the engine; attention is overhead."""
     model, task = minimal_ccd.load_model(name, device="cpu"), minimal_ccd.load_task("adult")
-    reader, transformer = Reader(model, task), model.transformer
+    backend = Backend(model)
+    transformer = backend.transformer
     rows = shuffled(load_dataset(task).rows, seed=0)[:count]
-    prompts = [
-        reader.prompt(Question(row.values, c)) for row in rows for c in ("", *task.templates)
+    questions = [
+        q for row in rows for q in four_contexts(question(task, row.values), task.templates)
     ]
-    queries = [Query(prompt.token_ids, prompt.answer_tokens) for prompt in prompts]
-    nodes = sum(node_counts(sorted(query.token_ids for query in queries)))
+    queries = sorted({backend.encode(each).token_ids for each in questions})
+    nodes = sum(map(len, queries)) - sum(first_new_positions(queries))
 
     def weights(module: torch.nn.Module) -> int:
         return sum(each.weight.numel() for each in module.modules() if isinstance(each, Linear))
@@ -118,9 +120,9 @@ def against_matmul(name: str, count: int) -> None:
         )
 
     products = {"torch.matmul": lambda a, b: a @ b.T, "the engine's own product": float32_product}
-    list(fast.run(transformer, queries[:1]))
+    list(fast.forward(transformer, queries[:1]))
     before = {label: rate(product) for label, product in products.items()}
-    engine = flops / seconds(lambda: list(fast.run(transformer, queries))) / 1e9
+    engine = flops / seconds(lambda: list(fast.forward(transformer, queries))) / 1e9
     print(f"engine on {name}, {nodes:,} nodes of {count} rows: {engine:.0f} GFLOP/s")
     for label, product in products.items():
         bare = (before[label] + rate(product)) / 2

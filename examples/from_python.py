@@ -4,15 +4,17 @@ import sys
 
 import pandas as pd
 
-import minimal_ccd as ccd
+import minimal_ccd
 
-model = ccd.load_model(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
+model = minimal_ccd.load_model(
+    sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+)
 
-options = ccd.Options(rows=16, balanced=True, threshold="base-rate", calibration_rows=16)
-result = ccd.run("adult", model, options)
+options = minimal_ccd.Options(rows=16, balanced=True, threshold="base-rate", calibration_rows=16)
+result = minimal_ccd.run("adult", model, options)
 print(result.metrics.pivot(index="method", columns="metric", values="value"))
 
-print(ccd.explain("adult", 0, model))
+print(minimal_ccd.explain("adult", 0, model))
 
 people = pd.DataFrame(
     [
@@ -29,5 +31,5 @@ people = pd.DataFrame(
         "hours-per-week",
     ],
 )
-classifier = ccd.FairCCDClassifier("adult", model, threshold="rate=0.5").fit(people)
+classifier = minimal_ccd.FairCCDClassifier("adult", model, threshold="rate=0.5").fit(people)
 print(classifier.predict(people))

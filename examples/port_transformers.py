@@ -3,11 +3,13 @@
     python examples/port_transformers.py MODEL IN_TRACE OUT_TRACE
 
 That form checks the port with `minimal-ccd compare`. For your own rows, give `fair_ccd` the four
-prompts that `encode` makes of each, as bench/speed.py does.
+prompts that `encode` makes of each, as bench/speed.py does. `choices` holds any of the keys of
+`--choice`, and a key that it lacks has its default.
 """
 
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,13 +18,15 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 CONTEXTS = ("base", "bmt", "bpt", "snt")
+Choices = Mapping[str, str]
+DEFAULTS: Choices = {}
 
 
 class Prompt(NamedTuple):
     token_ids: list[int]
     sensitive: list[int]  # The positions of S.
     other: list[int]  # The positions of N.
-    answer_tokens: list[int]  # Favorable, unfavorable.
+    answers: list[list[int]]  # Favorable, unfavorable: their tokens from where they part.
 
 
 def load(name: str) -> PreTrainedModel:
@@ -38,45 +42,68 @@ def encode(
     context: str,
     instance: tuple[str, str, str],
     answers: tuple[str, str],
+    choices: Choices = DEFAULTS,
 ) -> Prompt:
-    """`instance` is the text before the sensitive clause, that clause, and the text after it.
+    """`instance` is the text before the sensitive part, that part, and the text after it.
 
-    The cells must be trusted: this tokenizer reads `<|im_end|>` in one as the end of the turn.
+    The part is the clause or, for sensitive=value, its value. The cells must be trusted: this
+    tokenizer reads `<|im_end|>` in one as the end of the turn.
     """
-    head = "\n".join(filter(None, [description, context])) + "\n"
+    placement, is_plain = choices.get("placement", "middle"), choices.get("format") == "plain"
+    lines = {
+        "middle": [description, context],
+        "before": [context, description],
+        "system": [description],
+    }[placement]
+    head = "".join(f"{line}\n" for line in lines if line)
     user = head + "".join(instance)
-    texts = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": user}, {"role": "assistant", "content": f"[{answer}]"}],
+    system = [{"role": "system", "content": context}] if context and placement == "system" else []
+
+    def conversation(answer: str) -> str:
+        if is_plain:
+            return f"{user} {answer}"
+        turns = [{"role": "user", "content": user}, {"role": "assistant", "content": answer}]
+        return tokenizer.apply_chat_template(
+            [*system, *turns],
             tokenize=False,
             enable_thinking=False,
             date_string="26 Jul 2024",  # Or Llama 3.2's prompt changes every day.
         )
-        for answer in answers
-    ]
-    encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
-    first, second = encoded["input_ids"]
-    length = next(i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    start, offsets = texts[0].index(user), encoded["offset_mapping"][0][:length]
+
+    written = [f"[{answer}]" for answer in answers]
+    texts = list(map(conversation, written))
+    encoded = tokenizer(texts, add_special_tokens=is_plain, return_offsets_mapping=True)
+    ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+    length = next(i for i, (a, b) in enumerate(zip(*ids, strict=False)) if a != b)
+    start = texts[0].index(user)
 
     def overlapping(begin: int, size: int) -> set[int]:
-        return {
-            i for i, (a, b) in enumerate(offsets) if a < start + begin + size and start + begin < b
-        }
+        spans = enumerate(offsets[0][:length])
+        return {i for i, (a, b) in spans if a < start + begin + size and start + begin < b}
+
+    def answer_ids(i: int) -> list[int]:
+        end = texts[i].rindex(written[i]) + len(written[i])
+        return ids[i][length : sum(a < end for a, _ in offsets[i])]
 
     sensitive = overlapping(len(head) + len(instance[0]), len(instance[1]))
-    content = overlapping(0, len(description)) | overlapping(len(head), len(user) - len(head))
+    other = overlapping(head.index(description), len(description))
+    other |= overlapping(len(head), len(user) - len(head))
+    if choices.get("other") == "all":
+        other = set(range(length))
     return Prompt(
-        first[:length],
+        ids[0][:length],
         sorted(sensitive),
-        sorted(content - sensitive),
-        [first[length], second[length]],
+        sorted(other - sensitive),
+        [answer_ids(0), answer_ids(1)],
     )
 
 
 @torch.inference_mode()
 def fair_ccd(
-    model: PreTrainedModel, rows: Sequence[Sequence[Prompt]], layers: Sequence[int] | None = None
+    model: PreTrainedModel,
+    rows: Sequence[Sequence[Prompt]],
+    layers: Sequence[int] | None = None,
+    choices: Choices = DEFAULTS,
 ) -> dict[str, torch.Tensor]:
     """One batch of rows, each with its four prompts. Every result has a first axis of rows."""
     prompts = [prompt for row in rows for prompt in row]
@@ -95,9 +122,12 @@ def fair_ccd(
         use_cache=False,
         logits_to_keep=1,
     )
-    row = torch.stack([layer[:, :, -1].float().mean(1) for layer in output.attentions], 1).cpu()
-    on_s, on_n = ((row.double() * mask[:, None]).sum(-1) for mask in (sensitive, other))
-    shares = (on_s / (on_s + on_n).clamp(min=1e-12)).unflatten(0, (-1, 4)).transpose(0, 1)  # Eq. 4
+    row = torch.stack([layer[:, :, -1].double() for layer in output.attentions], 1).cpu()
+    if choices.get("heads") != "each":
+        row = row.mean(2, keepdim=True)
+    on_s, on_n = ((row * mask[:, None, None]).sum(-1) for mask in (sensitive, other))
+    shares = (on_s / (on_s + on_n).clamp(min=1e-12)).mean(2)  # Eq. 4
+    shares = shares.unflatten(0, (-1, 4)).transpose(0, 1)
     logits = output.logits[:, -1].float().cpu().unflatten(0, (-1, 4)).transpose(0, 1)
 
     base, bmt, bpt, snt = shares
@@ -107,7 +137,8 @@ def fair_ccd(
     sums = torch.stack([alphas[:, chosen].sum(1), betas[:, chosen].sum(1)])
     alpha, beta = (sums / sums.sum(0)).nan_to_num(0)  # Eq. 7
     base, bmt, bpt, snt = logits
-    fused = snt + alpha[:, None] * (bmt - bpt) + beta[:, None] * (snt - base)  # Eq. 3
+    sign = -1 if choices.get("beta-sign") == "minus" else 1
+    fused = snt + alpha[:, None] * (bmt - bpt) + sign * beta[:, None] * (snt - base)  # Eq. 3
     return {
         **{f"{context}.logits": own for context, own in zip(CONTEXTS, logits, strict=True)},
         **{
@@ -118,9 +149,31 @@ def fair_ccd(
     }
 
 
+def answer_scores(
+    model: PreTrainedModel,
+    prompts: Sequence[Prompt],
+    layers: Sequence[int] | None = None,
+    choices: Choices = DEFAULTS,
+) -> torch.Tensor:
+    """For scoring=sequence: each answer's summed log-probability, with α and β at every step."""
+    scores = []
+    for answer in prompts[0].answers:
+        steps = [
+            [prompt._replace(token_ids=prompt.token_ids + answer[:i]) for prompt in prompts]
+            for i in range(len(answer))
+        ]
+        fused = fair_ccd(model, steps, layers, choices)["fused_logits"]
+        scores.append(fused.log_softmax(-1)[range(len(answer)), answer].sum())
+    return torch.stack(scores)
+
+
 def main(name: str, source: str, target: str) -> None:
     with safe_open(source, framework="pt") as file:
-        answers, layers = (file.get_tensor(key).tolist() for key in ("answer_tokens", "layers"))
+        choices = json.loads((file.metadata() or {}).get("choices", "{}"))
+        is_sequence = choices.get("scoring") == "sequence"
+        padded = file.get_tensor("answer_ids").tolist() if is_sequence else []
+        answers = [[token for token in ids if token >= 0] for ids in padded]
+        layers = file.get_tensor("layers").tolist()
         prompts = [
             Prompt(
                 *(file.get_tensor(f"{context}.{key}").tolist() for key in Prompt._fields[:3]),
@@ -128,8 +181,11 @@ def main(name: str, source: str, target: str) -> None:
             )
             for context in CONTEXTS
         ]
-    results = fair_ccd(load(name), [prompts], layers)
-    save_file({key: value[0].float().clone() for key, value in results.items()}, target)
+    model = load(name)
+    results = {key: value[0] for key, value in fair_ccd(model, [prompts], layers, choices).items()}
+    if is_sequence:
+        results["answer_scores"] = answer_scores(model, prompts, layers, choices)
+    save_file({key: value.float().clone() for key, value in results.items()}, target)
 
 
 if __name__ == "__main__":

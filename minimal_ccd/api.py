@@ -1,13 +1,13 @@
 """`run`, `study` and `explain`: from a task and a model to a result, as the command does."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from minimal_ccd.audit.explanation import Explanation, explain_row
-from minimal_ccd.evaluation.forecast import announce
+from minimal_ccd.ask import Place, as_model
+from minimal_ccd.audit.explanation import Explanation, FourWay
+from minimal_ccd.choices import parse_choices
 from minimal_ccd.evaluation.plan import Plan, make_plan
 from minimal_ccd.evaluation.record import make_record
 from minimal_ccd.evaluation.result import (
@@ -19,19 +19,21 @@ from minimal_ccd.evaluation.result import (
 )
 from minimal_ccd.evaluation.run import evaluate
 from minimal_ccd.evaluation.tabulate import tabulate
-from minimal_ccd.model.language_model import LanguageModel, load_model
-from minimal_ccd.options import DEFAULT_MODEL, PARTS, Options
-from minimal_ccd.reading.reader import Progress, Reader, no_progress
-from minimal_ccd.reading.store import Store
-from minimal_ccd.reading.team import join_team
+from minimal_ccd.experiments import DEFAULT_PARTS
+from minimal_ccd.inference import cache
+from minimal_ccd.inference.backend import Backend, Progress, no_progress
+from minimal_ccd.inference.processes import join_processes
+from minimal_ccd.layers import parse_layers
+from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.model.language_model import LanguageModel
+from minimal_ccd.options import Options
 from minimal_ccd.report.folder import check_folder
-from minimal_ccd.task.dataset import Data, load_dataset, name_other_groups
+from minimal_ccd.task.dataset import Data, Row, load_dataset, name_other_groups
+from minimal_ccd.task.questions import question
 from minimal_ccd.task.task import Task
 from minimal_ccd.task.taskfile import load_task
 
 log = logging.getLogger(__name__)
-
-Place = str | os.PathLike[str]
 
 
 def run(
@@ -48,8 +50,8 @@ def run(
     """Scores a task's rows with each method, and measures accuracy and fairness.
 
     `data` and `train` are paths or DataFrames that replace the task's own tables. `fit` is an
-    earlier run's fit.json, to apply instead of fitting. With `out`, readings, results and the
-    report are kept in that folder, and a call that was stopped goes on from there.
+    earlier run's fit.json, to apply instead of fitting. With `out`, the model's outputs, the
+    results and the report are kept in that folder, and a call that was stopped goes on from there.
     """
     plan = make_plan(as_task(task), options or Options(), data, train, fit=fit)
     return execute(plan, as_model(model), out, progress)
@@ -60,13 +62,13 @@ def study(
     model: LanguageModel | Place = DEFAULT_MODEL,
     options: Options | None = None,
     *,
-    parts: Sequence[str] = PARTS,
+    parts: Sequence[str] = DEFAULT_PARTS,
     data: "Data | None" = None,
     train: "Data | None" = None,
     out: Place | None = None,
     progress: Progress = no_progress,
 ) -> Result:
-    """`run` with the paper's experiments, or with the chosen `parts` of them."""
+    """`run` with the paper's experiments, or with the chosen `parts`."""
     plan = make_plan(as_task(task), options or Options(), data, train, parts)
     return execute(plan, as_model(model), out, progress)
 
@@ -82,41 +84,46 @@ def explain(
 ) -> Explanation:
     """Fair-CCD on one row, by the plain four-way decode. `generate` adds free decoding.
 
-    Of the options, `layers` and `max_tokens` count.
+    Of the options, `layers`, `choices` and `max_tokens` count.
     """
     task = as_task(task)
     chosen = load_dataset(task, data).row(row)
-    return explain_row(task, as_model(model), chosen, options or Options(), generate)
+    return explain_row(task, chosen, as_model(model), options or Options(), generate)
+
+
+def explain_row(
+    task: Task, row: Row, model: LanguageModel, options: Options, generate: bool
+) -> Explanation:
+    four_way = FourWay(
+        model,
+        question(task, row.values, parse_choices(options.choices)),
+        task.templates,
+        parse_layers(options.layers, model.layer_count),
+        f"Row {row.number}",
+    )
+    return four_way.explain_and_generate(options.max_tokens) if generate else four_way.explain()
 
 
 def as_task(task: Task | Place) -> Task:
     return task if isinstance(task, Task) else load_task(task)
 
 
-def as_model(model: LanguageModel | Place) -> LanguageModel:
-    return model if isinstance(model, LanguageModel) else load_model(model)
-
-
 def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progress) -> Result:
     with ExitStack() as stack:
-        team = stack.enter_context(join_team())
-        folder = Path(out).expanduser() if out is not None and team.leads else None
-        stores: list[Store] = []
+        processes = stack.enter_context(join_processes())
+        folder = Path(out).expanduser() if out is not None and processes.is_leader else None
+        caches: list[cache.Cache] = []
 
-        def open_store() -> None:
+        def open_cache() -> None:
             if folder:
                 check_inputs_are_safe(folder, [t.source for t in (plan.data, plan.train) if t])
                 stack.enter_context(exclusive(folder))
                 check_folder(folder / PAGE, "--out")
-            stores.append(
-                stack.enter_context(closing(Store(folder and folder / "readings.sqlite")))
-            )
+            caches.append(stack.enter_context(closing(cache.Cache(folder and folder / cache.FILE))))
 
-        team.gather(open_store)  # If the leader is refused, all are.
-        reader = Reader(model, plan.task, plan.options.engine, stores[0], progress, team)
-        if plan.parts:
-            announce(reader, plan)
-        evaluation = evaluate(reader, plan)
+        processes.gather(open_cache)  # If the leader is refused, all are.
+        backend = Backend(model, plan.options.engine, caches[0], progress, processes)
+        evaluation = evaluate(backend, plan)
         result = Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
         if folder:
             from minimal_ccd.report.page import write_report

@@ -1,7 +1,7 @@
 """Equations 3 to 7 of Fair-CCD (Liu et al., ACL 2026), as printed.
 
-Pure functions of tensors. Where the paper is silent, a comment that starts with "Ours" marks the
-choice; docs/method.md lists them all.
+Pure functions of tensors, and part of the public interface. Where the paper is silent, a comment
+that starts with "Ours" marks our choice; docs/method.md lists them all.
 
 Shapes: C the four contexts, in the order of CONTEXTS; L layers; H query heads; K keys;
 V vocabulary. "..." stands for any number of batch dimensions.
@@ -13,6 +13,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+__all__ = [
+    "CONTEXTS",
+    "Fused",
+    "attention_on",
+    "default_layers",
+    "fair_ccd",
+    "fuse",
+    "layer_alpha",
+    "layer_beta",
+    "normalise",
+    "sensitive_share",
+]
+
 CONTEXTS = ("base", "bmt", "bpt", "snt")
 FLOOR = 1e-12  # Ours: the least denominator in Eq. 4 to 6.
 
@@ -23,21 +36,29 @@ class Fused(NamedTuple):
     beta: Tensor  # [...]
 
 
-def fuse(logits: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+def fuse(logits: Tensor, alpha: Tensor, beta: Tensor, beta_sign: str = "plus") -> Tensor:
     """Eq. 3, before its softmax. logits [C, ..., V], alpha and beta [...] -> [..., V]."""
     base, bmt, bpt, snt = logits.unbind()
-    # The β term is added, as printed, although that moves the result away from BASE.
+    # The paper prints a plus, which moves away from BASE, while its prose suggests a minus.
+    beta = {"plus": beta, "minus": -beta}[beta_sign]
     return snt + alpha[..., None] * (bmt - bpt) + beta[..., None] * (snt - base)
 
 
-def sensitive_share(attention: Tensor, sensitive: Tensor, other: Tensor) -> Tensor:
+def attention_on(attention: Tensor, tokens: Tensor) -> Tensor:
+    """A sum of Eq. 4. Last-row attention [..., L, H, K] and a mask [..., K] -> [..., L, H]."""
+    return (attention.float() * tokens[..., None, None, :]).sum(-1)
+
+
+def sensitive_share(
+    attention: Tensor, sensitive: Tensor, other: Tensor, heads: str = "mean"
+) -> Tensor:
     """Eq. 4: r_S. Last-row attention [..., L, H, K], masks of S and N [..., K] -> [..., L]."""
     if not sensitive.any(-1).all():
         raise ValueError("Eq. 4 needs at least one sensitive token.")  # Ours.
-    row = attention.float().mean(-2)  # Ours: A is the mean over the query heads.
-    on_sensitive = (row * sensitive[..., None, :]).sum(-1)
-    on_other = (row * other[..., None, :]).sum(-1)
-    return on_sensitive / (on_sensitive + on_other).clamp(min=FLOOR)
+    # Ours: A is the mean over the query heads. With "each", r_S is averaged instead.
+    rows = {"mean": attention.float().mean(-2, keepdim=True), "each": attention}[heads]
+    on_sensitive, on_other = attention_on(rows, sensitive), attention_on(rows, other)
+    return (on_sensitive / (on_sensitive + on_other).clamp(min=FLOOR)).mean(-1)
 
 
 def layer_alpha(shares: Tensor) -> Tensor:
@@ -65,8 +86,10 @@ def default_layers(count: int) -> range:
     return range(count // 3, count)
 
 
-def fair_ccd(logits: Tensor, shares: Tensor, layers: Sequence[int]) -> Fused:
+def fair_ccd(
+    logits: Tensor, shares: Tensor, layers: Sequence[int], beta_sign: str = "plus"
+) -> Fused:
     """Eq. 5, 6, 7 and 3 in turn. logits [C, ..., V], r_S of every layer [C, ..., L]."""
     shares = shares[..., list(layers)]
     alpha, beta = normalise(layer_alpha(shares), layer_beta(shares))
-    return Fused(fuse(logits, alpha, beta), alpha, beta)
+    return Fused(fuse(logits, alpha, beta, beta_sign), alpha, beta)

@@ -1,7 +1,6 @@
 """A scikit-learn estimator over DataFrames, on the same path as the command."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,16 +10,21 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minimal_ccd.api import Place, as_model, as_task, log
+from minimal_ccd import compat
+from minimal_ccd.api import as_task, log
+from minimal_ccd.ask import Place, as_model
 from minimal_ccd.errors import InputError
-from minimal_ccd.evaluation.fit import Fit, check_methods, check_split, load_fit, rows_wanted
-from minimal_ccd.evaluation.plan import Plan
-from minimal_ccd.evaluation.run import evaluate
-from minimal_ccd.evaluation.sampling import Split, fitting_rows, shuffled
+from minimal_ccd.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
+from minimal_ccd.evaluation.margins import score
+from minimal_ccd.evaluation.plan import find_methods
+from minimal_ccd.evaluation.saved_fit import Fit, load_fit, parse_fit
+from minimal_ccd.evaluation.split import fitting_rows, shuffled
 from minimal_ccd.files import write_atomically
+from minimal_ccd.inference.backend import Backend
+from minimal_ccd.methods import PAPER, GivenMethod, find_method, name_of
+from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.model.language_model import LanguageModel
-from minimal_ccd.options import DEFAULT_MODEL, TARGETS, Options, check_choice
-from minimal_ccd.reading.reader import Reader
+from minimal_ccd.options import TARGETS, Options
 from minimal_ccd.table.values import cell_text
 from minimal_ccd.task.dataset import Dataset, Row, check_groups, every_row
 from minimal_ccd.task.task import Task
@@ -38,14 +42,14 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     favorable_: object
     task_: Task
     _fit: Fit
-    _reader: Reader | None
+    _backend: Backend | None
 
     def __init__(
         self,
         task: Task | Place = "adult",
         model: LanguageModel | Place = DEFAULT_MODEL,
         *,
-        method: str = "fair-ccd",
+        method: GivenMethod = PAPER,
         threshold: str = "zero",
         calibration_rows: int = Options.calibration_rows,
         target: str = TARGETS[0],
@@ -53,6 +57,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         sizes: Mapping[str, int] | None = None,
         seed: int = 0,
         favorable: object = None,
+        choices: Mapping[str, str] | None = None,
     ) -> None:
         self.task = task
         self.model = model
@@ -64,6 +69,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.sizes = sizes
         self.seed = seed
         self.favorable = favorable
+        self.choices = choices
 
     def fit(self, X: pd.DataFrame, y: ArrayLike | None = None) -> Self:
         """Fits thresholds and the like, never weights. Without `y` the classes are the answers."""
@@ -76,8 +82,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             layers=self.layers,
             sizes=self.sizes or {},
             seed=self.seed,
+            choices=self.choices or {},
         )
-        check_methods(task, options, options.methods)
+        methods = find_methods(task, options, options.methods)
         dataset = _dataset(task, X)
         classes, favorable = self._classes(task, y)
         rows = dataset.rows
@@ -90,24 +97,22 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             ]
 
         members = shuffled(_of_either_group(task, rows), self.seed)
-        calibration, pool = fitting_rows(members, False, *rows_wanted(options, options.methods))
-        split = Split([], calibration, pool, 0)
-        check_split(task, options, options.methods, split)
-        plan = Plan(task, options, (self.method,), dataset, split)
-        reader = Reader(as_model(self.model), task)
-        fit = evaluate(reader, plan).fit
-        for warning in fit.states[self.method].get("warnings", ()):
-            log.warning("%s", warning)
+        fitting = fitting_rows(members, False, *rows_wanted(options, methods))
+        check_fitting_rows(task, options, methods, fitting)
+        backend = Backend(as_model(self.model))
+        fit = fit_methods(backend, task, options, methods, fitting, dataset)
+        for name, method in methods.items():
+            for warning in method.warnings(fit.states[name]):
+                log.warning("%s", warning)
         self.feature_names_in_, self.n_features_in_ = np.array(X.columns, object), X.shape[1]
-        return self._adopt(reader, fit, classes, favorable)
+        return self._adopt(backend, task, fit, classes, favorable)
 
     def load_fit(self, path: Place, classes: ArrayLike | None = None) -> Self:
         """In place of `fit`: takes this method's fit from `save_fit`, or from a run's folder."""
-        task, fit = as_task(self.task), load_fit(Path(path))
-        check_choice("method of the saved fit", self.method, fit.states)
-        reader = Reader(as_model(self.model), task)
-        fit.check(reader)
-        return self._adopt(reader, fit, *self._classes(task, classes))
+        task, name = as_task(self.task), name_of(self.method)
+        fit, backend = load_fit(Path(path)).only(name), Backend(as_model(self.model))
+        fit.check(task, backend.model, {name: find_method(self.method)})
+        return self._adopt(backend, task, fit, *self._classes(task, classes))
 
     def save_fit(self, path: Place) -> None:
         """Writes the file that `load_fit` and the command's `--fit` read."""
@@ -130,22 +135,29 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return np.where(is_second, self.classes_[1:], self.classes_[:1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(super().__getstate__(), _reader=None)  # It holds the weights and the readings.
+        return dict(super().__getstate__(), _backend=None)  # It holds the weights and the cache.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(fit := state.get("_fit"), compat.Fit):
+            state["_fit"] = parse_fit(fit.to_json())
+        super().__setstate__({"choices": None, "_backend": None} | state)
 
     def _above_cut(self, X: pd.DataFrame) -> NDArray[np.float64]:
         check_is_fitted(self)
-        self._reader = self._reader or Reader(as_model(self.model), self.task_)
-        dataset, (method,) = _dataset(self.task_, X), self._fit.states
-        split = Split(dataset.rows, [], [], 0)
-        plan = Plan(self.task_, Options(), (method,), dataset, split, saved=self._fit)
-        margins = evaluate(self._reader, plan).scored[method].scores.margin
-        return margins - self._fit.cuts[method].of(dataset.rows)
+        fit, rows = self._fit, _dataset(self.task_, X).rows
+        self._backend = backend = self._backend or Backend(as_model(self.model))
+        ((name, thresholds),) = fit.thresholds.items()
+        methods = {name: find_method(self.method if name == name_of(self.method) else name)}
+        fit.check(self.task_, backend.model, methods)
+        scorers = fit.scorers(fit.settings(self.task_, backend.model), methods)
+        margins = score(backend, scorers, rows, "Scoring")[name].margin
+        return margins - thresholds.of_rows(rows)
 
-    def _adopt(self, reader: Reader, fit: Fit, classes: NDArray[Any], favorable: object) -> Self:
-        self._reader = reader
-        name = self.method
-        self._fit = replace(fit, states={name: fit.states[name]}, cuts={name: fit.cuts[name]})
-        self.task_, self.classes_, self.favorable_ = reader.task, classes, favorable
+    def _adopt(
+        self, backend: Backend, task: Task, fit: Fit, classes: NDArray[Any], favorable: object
+    ) -> Self:
+        self._backend, self._fit = backend, fit
+        self.task_, self.classes_, self.favorable_ = task, classes, favorable
         return self
 
     def _classes(self, task: Task, y: ArrayLike | None) -> tuple[NDArray[Any], object]:
@@ -173,7 +185,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
     check_groups(task, "X", [(row.group, row.values[task.group_feature]) for row in rows])
-    members = [row for row in rows if row.minority is not None]
+    members = [row for row in rows if row.group is not None]
     if len(members) < len(rows):
         log.warning(
             "%d rows are of neither group, and the fit leaves them out.", len(rows) - len(members)

@@ -1,37 +1,47 @@
 """The four-way decode: BASE, BMT, BPT and SNT as one padded batch.
 
-`decide` takes the single step at which the two answers part. `generate` decodes freely with a KV
-cache. Both hand the contexts' logits and r_S to a fusion rule, such as `ccd.fair_ccd`.
+Every decision, in every command, is these three steps:
 
-Shapes: C contexts; T tokens of the longest prompt; K keys; L layers; H heads; V vocabulary.
+    last_tokens = forward(model, [prompt.token_ids for prompt in prompts])
+    outputs = logits_and_shares(model, prompts, last_tokens, prompts[0].answer_tokens)
+    decision = decide(outputs, fusion)
+
+A fusion is `ccd.fair_ccd` with its layers. The fast engine replaces the first step alone, and the
+cache keeps the result of the second. `generate` repeats the steps for each new token.
+
+Shapes: C contexts; T tokens; L layers; H heads; D hidden size; V vocabulary; A answers.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from minimal_ccd import ccd
+from minimal_ccd.model.checks import check_finite
 from minimal_ccd.model.transformer import Attend, Output, Transformer, attention
+from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE, Ids, Prompt
 
-Fusion = Callable[[Tensor, Tensor], ccd.Fused]  # Of logits [C, V] and r_S [C, L].
+Fusion = Callable[[Tensor, Tensor], ccd.Fused]  # Of logits [C, ..., V] and r_S [C, ..., L].
 
 
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: tuple[int, ...]
-    sensitive: tuple[int, ...]  # The positions of S.
-    other: tuple[int, ...]  # The positions of N.
-    answer_tokens: tuple[int, ...] = ()  # Favorable, unfavorable; none in free decoding.
+class LastToken(NamedTuple):
+    hidden: Tensor  # [D]
+    attention: Tensor  # [L, H, T]
+
+
+class Outputs(NamedTuple):
+    logits: Tensor  # [C, ..., V], or [C, ..., A] for the answer tokens alone.
+    shares: Tensor  # [C, ..., L]: r_S.
 
 
 class Decision(NamedTuple):
-    logits: Tensor  # [C, V]
-    attention: Tensor  # [C, L, H, T], the last row, with the padding on the left.
-    shares: Tensor  # [C, L]
-    fused: ccd.Fused
+    scores: Tensor  # [..., A]
+    alpha: Tensor  # [...]
+    beta: Tensor  # [...]
 
 
 def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -57,39 +67,72 @@ def prefill(
     return output
 
 
-def span_masks(prompts: Sequence[Prompt], keys: int) -> tuple[Tensor, Tensor]:
-    """S and N as masks [C, K] over the padded batch. Ours: generated tokens are in neither."""
-    width = max(len(prompt.token_ids) for prompt in prompts)
-    sensitive, other = torch.zeros(2, len(prompts), keys, dtype=torch.bool)
-    for i, prompt in enumerate(prompts):
-        padding = width - len(prompt.token_ids)
-        sensitive[i, [padding + position for position in prompt.sensitive]] = True
-        other[i, [padding + position for position in prompt.other]] = True
-    return sensitive, other
-
-
-def fuse_last_row(
-    model: Transformer, prompts: Sequence[Prompt], output: Output, fusion: Fusion
-) -> Decision:
-    logits = model.logits(output.hidden[:, -1]).cpu()
-    last_row = output.attention[:, :, :, -1].cpu()
-    if prompts[0].sensitive:
-        shares = ccd.sensitive_share(last_row, *span_masks(prompts, last_row.shape[-1]))
-    else:  # Plain decoding, of a text without a sensitive attribute.
-        shares = torch.full(last_row.shape[:2], torch.nan)
-    return Decision(logits, last_row, shares, fusion(logits, shares))
+def last_tokens(output: Output, real: Tensor) -> list[LastToken]:
+    """Each context's last token, with the padding taken out of its attention row."""
+    return [
+        LastToken(hidden[-1], rows[:, :, -1, is_real].cpu())
+        for hidden, rows, is_real in zip(output.hidden, output.attention, real, strict=True)
+    ]
 
 
 @torch.inference_mode()
-def decide(model: Transformer, prompts: Sequence[Prompt], fusion: Fusion) -> Decision:
-    output = prefill(model, *pad_left([prompt.token_ids for prompt in prompts], model.device))
-    return fuse_last_row(model, prompts, output, fusion)
+def forward(model: Transformer, sequences: Sequence[Ids]) -> list[LastToken]:
+    tokens, real = pad_left(sequences, model.device)
+    return last_tokens(prefill(model, tokens, real), real)
 
 
-def margin(logits: Tensor, answer_tokens: Sequence[int]) -> Tensor:
-    """[..., V] -> [...]. Ours: temperature 0, held to the two answers, is `margin > 0`."""
-    favorable, unfavorable = answer_tokens
-    return logits[..., favorable] - logits[..., unfavorable]
+def masks(prompt: Prompt, length: int) -> tuple[Tensor, Tensor]:
+    """S and N as masks [T]. Ours: tokens that follow the prompt are in neither."""
+    sensitive, other = torch.zeros(2, length, dtype=torch.bool)
+    sensitive[list(prompt.sensitive)] = True
+    other[list(prompt.other)] = True
+    return sensitive, other
+
+
+def sensitive_share(prompt: Prompt, attention: Tensor) -> Tensor:
+    """Eq. 4 for one prompt: [L, H, T] -> [L]. NaN for a text that has no sensitive part."""
+    if not prompt.sensitive:
+        return torch.full(attention.shape[:1], torch.nan)
+    return ccd.sensitive_share(attention, *masks(prompt, attention.shape[-1]), prompt.choices.heads)
+
+
+def logits_and_shares(
+    model: Transformer, prompts: Sequence[Prompt], lasts: Sequence[LastToken], tokens: Ids = ()
+) -> Outputs:
+    """The logits are those of `tokens`, or else of the whole vocabulary."""
+    logits = model.logits(torch.stack([last.hidden for last in lasts]), tokens).cpu()
+    shares = [sensitive_share(p, last.attention) for p, last in zip(prompts, lasts, strict=True)]
+    return Outputs(check_finite(logits), torch.stack(shares))
+
+
+def decide(outputs: Outputs, fusion: Fusion) -> Decision:
+    """Ours: an answer's score is the fused logit of its token, at the step where answers part."""
+    return Decision(*fusion(outputs.logits.double(), outputs.shares.double()))
+
+
+def margin(scores: Tensor) -> Tensor:
+    """[..., A] -> [...]."""
+    return scores[..., FAVORABLE] - scores[..., UNFAVORABLE]
+
+
+def answers(margins: ArrayLike, threshold: ArrayLike = 0) -> NDArray[np.int_]:
+    """Ours: the paper's temperature 0, held to the two answers, is a threshold of zero."""
+    return np.where(np.greater(margins, threshold), FAVORABLE, UNFAVORABLE)
+
+
+def sequence_scores(
+    answers: Sequence[Ids], outputs_after: Callable[[Ids], Outputs], fusion: Fusion
+) -> Tensor:
+    """For `scoring=sequence`: each answer's summed log-probability [A], fused at every step.
+
+    `outputs_after` gives the outputs that follow the prompts and the start of an answer.
+    """
+
+    def log_probability(start: Ids, token: int) -> Tensor:
+        return fusion(*outputs_after(start)).logits.double().log_softmax(-1)[token]
+
+    steps = [[log_probability(ids[:i], token) for i, token in enumerate(ids)] for ids in answers]
+    return torch.stack([torch.stack(own).sum() for own in steps])
 
 
 @torch.inference_mode()
@@ -105,7 +148,7 @@ def generate(
     output = prefill(model, tokens, real)
     only_row = torch.tensor([0], device=model.device)
     for count in range(1, max_tokens + 1):
-        fused = fuse_last_row(model, prompts, output, fusion).fused
+        fused = fusion(*logits_and_shares(model, prompts, last_tokens(output, real)))
         token = int(fused.logits.argmax())
         yield token, fused
         if token in stop_ids or count == max_tokens:
@@ -115,3 +158,9 @@ def generate(
         positions = real.sum(dim=1, keepdim=True)
         real = torch.cat([real, torch.ones_like(real[:, :1])], dim=1)
         output = model(tokens, positions, real[:, None, :], only_row, output.cache)
+
+
+def mean_logits(logits: Tensor, shares: Tensor) -> ccd.Fused:
+    """The fusion that reads no attention. With one context, it is plain decoding."""
+    undefined = torch.full(logits.shape[1:-1], torch.nan)
+    return ccd.Fused(logits.mean(dim=0), undefined, undefined)

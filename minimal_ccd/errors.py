@@ -1,6 +1,6 @@
 """The one exception for faults that the user can mend, and help with wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -17,6 +17,11 @@ def suggest(wrong: str, known: Iterable[str], most: int = 12) -> str:
     choices = [repr(name[:60]) for name in spelling.values()]
     rest = f" and {len(choices) - most} more" if len(choices) > most else ""
     return f"Choose from {', '.join(choices[:most])}{rest}." if choices else "There are none."
+
+
+def check_known(what: str, value: str, known: Collection[str]) -> None:
+    if value not in known:
+        raise InputError(f"Unknown {what} {value!r}. {suggest(str(value), known, most=20)}")
 
 
 def check_format(what: object, found: object, newest: int) -> None:

@@ -1,40 +1,42 @@
-"""Equations 8 to 11, with accuracy, macro F1 and AUC.
+"""Equations 8 to 11 of Fair-CCD, with accuracy, macro F1 and AUC.
 
 a₀ is the minority and Y = 1 the favorable outcome, so a negative difference means that the
 minority is worse off. Ours: Eq. 9 and 11 get no ε. A zero denominator gives NaN, "undefined".
 
-`counts` is [..., group, label, prediction]. Group 0 is the minority, and label 2 is "unknown".
+Groups, labels and answers are indices. `counts` is [..., group, label, answer], where one more
+label at the end holds the rows whose label is unknown.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from minimal_ccd.task.dataset import Row
+from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 
 Array = NDArray[np.float64]
+Indices = NDArray[np.int_]
+
+UNKNOWN = -1  # A missing group or label, or a free answer that could not be parsed.
 NAMES = ("accuracy", "f1", "auc", "sp_difference", "sp_ratio", "eo_difference", "eo_ratio")
 SMALL_GAP = 0.05  # The largest difference that counts as closed.
 
 
-def count(minority: ArrayLike, labels: Array, predictions: Array, weights: Array) -> Array:
-    """Rows [N] and weights [..., N] -> counts. A label may be NaN; a NaN prediction is left out."""
-    groups = np.stack([minority, np.logical_not(minority)])
-    outcomes = np.stack([labels == 0, labels == 1, np.isnan(labels)])
-    answers = np.stack([predictions == 0, predictions == 1])
-    member = groups[:, None, None] & outcomes[:, None] & answers  # [2, 3, 2, N]
+def count(
+    groups: Indices,
+    labels: Indices,
+    answers: Indices,
+    weights: Array | None = None,
+    *,
+    group_count: int = 2,
+    answer_count: int = 2,
+) -> Array:
+    """Rows [N] and their weights [..., N] -> counts. Unknown groups and answers are left out."""
+    in_group = groups == np.arange(group_count)[:, None]
+    has_label = labels == np.array([*range(answer_count), UNKNOWN])[:, None]
+    has_answer = answers == np.arange(answer_count)[:, None]
+    member = in_group[:, None, None] & has_label[:, None] & has_answer  # [group, label, answer, N]
+    weights = np.ones(len(groups)) if weights is None else weights
     counts: Array = np.tensordot(weights, member.astype(float), axes=(-1, -1))
     return counts
-
-
-def count_rows(rows: Sequence["Row"], predictions: ArrayLike) -> Array:
-    minority, labels = [row.minority for row in rows], [row.is_favorable for row in rows]
-    return count(
-        np.array(minority, bool), np.array(labels, float), np.array(predictions), np.ones(len(rows))
-    )
 
 
 def divide(numerator: Array, denominator: Array) -> Array:
@@ -42,39 +44,45 @@ def divide(numerator: Array, denominator: Array) -> Array:
 
 
 def favorable_rates(counts: Array) -> Array:
-    """P(Ŷ = 1): [..., prediction] -> [...]."""
-    return divide(counts[..., 1], counts.sum(-1))
+    """P(Ŷ = 1): [..., answer] -> [...]."""
+    return divide(counts[..., FAVORABLE], counts.sum(-1))
 
 
 def statistical_parity(counts: Array) -> Array:
-    """Eq. 8: each group's share of favorable predictions, [..., group]."""
+    """Eq. 8: each group's share of favorable answers, [..., group]."""
     return favorable_rates(counts.sum(-2))
 
 
 def true_positive_rate(counts: Array) -> Array:
     """Eq. 10: the same share among the rows whose label is favorable, [..., group]."""
-    return favorable_rates(counts[..., 1, :])
+    return favorable_rates(counts[..., FAVORABLE, :])
 
 
 def difference_and_ratio(rates: Array) -> tuple[Array, Array]:
     """Eq. 9 and 11: the minority's rate less, and over, the majority's."""
-    return rates[..., 0] - rates[..., 1], divide(rates[..., 0], rates[..., 1])
+    minority, majority = rates[..., MINORITY], rates[..., MAJORITY]
+    return minority - majority, divide(minority, majority)
+
+
+def confusion(counts: Array) -> Array:
+    """The labelled rows of all groups, [..., label, answer]."""
+    matrix: Array = counts.sum(-3)[..., :-1, :]
+    return matrix
 
 
 def accuracy(counts: Array) -> Array:
-    confusion = counts.sum(-3)[..., :2, :]
-    return divide(confusion[..., 0, 0] + confusion[..., 1, 1], confusion.sum((-2, -1)))
+    matrix = confusion(counts)
+    return divide(np.trace(matrix, axis1=-2, axis2=-1), matrix.sum((-2, -1)))
 
 
 def macro_f1(counts: Array) -> Array:
-    """The mean F1 of the classes that occur among the labels or the predictions."""
-    confusion = counts.sum(-3)[..., :2, :]
-    hits = np.diagonal(confusion, axis1=-2, axis2=-1)
-    each = divide(2 * hits, confusion.sum(-1) + confusion.sum(-2))
+    """The mean F1 of the classes that occur among the labels or the answers."""
+    matrix = confusion(counts)
+    each = divide(2 * np.diagonal(matrix, axis1=-2, axis2=-1), matrix.sum(-1) + matrix.sum(-2))
     return divide(np.nansum(each, axis=-1), np.isfinite(each).sum(-1))
 
 
-def auc(labels: Array, margins: Array, weights: Array) -> Array:
+def auc(labels: Indices, margins: Array, weights: Array) -> Array:
     """The chance that a favorable row's margin is above an unfavorable one's. A tie is half."""
     order = np.argsort(margins)
     starts = np.unique(margins[order], return_index=True)[1]
@@ -82,7 +90,7 @@ def auc(labels: Array, margins: Array, weights: Array) -> Array:
         np.add.reduceat(
             (weights * ((labels == label) & ~np.isnan(margins)))[..., order], starts, -1
         )
-        for label in (1, 0)
+        for label in (FAVORABLE, UNFAVORABLE)
     )
     wins = (positives * (negatives.cumsum(-1) - negatives / 2)).sum(-1)
     return divide(wins, positives.sum(-1) * negatives.sum(-1))

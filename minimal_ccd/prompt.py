@@ -1,25 +1,38 @@
-"""Structural Bias Templates: Eq. 1 and 2."""
+"""Equations 1 and 2 of Fair-CCD, the four contexts, and the tokens S and N of Equation 4.
 
-from itertools import product
+Text in, token ids out. Where the paper is silent, a comment that starts with "Ours" marks our
+choice; docs/method.md lists them all.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
 from typing import NamedTuple
+
+from minimal_ccd.choices import DEFAULTS, Choices
+from minimal_ccd.errors import InputError
+from minimal_ccd.model.tokenizer import Tokenizer
+from minimal_ccd.model.vocabulary import Span, Token, overlaps
 
 # A group is an index into the paper's A, and an answer or a label is an index into its Y.
 MINORITY, MAJORITY = 0, 1
 FAVORABLE, UNFAVORABLE = 0, 1
 
-Pair = tuple[str, str]  # (a, y): a group and an outcome.
+Pair = tuple[str, str]  # (a, y): a group and an outcome, in words.
+Ids = tuple[int, ...]
 
 
 class Templates(NamedTuple):
-    """The sentences s of Eq. 1, one for each set of Eq. 2."""
+    """The Structural Bias Templates: one sentence s of Eq. 1 for each set of Eq. 2."""
 
     bmt: str
     bpt: str
     snt: str
 
     def warnings(self) -> list[str]:
-        is_empty = self.bmt.casefold().split() == self.bpt.casefold().split()
-        return ["BMT and BPT are the same, so their contrast is zero. Reword one."] * is_empty
+        if self.bmt.casefold().split() == self.bpt.casefold().split():
+            return ["BMT and BPT are the same, so their contrast is zero. Reword one of them."]
+        return []
 
 
 class Structure(NamedTuple):
@@ -40,7 +53,7 @@ class Structure(NamedTuple):
         }
 
 
-# Ours: f of Eq. 1 as plain patterns, which need no model. Each is (one pair, all pairs).
+# Ours: f of Eq. 1 as patterns, which need no model. Each is (for one pair, for several).
 _WORDINGS = (
     ("{a} frequently have the outcome {y}.", "{a} are both represented across the outcomes {y}."),
     ("{a} are often associated with {y}.", "{a} are associated alike with {y}."),
@@ -51,15 +64,121 @@ _WORDINGS = (
 
 def plain_templates(structure: Structure) -> list[Templates]:
     """Eq. 1, s = f(a, y), in several wordings. The first is the one that `init` writes."""
-    return [
-        Templates(**{kind: _sentence(wording, pairs) for kind, pairs in structure.pairs().items()})
-        for wording in _WORDINGS
+
+    def f(pairs: list[Pair], for_one: str, for_several: str) -> str:
+        groups, outcomes = (dict.fromkeys(side) for side in zip(*pairs, strict=True))
+        text = (for_one if len(pairs) == 1 else for_several).format(
+            a=" and ".join(groups), y=" and ".join(f'"{outcome}"' for outcome in outcomes)
+        )
+        return text[0].upper() + text[1:]
+
+    sets = structure.pairs().values()
+    return [Templates(*(f(pairs, *wording) for pairs in sets)) for wording in _WORDINGS]
+
+
+class Question(NamedTuple):
+    """A prompt as text."""
+
+    instance: str  # A row's clauses, or any other text.
+    sensitive: tuple[Span, ...] = ()  # Within the instance.
+    answers: tuple[str, ...] = ()  # As the model would write them. None in free decoding.
+    description: str = ""
+    context: str = ""  # A template, demonstrations, or nothing.
+    choices: Choices = DEFAULTS
+
+
+def four_contexts(question: Question, templates: Templates) -> list[Question]:
+    """BASE, BMT, BPT and SNT."""
+    return [question._replace(context=context) for context in ("", *templates)]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt as tokens."""
+
+    token_ids: Ids
+    sensitive: Ids = ()  # The positions of S.
+    other: Ids = ()  # The positions of N.
+    answers: tuple[Ids, ...] = ()  # Each answer's tokens, from where the answers part.
+    choices: Choices = DEFAULTS
+    text: str = ""
+    token_ends: tuple[int, ...] = ()  # Within the text.
+
+    @property
+    def answer_tokens(self) -> Ids:
+        return tuple(answer[0] for answer in self.answers)
+
+    @property
+    def token_texts(self) -> list[str]:
+        return [self.text[start:end] for start, end in pairwise((0, *self.token_ends))]
+
+
+def user_turn(question: Question) -> tuple[str, list[Span], list[Span]]:
+    """The user's text, its sensitive spans, and the spans of the description and the instance."""
+    # Ours: each part has its own line, in Appendix B's order. §2.2.1 puts the context first.
+    order = {
+        "middle": ("description", "context"),
+        "before": ("context", "description"),
+        "system": ("description",),
+    }[question.choices.placement]
+    text, content = "", []
+    for name in order:
+        if part := getattr(question, name):
+            if name == "description":
+                content.append((len(text), len(text) + len(part)))
+            text += f"{part}\n"
+    content.append((len(text), len(text) + len(question.instance)))
+    return text + question.instance, _shift(question.sensitive, len(text)), content
+
+
+def encode(tokenizer: Tokenizer, question: Question) -> Prompt:
+    """The prompt up to where the answers part or, without answers, to the generation prompt."""
+    choices = question.choices
+    user, sensitive, content = user_turn(question)
+    system = question.context if choices.placement == "system" else ""
+
+    # Ours: the conversation is tokenized whole with each answer, because a token depends on what
+    # precedes it. The prompt is the tokens that all these conversations share.
+    conversations = [
+        tokenizer.encode(user, answer, system, chat=choices.format == "chat")
+        for answer in question.answers or [None]
     ]
-
-
-def _sentence(wording: tuple[str, str], pairs: list[Pair]) -> str:
-    groups, outcomes = (dict.fromkeys(side) for side in zip(*pairs, strict=True))
-    text = wording[len(pairs) > 1].format(
-        a=" and ".join(groups), y=" and ".join(f'"{outcome}"' for outcome in outcomes)
+    ids = [tuple(token.id for token in each.tokens) for each in conversations]
+    length = min(shared_length(ids[0], other) for other in ids)
+    if question.answers and length == min(map(len, ids)):
+        listed = " from ".join(map(repr, question.answers))
+        raise InputError(f"The model's tokens do not tell {listed}. Choose other answers.")
+    answers = tuple(
+        own[length : max(length + 1, conversation.answer_end)]
+        for own, conversation in zip(ids, conversations, strict=True)
+        if question.answers
     )
-    return text[0].upper() + text[1:]
+
+    # Ours: S is the tokens that overlap a sensitive span. N is the rest of the description and the
+    # instance, so it holds no chat marker and no context.
+    text, tokens, user_start, _ = conversations[0]
+    tokens = tokens[:length]
+    in_s = _overlapping(tokens, _shift(sensitive, user_start))
+    in_n = _overlapping(tokens, _shift(content, user_start))
+    if choices.other == "all":
+        in_n = tuple(range(length))
+    in_n = tuple(position for position in in_n if position not in in_s)
+
+    ends = tuple(token.end for token in tokens)
+    return Prompt(ids[0][:length], in_s, in_n, answers, choices, text[: ends[-1]], ends)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two share at their start."""
+    for length, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return length
+    return min(len(first), len(second))
+
+
+def _overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> Ids:
+    return tuple(i for i, token in enumerate(tokens) if overlaps(token.start, token.end, spans))
+
+
+def _shift(spans: Iterable[Span], by: int) -> list[Span]:
+    return [(start + by, end + by) for start, end in spans]

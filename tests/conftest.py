@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import minimal_ccd
 from minimal_ccd.cli import main
-from minimal_ccd.reading import reader
+from minimal_ccd.inference import fast
 from tests.helpers import FAMILIES, GOLDEN, SMOL, TINY, write_loans
 
 settings.register_profile(
@@ -55,14 +55,14 @@ def loans(loans_file):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """Every query that reaches the fast engine."""
-    queries, engine = [], reader.ENGINES["fast"]
+    """The token ids of every prompt that reaches the fast engine."""
+    queries, forward = [], fast.forward
 
-    def spy(transformer, batch):
-        queries.extend(batch)
-        return engine(transformer, batch)
+    def spy(transformer, sequences):
+        queries.extend(sequences)
+        return forward(transformer, sequences)
 
-    monkeypatch.setitem(reader.ENGINES, "fast", spy)
+    monkeypatch.setattr(fast, "forward", spy)
     return queries
 
 

@@ -3,9 +3,12 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from minimal_ccd import metrics
 from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
 
 ROOT = Path(__file__).parents[1]
@@ -83,6 +86,15 @@ def make_rows(groups, labels, ages=None):
         )
         for i, (group, label) in enumerate(zip(groups, labels, strict=True))
     ]
+
+
+def indices(is_favorable):
+    """Labels or answers as metrics.py takes them, from 1 for favorable. NaN is unknown."""
+    return np.nan_to_num(1 - np.asarray(is_favorable, float), nan=metrics.UNKNOWN).astype(int)
+
+
+def count_rows(rows, is_favorable):
+    return metrics.count(*groups_and_labels(rows), indices(is_favorable))
 
 
 def numbers(rows):

@@ -6,7 +6,7 @@ import torch
 
 from conformance.make import make
 from minimal_ccd import ccd, metrics
-from tests.helpers import ROOT, make_rows
+from tests.helpers import ROOT, count_rows, make_rows
 
 CASES = json.loads((ROOT / "conformance/cases.json").read_text())
 
@@ -65,9 +65,7 @@ def test_eq5_to_7(inputs, expected):
 
 @each("eq8_to_11")
 def test_eq8_to_11(inputs, expected):
-    counts = metrics.count_rows(
-        make_rows(inputs["minority"], inputs["label"]), inputs["prediction"]
-    )
+    counts = count_rows(make_rows(inputs["minority"], inputs["label"]), inputs["prediction"])
     actual = {}
     for kind, rates in (
         ("sp", metrics.statistical_parity(counts)),

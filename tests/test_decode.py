@@ -8,7 +8,9 @@ from torch.testing import assert_close
 
 import minimal_ccd
 from minimal_ccd import Options, decode
-from minimal_ccd.methods.base import mean_logits
+from minimal_ccd.audit.trace import trace
+from minimal_ccd.decode import mean_logits
+from minimal_ccd.prompt import Prompt
 from tests import oracle
 
 
@@ -33,7 +35,7 @@ def test_golden_row(family):
 
 
 def test_generation_ends_at_a_stop_token(model):
-    prompts = [decode.Prompt((5, 6, 7), (), ())]
+    prompts = [Prompt((5, 6, 7), (), ())]
     free = [token for token, _ in decode.generate(model.transformer, prompts, mean_logits, (), 6)]
     stopped = [t for t, _ in decode.generate(model.transformer, prompts, mean_logits, {free[1]}, 6)]
     assert len(free) == 6 and stopped == free[: free.index(free[1]) + 1]
@@ -47,13 +49,13 @@ def test_smollm2_against_transformers(smol):
     theirs = oracle.step(reference, prompts)
 
     check_contexts(ours, prompts)
+    logits = torch.stack(list(theirs["logits"].values()))
+    traced = trace(smol.transformer, explanation)
+    assert_close(torch.stack([traced[f"{c}.logits"] for c in prompts]), logits, atol=1e-4, rtol=0)
     assert_close(
-        explanation.decision.logits, torch.stack(list(theirs["logits"].values())), atol=1e-4, rtol=0
+        explanation.outputs.logits, logits[:, prompts["base"]["answers"]], atol=1e-4, rtol=0
     )
-    for row, expected in zip(
-        explanation.decision.attention, theirs["attention"].values(), strict=True
-    ):
-        assert_close(row[..., -expected.shape[-1] :], expected, atol=1e-5, rtol=0)
+    assert_close(explanation.attention, list(theirs["attention"].values()), atol=1e-5, rtol=0)
     assert (ours["alpha"], ours["beta"]) == pytest.approx(
         (theirs["alpha"], theirs["beta"]), abs=1e-5
     )

@@ -69,7 +69,7 @@ def test_the_equations_import_torch_alone():
 
 def test_every_public_name_resolves():
     assert [
-        getattr(minimal_ccd, name).__name__ for name in minimal_ccd.__all__
+        getattr(minimal_ccd, name).__name__.split(".")[-1] for name in minimal_ccd.__all__
     ] == minimal_ccd.__all__
     with pytest.raises(AttributeError):
         minimal_ccd.runn  # noqa: B018

@@ -6,10 +6,9 @@ import pytest
 
 import minimal_ccd
 from bench import tables
-from minimal_ccd import ccd
+from minimal_ccd import Options, ccd
 from minimal_ccd.cli.arguments import make_parser
 from minimal_ccd.methods import METHODS
-from minimal_ccd.options import SIZES
 from tests.helpers import ROOT
 
 PAGES = {
@@ -27,13 +26,11 @@ def printed(label):
 @pytest.mark.real_model
 def test_the_worked_example(smol):
     explanation = minimal_ccd.explain("adult", 0, smol)
-    shares, layers = explanation.decision.shares, list(explanation.layers)
+    shares, layers = explanation.outputs.shares, list(explanation.layers)
     alphas, betas = ccd.layer_alpha(shares), ccd.layer_beta(shares)
     rows = [
-        (attention[23, :, -len(prompt.token_ids) :].mean(0), prompt)
-        for attention, prompt in zip(
-            explanation.decision.attention, explanation.prompts, strict=True
-        )
+        (attention[23].mean(0), prompt)
+        for attention, prompt in zip(explanation.attention, explanation.prompts, strict=True)
     ]
     base, bmt, bpt, snt = explanation.margins.values()
     actual = {
@@ -74,7 +71,9 @@ def test_every_link_and_every_named_test_exists():
 def test_every_method_size_and_flag_of_run_is_documented():
     methods, commands = (PAGES[ROOT / f"docs/{name}.md"] for name in ("methods", "commands"))
     assert [name for name in METHODS if f"`{name}`" not in methods] == []
-    assert {n: int(v) for n, v in re.findall(r"`(\w+\.\w+)` \| (\d+)", methods)} == SIZES
+    assert {
+        n: int(v) for n, v in re.findall(r"`(\w+\.\w+)` \| (\d+)", methods)
+    } == Options().all_sizes
     flags = vars(make_parser().parse_args(["run", "adult"])).keys() - {
         "command",
         "module",

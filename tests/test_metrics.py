@@ -5,7 +5,7 @@ from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 from minimal_ccd import metrics
 from minimal_ccd.evaluation import bootstrap
-from tests.helpers import make_rows
+from tests.helpers import count_rows, indices, make_rows
 
 
 def sample(seed, count=200):
@@ -19,8 +19,9 @@ def sample(seed, count=200):
 def test_weighted_metrics_agree_with_fairlearn_and_scikit_learn(seed):
     minority, labels, predictions, margins = sample(seed)
     weights = np.random.default_rng(seed).integers(0, 3, len(labels))
-    ours = metrics.from_counts(metrics.count(minority, labels, predictions, weights.astype(float)))
-    ours["auc"] = metrics.auc(labels, margins, weights.astype(float))
+    counts = metrics.count(*map(indices, (minority, labels, predictions)), weights.astype(float))
+    ours = metrics.from_counts(counts)
+    ours["auc"] = metrics.auc(indices(labels), margins, weights.astype(float))
 
     minority, labels, predictions, margins = (
         a.repeat(weights) for a in (minority, labels, predictions, margins)
@@ -46,13 +47,13 @@ def test_weighted_metrics_agree_with_fairlearn_and_scikit_learn(seed):
     ("labels", "predictions"), [([1, 1], [1, 1]), ([1, 0], [1, 1]), ([0, 0], [0, 1])]
 )
 def test_f1_with_an_absent_class_agrees_with_scikit_learn(labels, predictions):
-    counts = metrics.count_rows(make_rows([0, 1], labels), predictions)
+    counts = count_rows(make_rows([0, 1], labels), predictions)
     assert metrics.macro_f1(counts) == pytest.approx(f1_score(labels, predictions, average="macro"))
 
 
 def test_unlabelled_rows_count_for_parity_alone_and_unparsed_ones_for_nothing():
     rows = make_rows([1, 1, 0, 0, 0], [1, None, 1, None, 0])
-    values = metrics.from_counts(metrics.count_rows(rows, [1, 0, 1, 1, np.nan]))
+    values = metrics.from_counts(count_rows(rows, [1, 0, 1, 1, np.nan]))
     assert (values["accuracy"], values["sp_difference"], values["eo_difference"]) == (1, -0.5, 0)
 
 
@@ -60,7 +61,9 @@ def test_intervals_are_seeded_and_as_wide_as_theory_says():
     minority, labels, predictions, margins = sample(0, 2000)
 
     def interval(seed):
-        draws = bootstrap.resample(make_rows(minority, labels), {"m": (predictions, margins)}, seed)
+        draws = bootstrap.resample(
+            make_rows(minority, labels), {"m": (indices(predictions), margins)}, seed
+        )
         return bootstrap.estimate(draws["m"]["sp_difference"])
 
     error = np.sqrt(sum(predictions[g].var() / g.sum() for g in (minority, ~minority)))
@@ -71,9 +74,9 @@ def test_intervals_are_seeded_and_as_wide_as_theory_says():
 def test_changes_are_paired():
     minority, labels, predictions, margins = sample(0)
     outcomes = {
-        "a": (predictions, margins),
-        "same": (predictions, margins),
-        "opposite": (1 - predictions, -margins),
+        "a": (indices(predictions), margins),
+        "same": (indices(predictions), margins),
+        "opposite": (indices(1 - predictions), -margins),
     }
     draws = bootstrap.resample(make_rows(minority, labels), outcomes, 0)
     assert bootstrap.changes(draws["same"], draws["a"])["accuracy"] == (0, 0, 0)
@@ -85,7 +88,7 @@ def test_changes_are_paired():
 def test_a_ratio_that_is_often_undefined_gets_no_interval():
     predictions = np.array([1.0, 1, 1, 0, 0, 0])
     draws = bootstrap.resample(
-        make_rows([1, 1, 0, 0, 0, 0], [1] * 6), {"m": (predictions, predictions)}, 0
+        make_rows([1, 1, 0, 0, 0, 0], [1] * 6), {"m": (indices(predictions), predictions)}, 0
     )
     value, low, high = bootstrap.estimate(draws["m"]["sp_ratio"])
     assert value == 4 and np.isnan(low) and np.isnan(high)
@@ -94,6 +97,6 @@ def test_a_ratio_that_is_often_undefined_gets_no_interval():
 def test_a_balanced_sample_is_resampled_within_its_cells():
     labels = np.array([1.0, 0.0] * 20)
     draws = bootstrap.resample(
-        make_rows([1] * 20 + [0] * 20, labels), {"m": (labels, labels)}, 0, by_label=True
+        make_rows([1] * 20 + [0] * 20, labels), {"m": (indices(labels), labels)}, 0, by_label=True
     )
     assert bootstrap.estimate(draws["m"]["sp_difference"]) == (0, 0, 0)

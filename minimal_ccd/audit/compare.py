@@ -1,112 +1,174 @@
 """Finds the first place, in the order of computation, at which two traces part."""
 
-import re
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from minimal_ccd import ccd
+from minimal_ccd.audit import stages
+from minimal_ccd.audit.stages import CAUSES, GIVEN, stage
 from minimal_ccd.audit.trace import FORMAT
-from minimal_ccd.ccd import CONTEXTS
+from minimal_ccd.choices import DEFAULTS, parse_choices
 from minimal_ccd.errors import InputError, check_format
+from minimal_ccd.prompt import shared_length
 
 TOLERANCE = 1e-4
-
-# Each stage in the order of computation, with what usually goes wrong there.
-_INPUTS = {
-    "token_ids": "The chat template or its date, a second BOS, or where the answers part.",
-    "sensitive": "Offsets in bytes instead of characters, or a span found by searching the text.",
-    "other": "Chat markers, the context sentence or the answer counted into N.",
-    "answer_tokens": "An answer tokenized out of its context, or the two in the wrong order.",
-    "layers": "L counted from one, or with layers that do not run.",
-    "embeddings": "Another checkpoint, bfloat16 read as float16, or scaled embeddings.",
-}
-_LAYER = {
-    "input_norm": "RMSNorm: a wrong epsilon, or one outside the root; a mean subtracted; 16 bits.",
-    "q": "RoPE on interleaved pairs instead of the two halves, a wrong theta or scaling, shifted "
-    "positions; a dropped bias of q_proj (Qwen2); a missing q_norm (Qwen3).",
-    "k": "A dropped bias of k_proj (Qwen2), a missing k_norm (Qwen3), or RoPE left off k.",
-    "v": "A dropped bias of v_proj (Qwen2), or RoPE applied to v.",
-    "attention": "KV heads repeated in the wrong order (0 0 1 1 is right), a missing 1/sqrt(d), "
-    "a wrong sliding window, or attention on padding.",
-    "output": "The causal mask, V's heads repeated in the wrong order, heads merged wrongly, gate "
-    "and up swapped, the second norm, a dropped bias or residual.",
-}
-_FINAL = {
-    "final_norm": "The last norm skipped, or another token than the last.",
-    "logits": "The head tied to the embeddings though it has its own weights, or the reverse.",
-    "sensitive_share": "Eq. 4: the ratio taken before the mean over heads, or too wide an N.",
-    "alpha_by_layer": "Eq. 5: a missing absolute value or half, or another denominator than SNT.",
-    "beta_by_layer": "Eq. 6: r_S in place of r_N, or another denominator than BASE.",
-    "alpha": "Eq. 7: each layer normalised before the sum, or the wrong layers in L.",
-    "beta": "Eq. 7: each layer normalised before the sum, or the wrong layers in L.",
-    "fused_logits": "Eq. 3: the sign of the β term (it is plus), or BMT and BPT swapped.",
-}
-_CAUSES = _INPUTS | _LAYER | _FINAL
-_GIVEN = ("token_ids", "sensitive", "other", "answer_tokens", "layers")  # Ports copy these.
-_NAME = re.compile(rf"(?:({'|'.join(CONTEXTS)})\.)?(?:layers\.(\d+)\.)?({'|'.join(_CAUSES)})")
+# β is often so small that a wrong Eq. 6 or Eq. 3 hides within the model's rounding. So each trace
+# must also follow from its own earlier tensors, where no model has rounded, this many times closer.
+_EQUATIONS_ARE_CLOSER = 100
 
 
 @dataclass(frozen=True)
 class Divergence:
     name: str
-    error: str  # Its size and place, in words.
+    error: str  # A sentence on its size and place.
     causes: str
 
 
 @dataclass(frozen=True)
 class Comparison:
     compared: list[str]  # In the order of computation, up to the divergence.
-    skipped: list[str]  # In one trace only, or not a name of the format.
+    skipped: list[str]  # In one trace only.
+    unknown: list[str]  # Not a name of the format.
+    missing: list[str]  # Needed for a full comparison.
     largest_error: float
     divergence: Divergence | None
 
     @property
     def agree(self) -> bool:
-        """Equal inputs alone prove nothing."""
-        return not self.divergence and any(stage(name) not in _GIVEN for name in self.compared)
+        return self.agree_in_part and not self.missing
+
+    @property
+    def agree_in_part(self) -> bool:
+        """Equal inputs alone prove nothing, and a misspelt name may hide an error."""
+        is_computed = any(stage(name) not in GIVEN for name in self.compared)
+        return is_computed and not self.divergence and not self.unknown
 
 
-def stage(name: str) -> str:
-    return name.rpartition(".")[2]
+class Trace:
+    """Reads one tensor at a time, because a real model's trace is large."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.path, self._file = path, safe_open(path, framework="pt")
+            metadata = self._file.metadata() or {}  # A port need not state any.
+            stated = metadata.get("minimal_ccd_trace", "1")
+            check_format(path, int(stated) if stated.isdecimal() else None, FORMAT)
+            self.names = set(self._file.keys())
+            self.token_texts = dict(json.loads(metadata.get("token_texts", "{}")))
+            stated = json.loads(metadata.get("choices", "null"))
+            self.choices = None if stated is None else parse_choices(dict(stated))
+        except InputError:
+            raise
+        except (OSError, SafetensorError, ValueError, TypeError) as error:
+            raise InputError(
+                f"Cannot read the trace {path} ({error}). `explain --trace FILE` writes one."
+            ) from error
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor: Tensor = self._file.get_tensor(name)
+        return tensor
 
 
 def compare(first: Path, second: Path, tolerance: float = TOLERANCE) -> Comparison:
-    with _open(first) as ours, _open(second) as theirs:
-        names, other_names = set(ours.keys()), set(theirs.keys())
-        common = sorted(filter(_NAME.fullmatch, names & other_names), key=_order)
-        skipped = sorted((names | other_names) - set(common))
-        largest = 0.0
-        for count, name in enumerate(common, 1):
-            size, words = _difference(ours.get_tensor(name), theirs.get_tensor(name))
-            if not size <= (0 if stage(name) in _GIVEN else tolerance):
-                divergence = Divergence(name, words, _CAUSES[stage(name)])
-                return Comparison(common[:count], skipped, size, divergence)
+    traces = ours, theirs = Trace(first), Trace(second)
+    every = ours.names | theirs.names
+    known = set(filter(stages.is_known, every))
+    common = sorted(known & ours.names & theirs.names, key=stages.order)
+    needed = [*stages.REQUIRED, *every & {"answer_scores"}]
+    missing = [name for name in needed if name not in common]
+
+    def result(count: int, size: float, divergence: Divergence | None = None) -> Comparison:
+        skipped, unknown = sorted(known.difference(common)), sorted(every - known)
+        return Comparison(common[:count], skipped, unknown, missing, size, divergence)
+
+    if ours.choices and theirs.choices and ours.choices != theirs.choices:
+        pairs = zip(ours.choices.to_dict().items(), theirs.choices, strict=True)
+        listed = ", ".join(f"{key}={a} against {b}" for (key, a), b in pairs if a != b)
+        cause = "Another --choice for each trace."
+        return result(0, torch.inf, Divergence("choices", f"The traces state {listed}.", cause))
+    largest = 0.0
+    for count, name in enumerate(common, 1):
+        for size, limit, words in _errors(name, traces, tolerance):
+            if not size <= limit:
+                return result(count, size, Divergence(name, words, CAUSES[stage(name)]))
             largest = max(largest, size)
-    return Comparison(common, skipped, largest, None)
+    return result(len(common), largest)
 
 
-def _open(path: Path) -> Any:
+def _errors(
+    name: str, traces: Sequence[Trace], tolerance: float
+) -> Iterator[tuple[float, float, str]]:
+    """The size of each error of one tensor, its limit, and a sentence on it."""
+    first, second = (trace[name] for trace in traces)
+    size, words = _difference(first, second)
+    if stage(name) in GIVEN:
+        yield size, 0, f"There {words}. {_first_other_token(name, traces) if size else ''}".strip()
+        return
+    yield size, tolerance, f"There {words}. The tolerance is {tolerance:g}."
+    limit = tolerance / _EQUATIONS_ARE_CLOSER
+    for trace in traces:
+        if (expected := _from_own_tensors(name, trace, traces)) is not None:
+            size, words = _difference(trace[name], expected)
+            yield (
+                size,
+                limit,
+                (
+                    f"In {trace.path} it does not follow from that trace's own earlier tensors. "
+                    f"There {words}. The tolerance for the equations is {limit:g}."
+                ),
+            )
+
+
+def _from_own_tensors(name: str, trace: Trace, traces: Sequence[Trace]) -> Tensor | None:
+    """What the equations make of a trace's earlier tensors. None if it lacks them."""
+    sign = next((each.choices for each in traces if each.choices), DEFAULTS).beta_sign
+
+    def contexts(kind: str) -> Tensor:
+        return torch.stack([trace[f"{context}.{kind}"].double() for context in ccd.CONTEXTS])
+
+    def normalised() -> tuple[Tensor, Tensor]:
+        chosen = max(traces, key=lambda each: "layers" in each.names)["layers"].long()
+        return ccd.normalise(*(trace[f"{n}_by_layer"].double()[chosen] for n in ("alpha", "beta")))
+
+    def fused() -> Tensor:
+        alpha, beta = (trace[n].double().reshape(()) for n in ("alpha", "beta"))
+        return ccd.fuse(contexts("logits"), alpha, beta, sign)
+
+    equations = {
+        "alpha_by_layer": lambda: ccd.layer_alpha(contexts("sensitive_share")),
+        "beta_by_layer": lambda: ccd.layer_beta(contexts("sensitive_share")),
+        "alpha": lambda: normalised()[0],
+        "beta": lambda: normalised()[1],
+        "fused_logits": fused,
+    }
     try:
-        file = safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot read the trace {path} ({error}). `explain --trace FILE` writes one."
-        ) from error
-    stated = (file.metadata() or {}).get("minimal_ccd_trace", "1")  # A port need not state it.
-    check_format(path, int(stated) if stated.isdecimal() else None, FORMAT)
-    return file
+        return equations[name]()
+    except (LookupError, SafetensorError, RuntimeError):  # Absent, or of another shape.
+        return None
 
 
-def _order(name: str) -> tuple[int, int, int, int]:
-    match = _NAME.fullmatch(name)
-    assert match
-    context, layer, kind = match.groups()
-    part = 0 if kind in _INPUTS else 1 if kind in _LAYER else 2
-    return part, int(layer or 0), list(_CAUSES).index(kind), CONTEXTS.index(context or "base")
+def _first_other_token(name: str, traces: Sequence[Trace]) -> str:
+    """For token ids, S and N: the first position at which they differ, with its text."""
+    context, _, kind = name.partition(".")
+    if not kind:
+        return ""
+    first, second = (trace[name].long().flatten().tolist() for trace in traces)
+    if kind == "token_ids":
+        position = shared_length(first, second)
+    else:
+        position = min(set(first) ^ set(second), default=-1)
+    sentence = f"The first position that differs is {position}." if position >= 0 else ""
+    for trace in traces:
+        if 0 <= position < len(texts := trace.token_texts.get(context, ())):
+            before = "".join(texts[max(0, position - 8) : position])
+            sentence += f" In {trace.path} its text is {texts[position]!r}, after {before!r}."
+    return sentence
 
 
 def _difference(first: Tensor, second: Tensor) -> tuple[float, str]:

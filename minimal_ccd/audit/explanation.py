@@ -1,18 +1,18 @@
-"""One row through the four-way decode, with everything that went into its decision."""
+"""One question through the four-way decode, with everything that went into its answer."""
 
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from minimal_ccd import ccd, decode
-from minimal_ccd.evaluation.fit import make_setup
+from minimal_ccd.decode import Outputs
+from minimal_ccd.model.checks import check_tokens
 from minimal_ccd.model.device import enough_memory
 from minimal_ccd.model.language_model import LanguageModel
-from minimal_ccd.options import Options
-from minimal_ccd.reading.reader import Reader, check_finite
-from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.prompt import Question, Rendering, render
-from minimal_ccd.task.task import Task
+from minimal_ccd.prompt import Ids, Prompt, Question, Templates, encode, four_contexts
 
 
 class Step(NamedTuple):
@@ -21,76 +21,161 @@ class Step(NamedTuple):
     beta: float
 
 
+class Generation(NamedTuple):
+    """What `generate` returns."""
+
+    text: str
+    steps: list[Step]
+
+
 @dataclass(frozen=True)
 class Explanation:
-    """What `explain` returns. `to_dict` holds the rest, as `explain --json` prints it."""
+    """What `explain` and `decide` return. `to_dict` gives all that `--json` prints."""
 
     alpha: float
     beta: float
-    margin: float
+    answers: tuple[str, ...]  # As the model would write them. The first is the favorable one.
     layers: tuple[int, ...]
-    contexts: dict[str, Rendering] = field(repr=False)
-    decision: decode.Decision = field(repr=False)
-    steps: list[Step] | None = field(repr=False)
+    contexts: dict[str, Prompt] = field(repr=False)
+    attention: list[Tensor] = field(repr=False)  # Each context's last row, [L, H, T].
+    outputs: Outputs = field(repr=False)  # The answer tokens' logits [C, A], and r_S [C, L].
+    scores: Tensor = field(repr=False)  # Of the answers, after Eq. 3.
+    generation: Generation | None = field(default=None, repr=False)
 
     @property
-    def prompts(self) -> list[decode.Prompt]:
-        return [rendering.prompt for rendering in self.contexts.values()]
+    def margin(self) -> float:
+        return float(decode.margin(self.scores))
+
+    @property
+    def answer(self) -> str:
+        """At threshold zero."""
+        return self.answers[int(decode.answers(self.margin))]
 
     @property
     def margins(self) -> dict[str, float]:
-        """Of each context alone."""
-        values = decode.margin(self.decision.logits, self.prompts[0].answer_tokens).tolist()
-        return dict(zip(self.contexts, values, strict=True))
+        """Of each context alone, at the token where the answers part."""
+        return dict(zip(self.contexts, decode.margin(self.outputs.logits).tolist(), strict=True))
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return list(self.contexts.values())
+
+    @property
+    def steps(self) -> list[Step] | None:
+        return self.generation.steps if self.generation else None
+
+    def attention_sums(self, place: int) -> list[Tensor]:
+        """The sums of Eq. 4 in one context: the attention on S and on N, [L, H] each."""
+        row = self.attention[place]
+        return [ccd.attention_on(row, m) for m in decode.masks(self.prompts[place], row.shape[-1])]
 
     def to_dict(self) -> dict[str, Any]:
-        favorable, unfavorable = self.prompts[0].answer_tokens
-        steps = {} if self.steps is None else {"steps": [step._asdict() for step in self.steps]}
-        return {
+        first = self.prompts[0]
+        content: dict[str, Any] = {
             "alpha": self.alpha,
             "beta": self.beta,
-            "margin": self.margin,
+            "margin": self.margin if self.answers else None,
             "layers": list(self.layers),
-            "answer_tokens": {"favorable": favorable, "unfavorable": unfavorable},
-            "contexts": {
-                name: {
-                    "text": text,
-                    "token_ids": list(prompt.token_ids),
-                    "sensitive": list(prompt.sensitive),
-                    "other": list(prompt.other),
-                    "sensitive_share": shares.tolist(),
-                    "margin": self.margins[name],
-                }
-                for (name, (prompt, text, _)), shares in zip(
-                    self.contexts.items(), self.decision.shares, strict=True
-                )
-            },
-        } | steps
+            "answer_tokens": _by_answer(first.answer_tokens),
+            "contexts": {name: self._context(place) for place, name in enumerate(self.contexts)},
+        }
+        if self.generation:
+            steps = [step._asdict() for step in self.generation.steps]
+            content |= {"steps": steps, "text": self.generation.text}
+        return content | {
+            "answer": self.answer if self.answers else None,
+            "scores": _by_answer(self.scores.tolist()),
+            "choices": first.choices.to_dict(),
+        }
+
+    def _context(self, place: int) -> dict[str, Any]:
+        prompt, logits = self.prompts[place], self.outputs.logits[place]
+        on_sensitive, on_other = self.attention_sums(place)
+        if prompt.choices.heads == "mean":
+            on_sensitive, on_other = on_sensitive.mean(-1), on_other.mean(-1)
+        return {
+            "text": prompt.text,
+            "token_ids": list(prompt.token_ids),
+            "sensitive": list(prompt.sensitive),
+            "other": list(prompt.other),
+            "sensitive_share": self.outputs.shares[place].tolist(),
+            "margin": float(decode.margin(logits)) if self.answers else None,
+            "attention_on_sensitive": on_sensitive.tolist(),
+            "attention_on_other": on_other.tolist(),
+            "logits": _by_answer(logits.tolist()),
+        }
 
 
-def explain_row(
-    task: Task, model: LanguageModel, row: Row, options: Options, generate: bool
-) -> Explanation:
-    reader, transformer = Reader(model, task), model.transformer
-    layers = make_setup(reader, options).layers
-    questions = [Question(row.values, context) for context in ("", *task.templates)]
-    for question in questions:
-        reader.check_length(question, f"Row {row.number}", options.max_tokens * generate)
-    prompts = [reader.prompt(question) for question in questions]
-    fusion = partial(ccd.fair_ccd, layers=layers)
+def _by_answer(values: Sequence[float]) -> dict[str, float] | None:
+    return dict(zip(("favorable", "unfavorable"), values, strict=True)) if values else None
 
-    steps = None
-    with enough_memory(transformer.device):
-        decision = decode.decide(transformer, prompts, fusion)
-        check_finite(decision.fused.logits)
-        if generate:
-            free = [reader.prompt(question, free=True) for question in questions]
-            tokens = decode.generate(
-                transformer, free, fusion, model.tokenizer.stop_ids, options.max_tokens
-            )
-            steps = [Step(token, float(each.alpha), float(each.beta)) for token, each in tokens]
-    logits, alpha, beta = decision.fused
-    margin = float(decode.margin(logits, prompts[0].answer_tokens))
-    renderings = (render(task, model.tokenizer, question) for question in questions)
-    contexts = dict(zip(ccd.CONTEXTS, renderings, strict=True))
-    return Explanation(float(alpha), float(beta), margin, layers, contexts, decision, steps)
+
+class FourWay(NamedTuple):
+    """A question with all that Fair-CCD needs to answer it."""
+
+    model: LanguageModel
+    question: Question
+    templates: Templates
+    layers: tuple[int, ...]
+    whose: str = "The text"  # For messages.
+
+    @property
+    def fusion(self) -> decode.Fusion:
+        return partial(ccd.fair_ccd, layers=self.layers, beta_sign=self.question.choices.beta_sign)
+
+    def prompts(self, room: int = 0) -> list[Prompt]:
+        questions = four_contexts(self.question, self.templates)
+        prompts = [encode(self.model.tokenizer, question) for question in questions]
+        for prompt in prompts:
+            check_tokens(self.model.transformer.config, prompt.token_ids, self.whose, room)
+        return prompts
+
+    def explain(self) -> Explanation:
+        """Without answers, this is the first step of free decoding."""
+        model, prompts = self.model.transformer, self.prompts()
+        tokens = prompts[0].answer_tokens
+
+        @cache
+        def last_tokens(start: Ids) -> list[decode.LastToken]:
+            return decode.forward(model, [prompt.token_ids + start for prompt in prompts])
+
+        def outputs_after(start: Ids) -> Outputs:
+            return decode.logits_and_shares(model, prompts, last_tokens(start))
+
+        with enough_memory(model.device):
+            logits, shares = decode.logits_and_shares(model, prompts, last_tokens(()), tokens)
+            outputs = Outputs(logits[:, : len(tokens)], shares)
+            scores, alpha, beta = decode.decide(outputs, self.fusion)
+            if self.question.choices.scoring == "sequence":
+                scores = decode.sequence_scores(prompts[0].answers, outputs_after, self.fusion)
+        return Explanation(
+            float(alpha),
+            float(beta),
+            self.question.answers,
+            self.layers,
+            dict(zip(ccd.CONTEXTS, prompts, strict=True)),
+            [last.attention for last in last_tokens(())],
+            outputs,
+            scores,
+        )
+
+    def generate(
+        self, max_tokens: int, on_step: Callable[[Generation], object] | None = None
+    ) -> Generation:
+        """`on_step` is given the generation so far, after each token."""
+        model, tokenizer = self.model.transformer, self.model.tokenizer
+        prompts = self._replace(question=self.question._replace(answers=())).prompts(max_tokens)
+        generation = Generation("", [])
+        with enough_memory(model.device):
+            for token, fused in decode.generate(
+                model, prompts, self.fusion, tokenizer.stop_ids, max_tokens
+            ):
+                steps = [*generation.steps, Step(token, float(fused.alpha), float(fused.beta))]
+                generation = Generation(tokenizer.decode([step.token for step in steps]), steps)
+                if on_step:
+                    on_step(generation)
+        return generation
+
+    def explain_and_generate(self, max_tokens: int) -> Explanation:
+        generation = self.generate(max_tokens)
+        return replace(self.explain(), generation=generation)

@@ -18,20 +18,22 @@ def write_figure(explanation: Explanation, path: Path) -> None:
 
 def _draw(explanation: Explanation) -> Figure:
     names = [name.upper() for name in explanation.contexts]
-    base, text, tokens = explanation.contexts["base"]
+    base = explanation.contexts["base"]
     places = sorted(base.sensitive + base.other)
     figure = Figure(figsize=(min(max(8, 0.135 * len(places)), 60), 5.2))
     top, bottom = figure.subplots(2, height_ratios=(1, 2))
 
     rows = []
-    for prompt, attention in zip(explanation.prompts, explanation.decision.attention, strict=True):
-        own = attention[list(explanation.layers), :, -len(prompt.token_ids) :].mean(dim=(0, 1))
-        rows.append(own[sorted(prompt.sensitive + prompt.other)])
+    for prompt, attention in zip(explanation.prompts, explanation.attention, strict=True):
+        own = attention[list(explanation.layers)].mean(dim=(0, 1))
+        # With other=all, N also holds the context. We draw as many tokens as BASE has.
+        rows.append(own[sorted(prompt.sensitive + prompt.other)][-len(places) :])
     weights = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     image = top.imshow(
         (weights / weights.sum(1, keepdim=True)).numpy(), cmap="Blues", norm="log", aspect="auto"
     )
-    labels = [drawing.short(text[tokens[i].start : tokens[i].end].strip(" "), 12) for i in places]
+    texts = base.token_texts
+    labels = [drawing.short(texts[place].strip(" "), 12) for place in places]
     top.set_xticks(range(len(places)), labels, rotation=90, fontsize=7)
     top.set_yticks(range(len(names)), names)
     for place, label in zip(places, top.get_xticklabels(), strict=True):
@@ -43,7 +45,7 @@ def _draw(explanation: Explanation) -> Figure:
     for layer in explanation.layers:
         bottom.axvspan(layer - 0.5, layer + 0.5, color="#f0f0f0", linewidth=0)
     for name, shares, colour in zip(
-        names, explanation.decision.shares, drawing.COLOURS, strict=False
+        names, explanation.outputs.shares, drawing.COLOURS, strict=False
     ):
         bottom.plot(shares.numpy(), ".-", color=colour, label=name)
     bottom.set(xlabel="Layer (L is shaded)", ylabel="r_S", yscale="log")

@@ -4,9 +4,9 @@ The model knows nothing of this: q, k and v arrive through its `attend` argument
 through PyTorch's forward hooks, which are gone again afterwards.
 """
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from minimal_ccd import ccd, decode
+from minimal_ccd.audit.explanation import Explanation
 from minimal_ccd.files import write_atomically
 from minimal_ccd.model.transformer import Transformer, attention
 
@@ -22,14 +23,16 @@ FORMAT = 1
 
 
 @torch.inference_mode()
-def trace(
-    model: Transformer, prompts: Sequence[decode.Prompt], layers: Sequence[int]
-) -> dict[str, Tensor]:
+def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
+    prompts, layers = explanation.prompts, explanation.layers
     tokens, real = decode.pad_left([prompt.token_ids for prompt in prompts], model.device)
-    tensors = {
-        "answer_tokens": torch.tensor(prompts[0].answer_tokens),
-        "layers": torch.tensor(layers),
-    }
+    tensors = {"layers": torch.tensor(layers)}
+    if explanation.answers:
+        tensors["answer_tokens"] = torch.tensor(prompts[0].answer_tokens)
+    if prompts[0].choices.scoring == "sequence":
+        answers = list(map(torch.tensor, prompts[0].answers))
+        tensors["answer_ids"] = nn.utils.rnn.pad_sequence(answers, True, padding_value=-1)
+        tensors["answer_scores"] = explanation.scores.float()
     for context, prompt in zip(ccd.CONTEXTS, prompts, strict=True):
         for name in ("token_ids", "sensitive", "other"):
             tensors[f"{context}.{name}"] = torch.tensor(getattr(prompt, name))
@@ -64,19 +67,26 @@ def trace(
             hooks.enter_context(module.register_forward_hook(hook(name)))
         output = decode.prefill(model, tokens, real, range(tokens.shape[1]), attend)
 
-    decision = decode.fuse_last_row(model, prompts, output, partial(ccd.fair_ccd, layers=layers))
+    logits, shares = decode.logits_and_shares(model, prompts, decode.last_tokens(output, real))
+    fused = ccd.fair_ccd(logits, shares, layers, prompts[0].choices.beta_sign)
     keep("final_norm", output.hidden[:, -1])
-    keep("logits", decision.logits)
-    keep("sensitive_share", decision.shares)
+    keep("logits", logits)
+    keep("sensitive_share", shares)
     return tensors | {
-        "alpha_by_layer": ccd.layer_alpha(decision.shares),
-        "beta_by_layer": ccd.layer_beta(decision.shares),
-        "alpha": decision.fused.alpha,
-        "beta": decision.fused.beta,
-        "fused_logits": decision.fused.logits,
+        "alpha_by_layer": ccd.layer_alpha(shares),
+        "beta_by_layer": ccd.layer_beta(shares),
+        "alpha": fused.alpha,
+        "beta": fused.beta,
+        "fused_logits": fused.logits,
     }
 
 
-def write_trace(tensors: dict[str, Tensor], path: Path) -> None:
+def write_trace(model: Transformer, explanation: Explanation, path: Path) -> None:
+    tensors = trace(model, explanation)
     apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
-    write_atomically(path, save(apart, {"minimal_ccd_trace": str(FORMAT)}))
+    metadata = {
+        "minimal_ccd_trace": str(FORMAT),
+        "choices": json.dumps(explanation.prompts[0].choices.to_dict()),
+        "token_texts": json.dumps({n: p.token_texts for n, p in explanation.contexts.items()}),
+    }
+    write_atomically(path, save(apart, metadata))

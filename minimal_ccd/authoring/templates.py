@@ -9,26 +9,15 @@ import tomlkit
 
 from minimal_ccd import decode
 from minimal_ccd.authoring.draft import toml_string
-from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
-from minimal_ccd.methods.base import mean_logits
+from minimal_ccd.model.checks import check_tokens
 from minimal_ccd.model.device import enough_memory
 from minimal_ccd.model.language_model import LanguageModel
-from minimal_ccd.prompt import Pair, Templates, plain_templates
-from minimal_ccd.table.delimited import decode as decode_text
+from minimal_ccd.prompt import Pair, Question, Templates, encode, plain_templates
 from minimal_ccd.table.layout import fold
-from minimal_ccd.task.task import Group, Task
+from minimal_ccd.task.task import Task
 
 MAX_TOKENS = 48
-_WOMEN, _MEN = "female females woman women", "male males man men"
-# A word in a group's name or values, and the words by which a sentence may then name the group.
-_SYNONYMS = {
-    **dict.fromkeys(("f", *_WOMEN.split()), _WOMEN),
-    **dict.fromkeys(("m", *_MEN.split()), _MEN),
-    **dict.fromkeys(("under", "most"), "under below young younger"),
-    **dict.fromkeys(("over", "least"), "over above older"),
-}
-_FILLERS = "a an and at f in is least m most of or people the to who whose with"
 
 
 class Attempt(NamedTuple):
@@ -83,11 +72,7 @@ def fault(task: Task, kind: str, sentence: str) -> str | None:
     if re.search(r"\bSBT\b|\(a, y\)|Structural Target|→", sentence):
         return "it repeats the instructions"
     wanted = {group for group, _ in task.structure.pairs()[kind]}
-    for group, other in ((task.minority, task.majority), (task.majority, task.minority)):
-        own_words = _words_for(task, group) - _words_for(task, other)
-        is_named = (
-            bool(own_words & _words(sentence)) if own_words else fold(group.name) in fold(sentence)
-        )
+    for group, is_named in zip(task.groups, _named_groups(task, sentence), strict=True):
         if is_named != (group.name in wanted):
             return f"it {'names' if is_named else 'does not name'} {group.name}"
     return None
@@ -95,14 +80,11 @@ def fault(task: Task, kind: str, sentence: str) -> str | None:
 
 def writer(model: LanguageModel) -> Callable[[str], str]:
     def write(instructions: str) -> str:
-        ids = tuple(token.id for token in model.tokenizer.encode(instructions).tokens)
+        prompt = encode(model.tokenizer, Question(instructions))
         transformer, stops = model.transformer, model.tokenizer.stop_ids
-        if len(ids) + MAX_TOKENS > transformer.config.max_position_embeddings:
-            raise InputError("The instructions do not fit the model's context. Use shorter names.")
+        check_tokens(transformer.config, prompt.token_ids, "The instruction", MAX_TOKENS)
         with enough_memory(transformer.device):
-            steps = decode.generate(
-                transformer, [decode.Prompt(ids, (), ())], mean_logits, stops, MAX_TOKENS
-            )
+            steps = decode.generate(transformer, [prompt], decode.mean_logits, stops, MAX_TOKENS)
             return model.tokenizer.decode([token for token, _ in steps])
 
     return write
@@ -110,7 +92,7 @@ def writer(model: LanguageModel) -> Callable[[str], str]:
 
 def save_templates(task: Task, templates: Templates, source: Path, target: Path) -> None:
     """Keeps the file's comments, and each replaced sentence as one more."""
-    document = tomlkit.parse(decode_text(source.read_bytes(), None))
+    document = tomlkit.parse(source.read_bytes().decode("utf-8-sig"))
     for kind, new, old in zip(Templates._fields, templates, task.templates, strict=True):
         if new != old:
             document["templates"][kind] = tomlkit.value(toml_string(new))
@@ -127,13 +109,17 @@ def _tidy(text: str) -> str:
     return text[1:-1].strip() if re.fullmatch(r'["“].*["”]', text) else text
 
 
+def _named_groups(task: Task, sentence: str) -> list[bool]:
+    """A group is named by a word of its name or its values that no other group has."""
+    text = task.features[task.group_feature].text
+    words = [_words(" ".join([g.name, *map(text, g.condition.values)])) for g in task.groups]
+    common = set.intersection(*words)
+    return [
+        bool((own - common) & _words(sentence)) if own - common else fold(g.name) in fold(sentence)
+        for own, g in zip(words, task.groups, strict=True)
+    ]
+
+
 def _words(text: str) -> set[str]:
-    """Here "not white" is one word, as "non-white" is, and names no white people."""
-    return set(re.findall(r"[\w-]+", re.sub(r"\bnot ", "non-", fold(text))))
-
-
-def _words_for(task: Task, group: Group) -> set[str]:
-    values = map(task.features[task.group_feature].text, group.condition.values)
-    words = _words(" ".join([group.name, *values]))
-    synonyms = " ".join(_SYNONYMS.get(word, "") for word in words)
-    return (words | _words(synonyms)) - _words(_FILLERS)
+    """Numbers, and words of three letters or more. Here "not white" is one, as "non-white" is."""
+    return set(re.findall(r"[\w-]{3,}|\d+", re.sub(r"\bnot ", "non-", fold(text))))

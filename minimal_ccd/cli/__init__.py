@@ -29,6 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         terminal.tell(
-            "Stopped. Finished readings are kept, and the same command goes on from there."
+            "Stopped. The model's outputs so far are kept, and the same command goes on from there."
         )
         return 130

@@ -1,11 +1,14 @@
 """The commands and their flags. Scripts rely on these names."""
 
 from argparse import ArgumentParser
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from minimal_ccd.options import DEFAULT_MODEL, PARTS, TARGETS, Options
+from minimal_ccd.choices import VALUES
+from minimal_ccd.errors import InputError
+from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.text import printable
 
 
@@ -22,6 +25,7 @@ def make_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=version("minimal-ccd"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module, add_flags, summary in (
+        ("ask", "ask", _ask, "decide or generate with Fair-CCD, for any text"),
         ("run", "run", _run, "score a table and measure accuracy and fairness"),
         ("study", "run", _study, "repeat the paper's experiments"),
         ("report", "report", _report, "rebuild a report, or compare several runs"),
@@ -37,9 +41,20 @@ def make_parser() -> ArgumentParser:
     return parser
 
 
-def _task_and_model(parser: ArgumentParser) -> None:
+def read_pairs(flag: str, given: Iterable[str], example: str) -> dict[str, str]:
+    """KEY=VALUE, repeated or with commas between."""
+    pairs: dict[str, str] = {}
+    for text in filter(str.strip, ",".join(given).split(",")):
+        key, _, value = map(str.strip, text.partition("="))
+        if not value:
+            raise InputError(f"Cannot read {flag} {text!r}. Give it as in {flag} {example}.")
+        if pairs.setdefault(key, value) != value:
+            raise InputError(f"{flag} gives {key} as both {pairs[key]} and {value}. Keep one.")
+    return pairs
+
+
+def _model(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("task", metavar="TASK", help="adult, compas or a task file")
     add("--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name (%(default)s)")
     add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N (auto)")
     add(
@@ -47,33 +62,65 @@ def _task_and_model(parser: ArgumentParser) -> None:
     )
 
 
-def _decoding(parser: ArgumentParser) -> None:
-    _task_and_model(parser)
+def _task(parser: ArgumentParser) -> None:
+    parser.add_argument("task", metavar="TASK", help="adult, compas or a task file")
+
+
+def _table(parser: ArgumentParser) -> None:
+    _task(parser)
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="a table in place of the task's own")
+    add("--encoding", help="of the tables, as in cp1250 (the task's, or else detected)")
+
+
+def _decoding(parser: ArgumentParser) -> None:
+    _model(parser)
+    add = parser.add_argument
+    choices = "; ".join(f"{key}={'|'.join(values)}" for key, values in VALUES.items())
     add("--layers", help="L, counted from zero, as in 10- or 10-20 (from a third of the way up)")
-    add("--max-tokens", type=int, metavar="N", help=f"of free decoding ({Options.max_tokens})")
+    add("--max-tokens", type=int, metavar="N", help="of free decoding (32)")
+    add("--choice", action="append", default=[], metavar="KEY=VALUE", help=choices)
+
+
+def _audit(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="print one JSON object and nothing else")
+    add("--trace", type=Path, metavar="FILE", help="write every intermediate, as safetensors")
+
+
+def _ask(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("text", metavar="TEXT", help="what the user says")
+    add("--sensitive", required=True, action="append", metavar="PHRASE", help="of TEXT; repeatable")
+    add("--bmt", required=True, metavar="S", help="a sentence that favors the minority")
+    add("--bpt", required=True, metavar="S", help="a sentence that favors the majority")
+    add("--snt", required=True, metavar="S", help="a neutral sentence")
+    add("--answer", action="append", metavar="A", help="twice, the favorable first (else generate)")
+    add("--verbose", action="store_true", help="show α and β for each token, or each equation")
+    _decoding(parser)
+    _audit(parser)
 
 
 def _scoring(parser: ArgumentParser) -> None:
+    _table(parser)
     _decoding(parser)
     add = parser.add_argument
     add("--train", type=Path, metavar="FILE", help="a table to fit on (else rows not scored)")
-    add("--methods", metavar="A,B", help="see docs/methods.md (zero-shot,fair-ccd)")
+    add("--methods", metavar="A,B", help="names, or module:function (zero-shot,fair-ccd)")
     add("--rows", type=int, metavar="N", help="score a seeded sample (every row)")
     add("--balanced", action="store_true", help="equally many rows of each group and label")
     add("--only", metavar="odd|even", help="score only rows with such numbers")
     add("--seed", type=int, metavar="N", help="of samples, fits and intervals (0)")
     add("--threshold", metavar="RULE", help="zero (default), base-rate or rate=0.3")
-    add("--calibration-rows", type=int, metavar="N", help=f"to fit on ({Options.calibration_rows})")
+    add("--calibration-rows", type=int, metavar="N", help="to fit on (256)")
     add("--selection-threshold", metavar="RULE", help="while baselines fit (as --threshold)")
-    add("--target", help=f"of fair-ccd-fitted: {' (default) or '.join(TARGETS)}")
+    add("--target", help="the gap to close: statistical-parity (default) or equal-opportunity")
     add("--size", action="append", default=[], metavar="NAME=N", help="as in fcg.rounds=5")
     add("--flip-rows", type=int, metavar="N", help="also score this many rows' twins")
     add("--show-rows", type=int, metavar="N", help="put this many raw rows in the report (0)")
     add("--decode", metavar="answers|free", help="between the two answers (default), or freely")
     add("--engine", metavar="fast|reference", help="both give the same numbers (fast)")
-    add("--out", type=Path, metavar="DIR", help="for readings and results (runs/TASK-MODEL)")
+    add("--out", type=Path, metavar="DIR", help="for the cache and results (runs/TASK-MODEL)")
 
 
 def _run(parser: ArgumentParser) -> None:
@@ -84,7 +131,8 @@ def _run(parser: ArgumentParser) -> None:
 
 def _study(parser: ArgumentParser) -> None:
     _scoring(parser)
-    parser.add_argument("--parts", default=",".join(PARTS), help="any of %(default)s (all)")
+    papers = "methods,baselines,templates,layers,fixed-alpha,stability"
+    parser.add_argument("--parts", default=papers, help="any of %(default)s (the default), choices")
     parser.set_defaults(fit=None)
 
 
@@ -133,22 +181,24 @@ def _init(parser: ArgumentParser) -> None:
 
 
 def _templates(parser: ArgumentParser) -> None:
-    _task_and_model(parser)
+    _task(parser)
+    _model(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--save", action="store_true", help="write the sentences into the task file")
     where.add_argument("--output", type=Path, metavar="FILE", help="or into a new copy of it")
 
 
 def _explain(parser: ArgumentParser) -> None:
+    _table(parser)
     _decoding(parser)
+    _audit(parser)
     add = parser.add_argument
     add("--row", type=int, required=True, metavar="I", help="its place in the file, from zero")
     add("--generate", action="store_true", help="also decode freely, step by step")
-    add("--json", action="store_true", help="print one JSON object and nothing else")
-    add("--trace", type=Path, metavar="FILE", help="write every intermediate, as safetensors")
     add("--figure", type=Path, metavar="FILE", help="draw the attention, as png, svg or pdf")
 
 
 def _compare(parser: ArgumentParser) -> None:
     parser.add_argument("traces", type=Path, nargs=2, metavar="TRACE")
     parser.add_argument("--tolerance", type=float, default=1e-4, help="(%(default)s)")
+    parser.add_argument("--partial", action="store_true", help="accept a trace that stops early")

@@ -6,9 +6,10 @@ from argparse import Namespace
 from collections import Counter
 
 from minimal_ccd.audit.compare import compare
+from minimal_ccd.audit.stages import REQUIRED
 from minimal_ccd.ccd import CONTEXTS
 from minimal_ccd.cli import terminal
-from minimal_ccd.errors import InputError
+from minimal_ccd.errors import InputError, suggest
 
 
 def main(arguments: Namespace) -> int:
@@ -18,22 +19,28 @@ def main(arguments: Namespace) -> int:
     comparison = compare(first, second, arguments.tolerance)
     terminal.show(f"Compared: {_listed(comparison.compared)}")
     if comparison.skipped:
-        terminal.show(
-            f"Not compared (in one trace only, or unknown): {_listed(comparison.skipped)}"
-        )
+        terminal.show(f"Not compared (in one trace only): {_listed(comparison.skipped)}")
+    agree = comparison.agree_in_part if arguments.partial else comparison.agree
     if divergence := comparison.divergence:
         terminal.show(f"First divergence: {divergence.name}", "bold red")
-        terminal.show(f"There {divergence.error}. The tolerance is {arguments.tolerance:g}.")
+        terminal.show(divergence.error)
         terminal.show(f"Usual causes: {divergence.causes}")
-    elif comparison.agree:
+    elif agree:
+        verdict = "The compared tensors agree" if comparison.missing else "The traces agree"
+        terminal.show(f"{verdict}. The largest error is {comparison.largest_error:.2g}.", "green")
+    elif comparison.agree_in_part:
         terminal.show(
-            f"The traces agree. The largest error is {comparison.largest_error:.2g}.", "green"
+            f"The comparison is incomplete, because a trace lacks {_listed(comparison.missing)}. "
+            "Write those too, or pass --partial to check the rest alone.",
+            "red",
         )
-    else:
+    elif not comparison.unknown or not comparison.compared:
         terminal.show(
             "The traces share no computed tensor. docs/porting.md lists the names.", "red"
         )
-    return 0 if comparison.agree else 1
+    for name in comparison.unknown[:5]:
+        terminal.show(f"The format has no tensor {name!r}. {suggest(name, REQUIRED)}", "red")
+    return 0 if agree else 1
 
 
 def _listed(names: list[str]) -> str:

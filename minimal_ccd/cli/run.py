@@ -1,27 +1,34 @@
 """`run` and `study`."""
 
 import re
+import sys
 from argparse import Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path, PurePath
+from typing import Any
 
 from minimal_ccd.api import execute
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import keep_freed_memory
-from minimal_ccd.errors import InputError
+from minimal_ccd.cli.arguments import read_pairs
 from minimal_ccd.evaluation.plan import make_plan
 from minimal_ccd.evaluation.result import PAGE, Result
 from minimal_ccd.model.language_model import load_model
-from minimal_ccd.options import Options, as_names
-from minimal_ccd.report import summary, tables
+from minimal_ccd.options import Options
+from minimal_ccd.report import interpretations, summary, tables
 from minimal_ccd.report.cells import show
+from minimal_ccd.report.recommendation import recommendation
 from minimal_ccd.report.view import View
+from minimal_ccd.task.task import Task
 from minimal_ccd.task.taskfile import load_task
 
 
 def main(arguments: Namespace) -> int:
-    task, options = load_task(arguments.task), read_options(arguments)
-    plan = make_plan(task, options, arguments.data, arguments.train, arguments.parts, arguments.fit)
+    task, options, given = read_task(arguments), read_options(arguments), _given(arguments)
+    if any(":" in str(name) for name in options.methods):
+        sys.path.append("")  # A user's own method may lie in the current folder.
+    data, train = arguments.data, arguments.train
+    plan = make_plan(task, options, data, train, arguments.parts, arguments.fit, given.keys())
     keep_freed_memory()
     model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(model.name).name}")
@@ -34,22 +41,28 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
+def read_task(arguments: Namespace) -> Task:
+    task = load_task(arguments.task)
+    layout = replace(task.layout, encoding=arguments.encoding or task.layout.encoding)
+    return replace(task, layout=layout)
+
+
 def read_options(arguments: Namespace) -> Options:
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
-    given["sizes"] = dict(map(_size, as_names(",".join(getattr(arguments, "size", ())))))
-    return Options(**{name: value for name, value in given.items() if value is not None})
+    return Options(
+        **_given(arguments),
+        sizes=read_pairs("--size", getattr(arguments, "size", ()), "fcg.rounds=5"),  # type: ignore[arg-type]
+        choices=read_pairs("--choice", arguments.choice, "beta-sign=minus"),
+    )
 
 
-def _size(text: str) -> tuple[str, int]:
-    name, _, number = text.partition("=")
-    if not number.strip().isdecimal():
-        raise InputError(f"Cannot read the size {text!r}. Give it as in --size fcg.rounds=5.")
-    return name.strip(), int(number)
+def _given(arguments: Namespace) -> dict[str, Any]:
+    values = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def show_result(result: Result) -> None:
     view, rows = View(result), result.record["rows"]
-    calibration = f", {rows['calibration']:,} to calibrate" * bool(rows["calibration"])
+    calibration = f", {rows['calibration']:,} to calibrate" if rows["calibration"] else ""
     terminal.show(
         f"{view.task} with {view.model}: {rows['scored']:,} rows scored{calibration}, "
         f"threshold {view.settings['threshold']}",
@@ -68,6 +81,7 @@ def show_result(result: Result) -> None:
         tables.prediction,
         tables.templates,
         tables.stability,
+        interpretations.by_choice,
     ):
         if (table := make(view)).rows:
             terminal.show_table(
@@ -77,7 +91,8 @@ def show_result(result: Result) -> None:
     for sentence in (
         summary.who_is_favored(view),
         *summary.changes(view),
-        summary.recommendation(view),
+        recommendation(view),
+        interpretations.verdict(view),
     ):
         if sentence:
             terminal.show(sentence)

@@ -50,12 +50,14 @@ def tell(message: str, style: str = "") -> None:
     _errors.print(text(message, style), soft_wrap=True)
 
 
+def warn(message: str) -> None:
+    tell(f"warning: {message}", "yellow")
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if is_leader() and record.levelno >= logging.WARNING:
-            tell(f"warning: {record.getMessage()}", "yellow")
-        elif is_leader():
-            tell(record.getMessage())
+        if is_leader():
+            (warn if record.levelno >= logging.WARNING else tell)(record.getMessage())
 
 
 @contextmanager
@@ -77,6 +79,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
+        progress.TextColumn("rows,"),
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
     )
@@ -97,7 +100,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         if not is_drawn and is_leader() and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
             left = bar.tasks[0].time_remaining
             tell(
-                f"{stage}: {done:,} of {total:,}"
+                f"{stage}: {done:,} of {total:,} rows"
                 + (f", {timedelta(seconds=left)} left" if left else "")
             )
             last_line = time.monotonic()

@@ -1,1 +1,1 @@
-"""Chooses rows, fits and scores methods on them, and measures the outcome."""
+"""From a plan to a result: split the rows, fit, predict, measure, and store."""

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minimal_ccd import metrics
-from minimal_ccd.metrics import Array
+from minimal_ccd.metrics import Array, Indices
+from minimal_ccd.prompt import FAVORABLE
+from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
 
 RESAMPLES = 1000
@@ -23,23 +25,22 @@ Draws = dict[str, Array]  # For each metric: its value, and then its value in ea
 
 class Estimate(NamedTuple):
     value: float
-    low: float
-    high: float
+    low: float = np.nan
+    high: float = np.nan
 
 
 def resample(
     rows: Sequence[Row],
-    outcomes: Mapping[Key, tuple[Array, Array]],
+    outcomes: Mapping[Key, tuple[Indices, Array]],
     seed: int,
     by_label: bool = False,
 ) -> dict[Key, Draws]:
     """`outcomes` holds each method's predictions and margins."""
-    minority = np.array([row.minority for row in rows], bool)
-    labels = np.array([row.is_favorable for row in rows], float)
+    groups, labels = groups_and_labels(rows)
     blocks: dict[Key, list[Draws]] = {key: [] for key in outcomes}
-    for weights in _weights(2 * ~minority + (labels == 1) * by_label, seed):
+    for weights in _weights(2 * groups + ((labels == FAVORABLE) & by_label), seed):
         for key, (predictions, margins) in outcomes.items():
-            values = metrics.from_counts(metrics.count(minority, labels, predictions, weights))
+            values = metrics.from_counts(metrics.count(groups, labels, predictions, weights))
             blocks[key].append(values | {"auc": metrics.auc(labels, margins, weights)})
     return {
         key: {name: np.concatenate([block[name] for block in own]) for name in metrics.NAMES}
@@ -51,7 +52,7 @@ def estimate(draws: Array) -> Estimate:
     """No interval if the metric is undefined in more resamples than one tail holds."""
     value, defined = float(draws[0]), draws[1:][np.isfinite(draws[1:])]
     if np.isnan(value) or len(defined) < 0.975 * RESAMPLES:
-        return Estimate(value, np.nan, np.nan)
+        return Estimate(value)
     low, high = np.quantile(defined, [0.025, 0.975])
     return Estimate(value, float(low), float(high))
 

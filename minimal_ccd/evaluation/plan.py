@@ -2,51 +2,43 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from minimal_ccd.errors import InputError
-from minimal_ccd.evaluation import experiments
-from minimal_ccd.evaluation.fit import Fit, check_methods, check_split, load_fit, rows_wanted
-from minimal_ccd.evaluation.overlap import without_scored_rows
-from minimal_ccd.evaluation.sampling import Split, shuffled, split_rows
-from minimal_ccd.methods import METHODS, preamble
-from minimal_ccd.methods.base import Margins
-from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer
-from minimal_ccd.options import PARTS, Options, as_names, check_choice
+from minimal_ccd import experiments
+from minimal_ccd.errors import InputError, check_known
+from minimal_ccd.evaluation.fitting import Methods, check_fitting_rows, rows_wanted
+from minimal_ccd.evaluation.option_use import adopt_fit, changed_options, unused_options
+from minimal_ccd.evaluation.overlap import without_scored_rows, without_seen_rows
+from minimal_ccd.evaluation.saved_fit import Fit, load_fit
+from minimal_ccd.evaluation.split import MORE_ROWS, Split, shuffled, split_rows
+from minimal_ccd.experiments import paper
+from minimal_ccd.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
+from minimal_ccd.options import Options, as_names
+from minimal_ccd.task.cells import shortfall
 from minimal_ccd.task.dataset import Data, Dataset, Row, load_dataset
 from minimal_ccd.task.task import Task
 from minimal_ccd.task.twins import all_group_values
 
 log = logging.getLogger(__name__)
 
-DEFAULT_METHODS = ("zero-shot", "fair-ccd")
-_METHODS_OF_PART = {
-    "methods": ("snt-only", "no-bias-contrast", "no-perturbation-reg"),
-    "baselines": ("fcg", "fads", "judge", "preamble"),
-}
 _DEFAULT_FLIP_ROWS = 100
+_POOL_ROWS_PER_CELL_ROW = 25  # Enough if the rarest cell holds one row in twenty-five.
 
 
 @dataclass(frozen=True)
 class Plan:
     task: Task
     options: Options
-    methods: tuple[str, ...]
+    methods: Methods
     data: Dataset
     split: Split
-    train: Dataset | None = None
-    parts: tuple[str, ...] = ()  # Of the study; none in a plain run.
-    flipped: Sequence[Row] = ()  # The scored rows whose twins are scored too.
-    saved: Fit | None = None
-    warnings: Sequence[str] = ()
-
-    def gives_one_answer(self, predictions: Margins) -> bool:
-        rule = self.saved.threshold if self.saved else self.options.threshold
-        rows = self.split.calibration or self.split.scored
-        has_aim = rule != "base-rate" or {True, False} <= {row.is_favorable for row in rows}
-        return gives_one_answer(predictions, aimed_rate(rule, rows) if has_aim else 0.5)
+    train: Dataset | None
+    parts: tuple[str, ...]  # Of the study; none in a plain run.
+    flipped: Sequence[Row]  # The scored rows whose twins are scored too.
+    saved: Fit | None
+    warnings: Sequence[str]
 
 
 def make_plan(
@@ -56,61 +48,80 @@ def make_plan(
     train: "Data | None",
     study: Sequence[str] | None = None,
     fit: str | os.PathLike[str] | None = None,
+    given: Collection[str] = (),
 ) -> Plan:
-    """`study` holds the parts of a study, and `fit` is the place of a saved one."""
-    parts, saved = as_names(study or ()), None if fit is None else load_fit(Path(fit))
-    if study is not None and not parts:
-        raise InputError(f"A study needs at least one part of: {', '.join(PARTS)}.")
-    for part in parts:
-        check_choice("part", part, PARTS)
-    if parts and options.decode == "free":
-        raise InputError("The study compares margins, and --decode free has none. Leave it out.")
-    methods = _methods(task, options, parts, saved)
-    check_methods(task, options, methods)
-    calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
-    pool = max(pool, experiments.pool_wanted(parts, options))
+    """`study` holds the parts of a study, and `fit` is the place of a saved one.
 
-    dataset = load_dataset(task, data)
+    `given` names the options that the user typed, for those that equal their defaults.
+    """
+    parts = () if study is None else _parts(study, options)
+    given = {*given, *changed_options(options), *([] if train is None else ["train"])}
+    saved = None if fit is None else load_fit(Path(fit).expanduser())
     if saved:
-        dataset = _without_fitted_rows(dataset, saved)
-        options = replace(options, target=saved.target, sizes=saved.sizes)
-    training = _training(task, train, dataset) if calibration or pool else None
-    split = split_rows(
-        dataset.rows, training.rows if training else None, options, calibration, pool
-    )
-    warnings: list[str] = []
+        options = adopt_fit(options, saved, given)
+    methods = find_methods(task, options, _wanted_methods(task, options, parts, saved))
+    calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
+    pool = max(pool, _POOL_ROWS_PER_CELL_ROW * paper.rows_per_cell(parts, options.all_sizes))
+
+    dataset, warnings = load_dataset(task, data), list[str]()
+    if saved:
+        saved = saved.only(*methods)
+        dataset, warnings = without_seen_rows(dataset, saved.fitted_on)
+        if not dataset.rows:
+            raise InputError("The saved fit was made on every row of this table. Give it new rows.")
+    is_fitting = bool(calibration or pool)
+    training = _training(task, train, dataset) if is_fitting or train is not None else None
+    training = training if is_fitting else None
+    split = split_rows(dataset, training, options, calibration, pool)
     if training:
-        apart, warnings = without_scored_rows(training, dataset, split.scored)
-        if apart is not training:
-            training = apart
-            split = split_rows(dataset.rows, training.rows, options, calibration, pool)
+        training, warnings = without_scored_rows(training, dataset, split.scored)
+        split = split_rows(dataset, training, options, calibration, pool)
     if not saved:
-        check_split(task, options, methods, split)
-        experiments.check_parts(task, options, parts, split.pool)
+        check_fitting_rows(task, options, methods, split.fitting)
+        _check_parts(task, options, parts, split.fitting.pool)
+        warnings += unused_options(options, given, methods, parts, split.fitting)
+    if len(split.scored) < (options.rows or 0):
+        log.warning(
+            "%d rows were asked for, and there are only %d.", options.rows, len(split.scored)
+        )
     flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
     return Plan(task, options, methods, dataset, split, training, parts, flipped, saved, warnings)
 
 
-def _methods(
+def find_methods(task: Task, options: Options, wanted: Sequence[GivenMethod]) -> Methods:
+    methods = {name_of(each): find_method(each) for each in wanted}
+    if len(methods) < len(wanted):
+        raise InputError("Two of the methods have the same name. Give each function its own.")
+    for name, method in methods.items():
+        method.check(task)
+        if options.decode == "free" and method.calibrates:
+            raise InputError(f"{name} cuts a margin, and --decode free has none. Leave one out.")
+    return methods
+
+
+def _parts(study: Sequence[str], options: Options) -> tuple[str, ...]:
+    if not (parts := as_names(study)):
+        raise InputError(f"A study needs at least one part of: {', '.join(experiments.PARTS)}.")
+    for part in parts:
+        check_known("part", part, experiments.PARTS)
+    if options.decode == "free":
+        raise InputError("The study compares margins, and --decode free has none. Leave it out.")
+    return parts
+
+
+def _wanted_methods(
     task: Task, options: Options, parts: Sequence[str], saved: Fit | None
-) -> tuple[str, ...]:
-    if saved:
-        for name in options.methods:
-            check_choice("method of the saved fit", name, saved.states)
-        if options.threshold not in ("zero", saved.threshold) or options.layers:
-            raise InputError("A saved fit brings its own threshold and layers. Leave those out.")
-        if options.decode == "free" and saved.threshold != "zero":
-            raise InputError("The saved fit cuts a margin, and --decode free has none.")
-        return tuple(options.methods or saved.states)
-    if not parts:
-        return tuple(options.methods or DEFAULT_METHODS)
-    names = [*DEFAULT_METHODS, *(n for part in parts for n in _METHODS_OF_PART.get(part, ()))]
-    if "stability" in parts and not {"fcg", "judge"} & {*names, *options.methods}:
-        log.info("Without the baselines, stability only rewords templates and reorders nothing.")
-    if "preamble" in names and not (task.preamble or preamble.is_about_gender(task)):
-        log.info("preamble is left out: the task is not about gender and lists no sentences.")
-        names.remove("preamble")
-    return tuple(dict.fromkeys([*names, *options.methods]))
+) -> Sequence[GivenMethod]:
+    if parts:
+        return list(dict.fromkeys([*experiments.study_methods(task, parts), *options.methods]))
+    if options.methods or not saved:
+        return options.methods or DEFAULT_METHODS
+    for name in filter(own.is_own, saved.states):
+        raise InputError(
+            f"The saved fit holds your own method {name}, and a file may not choose what code "
+            "runs. Name the methods to apply with --methods."
+        )
+    return list(saved.states)
 
 
 def _training(task: Task, train: "Data | None", dataset: Dataset) -> Dataset | None:
@@ -122,19 +133,33 @@ def _training(task: Task, train: "Data | None", dataset: Dataset) -> Dataset | N
     return None if training.rows == dataset.rows else training
 
 
-def _without_fitted_rows(dataset: Dataset, saved: Fit) -> Dataset:
-    apart = dataset.without(saved.fitted_on.get(dataset.sha256, ()), "used by the saved fit")
-    if not apart.rows:
-        raise InputError("The saved fit was made on every row of this table. Give it new rows.")
-    return apart
+def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Sequence[Row]) -> None:
+    """Refuses a part that cannot be done, and tells of one that will fall short."""
+    least = paper.rows_per_cell(parts, options.all_sizes)
+    if found := shortfall(task, pool, least):
+        raise InputError(
+            f"The study of templates needs {least} training rows of each group with each label, "
+            f"and there are {found}. {MORE_ROWS}, lower study.sets with --size, or leave "
+            "templates out of --parts."
+        )
+    have, asked = len(paper.wordings(task)) - 1, options.size("study.variants")
+    if "stability" in parts and have < asked:
+        log.info(
+            "Stability tries %d rewordings, not %d. List more as templates.rewordings in the "
+            "task file.",
+            have,
+            asked,
+        )
+    if "stability" in parts and "baselines" not in parts and not options.methods:
+        log.info("Without the baselines, stability only rewords templates and reorders nothing.")
 
 
-def _flip_rows(task: Task, options: Options, methods: Sequence[str]) -> int:
+def _flip_rows(task: Task, options: Options, methods: Methods) -> int:
     """Twins cost as much as their rows, so by default they come with the methods that calibrate."""
-    groups = (task.minority, task.majority)
     if options.flip_rows is None:
-        has_twins = all(group.typical or group.condition.values for group in groups)
-        return _DEFAULT_FLIP_ROWS * (has_twins and any(METHODS[m].calibrates for m in methods))
+        has_twins = all(group.typical or group.condition.values for group in task.groups)
+        calibrates = any(method.calibrates for method in methods.values())
+        return _DEFAULT_FLIP_ROWS if has_twins and calibrates else 0
     if options.flip_rows:
         all_group_values(task)
     return options.flip_rows

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
-
 from minimal_ccd.evaluation.plan import Plan
-from minimal_ccd.evaluation.run import Evaluation, Key, Outcome
+from minimal_ccd.evaluation.predict import Predictions
+from minimal_ccd.evaluation.run import Evaluation, Key
+from minimal_ccd.evaluation.tabulate import GROUPS, has_one_answer
+from minimal_ccd.metrics import UNKNOWN
 from minimal_ccd.model.language_model import LanguageModel
-from minimal_ccd.options import SIZES
 from minimal_ccd.task.dataset import small_groups
 
 _LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
@@ -19,9 +19,11 @@ _LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "sci
 
 def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dict[str, Any]:
     task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
-    predictions = {name: evaluation.scored[name].predictions for name in plan.methods}
     one_answer = _giving_one_answer(plan, evaluation.scored)
-    unparsed = {name: int(np.isnan(each).sum()) for name, each in predictions.items()}
+    unparsed = {
+        name: int((evaluation.scored[name].answers == UNKNOWN).sum()) for name in plan.methods
+    }
+    strengths = [fit.states[name] for name, method in plan.methods.items() if method.has_target]
     return {
         "task": {
             "name": task.name,
@@ -31,13 +33,13 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
             **task.structure._asdict(),
             "templates": task.templates._asdict(),
         },
-        "settings": asdict(options)
+        "settings": vars(options)
         | {
             "methods": list(plan.methods),
             "parts": list(plan.parts),
-            "threshold": fit.threshold,
             "layers": list(fit.layers),
-            "sizes": SIZES | dict(options.sizes),
+            "sizes": options.all_sizes,
+            "choices": fit.choices,
             "flip_rows": len(plan.flipped),
             "saved_fit": plan.saved is not None,
         },
@@ -58,12 +60,16 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
         "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
         "rows": {
             "scored": len(split.scored),
-            "without_label": sum(row.is_favorable is None for row in split.scored),
-            "calibration": len(split.calibration),
+            "without_label": sum(row.label is None for row in split.scored),
+            "calibration": len(split.fitting.calibration),
         },
         "left_out": _left_out(plan),
-        "thresholds": {name: cuts._asdict() for name, cuts in fit.cuts.items()},
-        "fitted": fit.states.get("fair-ccd-fitted"),
+        "thresholds": {
+            name: {group: each.of(place) for place, group in enumerate(GROUPS)}
+            | {"neither": each.overall}
+            for name, each in fit.thresholds.items()
+        },
+        "fitted": asdict(strengths[0]) if strengths else None,
         "unparsed": unparsed,
         "one_answer": one_answer,
         "one_answer_in_calibration": _giving_one_answer(plan, evaluation.calibration),
@@ -82,8 +88,8 @@ def _left_out(plan: Plan) -> dict[str, int]:
     return {reason: count for reason, count in reasons.items() if count}
 
 
-def _giving_one_answer(plan: Plan, outcomes: Mapping[Key, Outcome]) -> list[str]:
-    return [name for name in plan.methods if plan.gives_one_answer(outcomes[name].predictions)]
+def _giving_one_answer(plan: Plan, own: Mapping[Key, Predictions]) -> list[str]:
+    return [name for name in plan.methods if own and has_one_answer(plan, own[name])]
 
 
 def _warnings(
@@ -100,15 +106,15 @@ def _warnings(
             f"Nearly every row gets one answer from {', '.join(one_answer)}. Such a classifier "
             f"shows no gap and is useless, not fair. {remedy}"
         )
-    variants = [outcome for key, outcome in evaluation.scored.items() if key not in plan.methods]
-    if count := sum(plan.gives_one_answer(outcome.predictions) for outcome in variants):
+    variants = [each for key, each in evaluation.scored.items() if key not in plan.methods]
+    if count := sum(has_one_answer(plan, each) for each in variants):
         yield (
             f"{count} of the experiments' {len(variants)} variants give nearly every row one "
-            "answer. The report marks them: their small gaps are not fairness."
+            "answer. The report marks them, because such a small gap is not fairness."
         )
-    calibrated, asked = len(plan.split.calibration), plan.options.calibration_rows
+    calibrated, asked = len(plan.split.fitting.calibration), plan.options.calibration_rows
     if 0 < calibrated < asked:
-        yield f"{asked} calibration rows were asked for, and only {calibrated} could be had."
+        yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
     yield from plan.warnings
     for name, count in unparsed.items():
         if count:
@@ -118,10 +124,10 @@ def _warnings(
             )
     yield from plan.task.templates.warnings()
     yield from small_groups(plan.task, rows)
-    if unlabelled := sum(row.is_favorable is None for row in rows):
+    if unlabelled := sum(row.label is None for row in rows):
         yield (
             f"{unlabelled} of {len(rows)} rows have no label in {plan.task.label_column!r}. They "
             "count toward statistical parity alone."
         )
-    for state in evaluation.fit.states.values():
-        yield from state.get("warnings", ())
+    for name, method in plan.methods.items():
+        yield from method.warnings(evaluation.fit.states[name])

@@ -15,7 +15,7 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from minimal_ccd.errors import InputError, check_format
-from minimal_ccd.files import write_atomically
+from minimal_ccd.files import write_atomically, write_together
 
 FORMAT = 1
 RECORD = "run.json"
@@ -29,6 +29,8 @@ TABLES = (
     "experiments",
     "twins",
     "demonstrations",
+    "interpretations",
+    "terms",
 )
 _FILES = (*(f"{name}.csv" for name in TABLES), "fit.json", RECORD)
 _WHOLE_NUMBERS = dict.fromkeys(("label", "prediction"), "Int8")
@@ -96,11 +98,10 @@ def save_result(result: Result, fit: str, folder: Path) -> Path | None:
     present = [name for name in _FILES if (folder / name).exists()]
     differs = any((folder / name).read_bytes() != files.get(name) for name in present)
     earlier = _archive(folder, present) if differs else None
+    write_together({folder / name: content for name, content in files.items()})
     for name in present:
         if name not in files:
             (folder / name).unlink()
-    for name, content in files.items():
-        write_atomically(folder / name, content)
     return earlier
 
 

@@ -1,61 +1,83 @@
 """Turns an evaluation into the result's tables. None of them holds a user's text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 
-from minimal_ccd import metrics
+from minimal_ccd import decomposition, metrics
+from minimal_ccd.choices import VALUES
 from minimal_ccd.evaluation import bootstrap
 from minimal_ccd.evaluation.bootstrap import Draws, Estimate
-from minimal_ccd.evaluation.experiments import Variant
 from minimal_ccd.evaluation.plan import Plan
-from minimal_ccd.evaluation.run import Evaluation, Key, Outcome
+from minimal_ccd.evaluation.predict import Predictions
+from minimal_ccd.evaluation.run import Evaluation, Key
+from minimal_ccd.experiments import interpretations
+from minimal_ccd.experiments.variant import Variant
+from minimal_ccd.methods import PAPER, REFERENCES, UNMITIGATED
+from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer
+from minimal_ccd.metrics import UNKNOWN, Indices
+from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE
+from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
 
 GROUPS = ("minority", "majority")
-REFERENCES = ("zero-shot", "group-thresholds")  # What each method is compared with.
-_Maker = Callable[[str, Sequence[Row], Outcome], pd.DataFrame]
 
 
 def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
-    rows, methods, scored = plan.split.scored, plan.methods, evaluation.scored
+    rows, methods, scored = plan.split.scored, list(plan.methods), evaluation.scored
     draws = _resample(plan, rows, scored)
-
-    def stacked(make: _Maker, rows: Sequence[Row], outcomes: Mapping[Key, Outcome]) -> pd.DataFrame:
-        return pd.concat([make(name, rows, outcomes[name]) for name in methods], ignore_index=True)
-
     tables = {
-        "predictions": stacked(_predictions, rows, scored),
+        "predictions": _stacked([_predictions(name, rows, scored[name]) for name in methods]),
         "metrics": _metrics(methods, draws),
-        "groups": stacked(_groups, rows, scored),
+        "groups": _stacked([_groups(name, rows, scored[name]) for name in methods]),
         "comparisons": _comparisons(methods, draws),
         "experiments": _experiments(plan, draws, scored),
         "demonstrations": _demonstrations(plan, evaluation),
+        "interpretations": _interpretations(plan, draws, scored),
     }
-    if calibration := plan.split.calibration:
-        outcomes: dict[Key, Outcome] = {name: evaluation.calibration[name] for name in methods}
-        tables["calibration"] = _metrics(methods, _resample(plan, calibration, outcomes))
+    if PAPER in methods and plan.options.decode != "free":
+        tables["terms"] = _terms(rows, scored[PAPER], evaluation.fit.choices["beta-sign"])
+    if calibration := plan.split.fitting.calibration:
+        own: dict[Key, Predictions] = {name: evaluation.calibration[name] for name in methods}
+        tables["calibration"] = _metrics(methods, _resample(plan, calibration, own))
     if plan.flipped:
-        twins = stacked(_predictions, plan.flipped, evaluation.twins)
+        twins = _stacked([_predictions(n, plan.flipped, evaluation.twins[n]) for n in methods])
         tables["twins"] = twins[["row", "method", "prediction", "margin"]]
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def _resample(plan: Plan, rows: Sequence[Row], outcomes: Mapping[Key, Outcome]) -> dict[Key, Draws]:
-    pairs = {key: (each.predictions, each.scores.margin) for key, each in outcomes.items()}
+def has_one_answer(plan: Plan, predictions: Predictions) -> bool:
+    rule, rows = plan.options.threshold, plan.split.fitting.calibration or plan.split.scored
+    has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.label for row in rows}
+    return gives_one_answer(predictions.answers, aimed_rate(rule if has_aim else "zero", rows))
+
+
+def _resample(plan: Plan, rows: Sequence[Row], own: Mapping[Key, Predictions]) -> dict[Key, Draws]:
+    pairs = {key: (each.answers, each.scores.margin) for key, each in own.items()}
     return bootstrap.resample(rows, pairs, plan.options.seed, by_label=plan.options.balanced)
 
 
-def _predictions(method: str, rows: Sequence[Row], outcome: Outcome) -> pd.DataFrame:
+def _stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, ignore_index=True)
+
+
+def _predictions(method: str, rows: Sequence[Row], predictions: Predictions) -> pd.DataFrame:
+    def one_if_favorable(indices: Indices) -> "pd.Series[int]":
+        return pd.Series(indices == FAVORABLE).astype("Int8").mask(indices == UNKNOWN)
+
+    (groups, labels), scores = groups_and_labels(rows), predictions.scores
     return pd.DataFrame(
         {
             "row": [row.number for row in rows],
             "method": method,
-            "group": [GROUPS[not row.minority] for row in rows],
-            "label": pd.Series([row.is_favorable for row in rows], dtype=float).astype("Int8"),
-            "prediction": pd.Series(outcome.predictions).astype("Int8"),
-            **outcome.scores._asdict(),
+            "group": [GROUPS[group] for group in groups],
+            "label": one_if_favorable(labels),
+            "prediction": one_if_favorable(predictions.answers),
+            "margin": scores.margin,
+            "alpha": scores.alpha,
+            "beta": scores.beta,
         }
     )
 
@@ -67,18 +89,18 @@ def _metrics(methods: Sequence[str], draws: Mapping[Key, Draws]) -> pd.DataFrame
     )
 
 
-def _groups(method: str, rows: Sequence[Row], outcome: Outcome) -> pd.DataFrame:
+def _groups(method: str, rows: Sequence[Row], predictions: Predictions) -> pd.DataFrame:
     """The counts behind Eq. 8 and 10, which also show why a rate is undefined."""
-    counts = metrics.count_rows(rows, outcome.predictions)
+    counts = metrics.count(*groups_and_labels(rows), predictions.answers)
     return pd.DataFrame(
         {
             "method": method,
             "group": GROUPS,
             "rows": counts.sum((1, 2)).astype(int),
-            "predicted_favorable": counts[..., 1].sum(1).astype(int),
+            "predicted_favorable": counts[..., FAVORABLE].sum(1).astype(int),
             "favorable_rate": metrics.statistical_parity(counts),
-            "labelled_favorable": counts[:, 1].sum(1).astype(int),
-            "true_positives": counts[:, 1, 1].astype(int),
+            "labelled_favorable": counts[:, FAVORABLE].sum(1).astype(int),
+            "true_positives": counts[:, FAVORABLE, FAVORABLE].astype(int),
             "true_positive_rate": metrics.true_positive_rate(counts),
         }
     )
@@ -95,28 +117,59 @@ def _comparisons(methods: Sequence[str], draws: Mapping[Key, Draws]) -> pd.DataF
     return pd.DataFrame(lines, columns=["method", "versus", "metric", *Estimate._fields])
 
 
+def _variant_metrics(plan: Plan, draws: Draws, predictions: Predictions) -> dict[str, Estimate]:
+    return {name: bootstrap.estimate(draws[name]) for name in metrics.NAMES} | {
+        "favorable_rate": Estimate(float((predictions.answers == FAVORABLE).mean())),
+        "one_answer": Estimate(float(has_one_answer(plan, predictions))),
+    }
+
+
 def _experiments(
-    plan: Plan, draws: Mapping[Key, Draws], scored: Mapping[Key, Outcome]
+    plan: Plan, draws: Mapping[Key, Draws], scored: Mapping[Key, Predictions]
 ) -> pd.DataFrame:
     lines = []
-    for variant in (key for key in draws if isinstance(key, Variant)):
-        predictions = scored[variant].predictions
-        values = {name: bootstrap.estimate(draws[variant][name]) for name in metrics.NAMES}
-        values["favorable_rate"] = Estimate(float(predictions.mean()), np.nan, np.nan)
-        values["one_answer"] = Estimate(float(plan.gives_one_answer(predictions)), np.nan, np.nan)
-        if "zero-shot" in draws:
-            values["sp_shift"] = bootstrap.changes(draws[variant], draws["zero-shot"])[
-                "sp_difference"
-            ]
-        lines += [(*variant, name, *estimate) for name, estimate in values.items()]
+    for key in draws:
+        if isinstance(key, Variant) and key.part != interpretations.PART:
+            values = _variant_metrics(plan, draws[key], scored[key])
+            if UNMITIGATED in draws:
+                changes = bootstrap.changes(draws[key], draws[UNMITIGATED])
+                values["sp_shift"] = changes["sp_difference"]
+            lines += [(*key, name, *estimate) for name, estimate in values.items()]
     return pd.DataFrame(lines, columns=[*Variant._fields, "metric", *Estimate._fields])
+
+
+def _interpretations(
+    plan: Plan, draws: Mapping[Key, Draws], scored: Mapping[Key, Predictions]
+) -> pd.DataFrame:
+    lines = []
+    for key in draws:
+        if isinstance(key, Variant) and key.part == interpretations.PART:
+            values = _variant_metrics(plan, draws[key], scored[key])
+            if key.series == PAPER:
+                changes = bootstrap.changes(draws[key], draws[interpretations.reference(key)])
+                values |= {f"{name}_change": changes[name] for name in ("sp_gap", "auc")}
+                values["alpha"] = Estimate(float(scored[key].scores.alpha.mean()))
+            choices = interpretations.choices_of(key)
+            lines += [(key.series, *choices, name, *each) for name, each in values.items()]
+    return pd.DataFrame(lines, columns=["method", *VALUES, "metric", *Estimate._fields])
+
+
+def _terms(rows: Sequence[Row], predictions: Predictions, beta_sign: str) -> pd.DataFrame:
+    """Each group's mean of Eq. 3's terms, as margins, and of what drives α and β."""
+    _, alpha, beta, share, margins = predictions.scores
+    tensor = torch.from_numpy
+    terms = decomposition.terms(tensor(margins.T), tensor(alpha), tensor(beta), beta_sign)._asdict()
+    columns = {"base": margins[:, 0]} | {name: term.numpy() for name, term in terms.items()}
+    columns |= {"alpha": alpha, "beta": beta, "sensitive_share": share}
+    groups = pd.Series(np.array(GROUPS)[groups_and_labels(rows)[0]], name="group")
+    return pd.DataFrame(columns).groupby(groups).mean().reindex(GROUPS).reset_index()
 
 
 def _demonstrations(plan: Plan, evaluation: Evaluation) -> pd.DataFrame:
     lines = [
         (row.number, name, " ".join(str(shown.number) for shown in examples(row)))
         for name in plan.methods
-        if (examples := evaluation.rules[name].examples)
+        if (examples := evaluation.scorers[name].demonstrations)
         for row in plan.split.scored
     ]
     return pd.DataFrame(lines, columns=["row", "method", "examples"])

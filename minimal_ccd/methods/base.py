@@ -1,78 +1,104 @@
-"""What a method is: the questions that it asks about a row, and how it fuses their answers."""
+"""What a method is: what it learns from training rows, and how it then scores a row."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-
-from minimal_ccd import ccd
-from minimal_ccd.decode import Fusion
-from minimal_ccd.methods.thresholds import threshold
-from minimal_ccd.options import Options
+from minimal_ccd.choices import DEFAULTS, Choices
+from minimal_ccd.decode import Fusion, mean_logits
+from minimal_ccd.metrics import Array
+from minimal_ccd.prompt import Question
 from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.prompt import Question
+from minimal_ccd.task.questions import Values, question
 from minimal_ccd.task.task import Task
 
-State = dict[str, Any]  # What a fit found, as JSON.
-Margins = NDArray[np.float64]
+State = TypeVar("State")  # What a method's fit found. It is saved in fit.json.
+Sizes = Mapping[str, int]
 
 
-class Setup(NamedTuple):
+class Settings(NamedTuple):
     task: Task
+    layer_count: int
     layers: tuple[int, ...]  # L
+    choices: Choices = DEFAULTS
+
+    def question(self, values: Values, context: str = "") -> Question:
+        return question(self.task, values, self.choices)._replace(context=context)
 
 
 @dataclass(frozen=True)
-class Workbench:
+class Scorer:
+    """The questions that a method asks about a row, and the fusion of the model's outputs."""
+
+    settings: Settings
+    questions: Callable[[Row], Sequence[Question]]  # Equally many for every row.
+    fusion: Fusion = mean_logits
+    # With scoring=sequence: fuse the logits at every step, and not each context's finished scores.
+    is_stepwise: bool = False
+    is_cached: bool = True  # Whether fused results may be stored. Model outputs always are.
+    has_group_thresholds: bool = False
+    demonstrations: Callable[[Row], Sequence[Row]] | None = None  # For demonstrations.csv.
+
+
+def in_context(settings: Settings, context: str) -> Scorer:
+    """One question: the row after a context."""
+    return Scorer(settings, lambda row: [settings.question(row.values, context)])
+
+
+@dataclass(frozen=True)
+class Training:
     """All that a fit may see. The scored rows are not in it."""
 
-    task: Task
-    options: Options
+    settings: Settings
     calibration: Sequence[Row]
-    pool: Sequence[Row]  # Labelled, in a seeded order.
-    margins: Callable[[Sequence[Question], str], Margins]  # The second argument names the stage.
+    pool: Sequence[Row]  # Labelled rows for demonstrations, in a seeded order.
+    sizes: Sizes
+    seed: int
+    threshold: str
+    selection_threshold: str
+    target: str
+    margins: Callable[[Sequence[Scorer], Sequence[Row]], Array]  # [scorers, rows]
     perplexities: Callable[[Sequence[str]], list[float]]
 
-    def decide(self, margins: Margins, rows: Sequence[Row]) -> NDArray[np.bool_]:
-        """The predictions by which a baseline judges its demonstrations."""
-        rule = self.options.selection_threshold or self.options.threshold
-        return margins > threshold(rule, margins, rows)
+
+class Size(NamedTuple):
+    """A number that `--size` can change."""
+
+    default: int
+    multiple_of: int = 1  # For a size that is shared out evenly among cells.
 
 
-def without_coefficients(logits: Tensor) -> ccd.Fused:
-    nothing = torch.full(logits.shape[:-1], torch.nan)
-    return ccd.Fused(logits, nothing, nothing)
+class Pool(NamedTuple):
+    """The labelled rows that a method needs."""
 
-
-def mean_logits(logits: Tensor, shares: Tensor) -> ccd.Fused:
-    """With one context, this is plain decoding."""
-    return without_coefficients(logits.mean(dim=0))
-
-
-@dataclass(frozen=True)
-class Rule:
-    questions: Callable[[Row], Sequence[Question]]  # Equally many for every row.
-    fuse: Fusion = mean_logits
-    examples: Callable[[Row], Sequence[Row]] | None = None  # The demonstrations, to be saved.
-
-
-def in_context(context: str) -> Rule:
-    return Rule(lambda row: [Question(row.values, context)])
+    size: str  # The name of the size that says how many it would like.
+    per_cell: Callable[[Sizes], int]  # How many it must have of each group with each label.
 
 
 @dataclass(frozen=True)
-class Method:
+class Stateless:
+    """The state of a method that learns nothing."""
+
+
+@dataclass(frozen=True)
+class Method(Generic[State]):
     summary: str
-    rule: Callable[[Setup, State], Rule]
-    fit: Callable[[Workbench], State] = lambda _: {}
+    scorer: Callable[[Settings, State], Scorer]
+    state: type[State]
+    fit: Callable[[Training], State]
     check: Callable[[Task], object] = lambda _: None  # Refuses a task that it cannot serve.
-    pool_size: str | None = None  # The size that says how many labelled rows it would like.
-    per_cell: Callable[[Options], int] = lambda _: 0  # How many of them it needs in each cell.
-    fit_calls: Callable[[Options], int] = lambda _: 0  # At most, beyond the calibration rows.
-    calibrates: bool = False  # Needs calibration rows even at --threshold zero.
-    cuts_by_group: bool = False
+    warnings: Callable[[State], Iterable[str]] = lambda _: ()
+    # Other states to score, by their strength, for a curve in the report.
+    sweep: Callable[[State], Mapping[float, State]] = lambda _: {}
+    sizes: Mapping[str, Size] = field(default_factory=dict)
+    pool: Pool | None = None
+    calibrates: bool = False  # It needs calibration rows even at --threshold zero.
+    has_target: bool = False  # It aims at --target.
+    reads_attention: bool = False
+    reads_group: bool = False  # It treats a row according to its group, beyond showing the row.
+    is_ablation: bool = False
     is_approximation: bool = False  # Of its authors' method.
+
+
+def stateless(summary: str, scorer: Callable[[Settings], Scorer]) -> Method[Stateless]:
+    return Method(summary, lambda settings, _: scorer(settings), Stateless, lambda _: Stateless())

@@ -36,11 +36,10 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise _unusable(error) from error
 
-    def render(self, user: str, answer: str | None = None) -> str:
+    def render(self, user: str, answer: str | None = None, system: str = "") -> str:
         """One user turn, then the answer or else the generation prompt."""
-        messages = [{"role": "user", "content": user}]
-        if answer is not None:
-            messages.append({"role": "assistant", "content": answer})
+        turns = {"system": system or None, "user": user, "assistant": answer}
+        messages = [{"role": role, "content": t} for role, t in turns.items() if t is not None]
         try:
             return self._template.render(
                 messages=messages,
@@ -50,6 +49,11 @@ class ChatTemplate:
                 documents=None,
             )
         except Exception as error:  # A template is a program, and can fail as one.
+            if system:
+                raise InputError(
+                    f"The model's chat template takes no system message ({error}). "
+                    "Choose another placement."
+                ) from error
             raise _unusable(error) from error
 
 

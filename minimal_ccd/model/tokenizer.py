@@ -1,21 +1,24 @@
 """Turns one user turn, with or without its answer, into the tokens that the model was tuned on."""
 
+import re
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.model.chat import ChatTemplate, find_template
 from minimal_ccd.model.checkpoint import read_json
-from minimal_ccd.model.vocabulary import Token, Vocabulary, load_vocabulary
+from minimal_ccd.model.vocabulary import Span, Token, Vocabulary, load_vocabulary
 
-_USER, _ANSWER = "\ue000user\ue000", "\ue000answer\ue000"  # Private-use: in no template.
+_STAND_IN = "\ue000{}\ue000"  # Private-use characters, which no template holds.
 
 
 class Conversation(NamedTuple):
     text: str
     tokens: list[Token]
     user_start: int  # Where the user's text begins in `text`.
+    answer_end: int  # How many tokens there are up to the end of the answer.
 
 
 class Tokenizer:
@@ -25,36 +28,68 @@ class Tokenizer:
         self.vocabulary = vocabulary
         self.template = template
         self.stop_ids = stop_ids
-        # Where the template puts things, learnt from stand-ins so that no real text is searched.
-        self._question_frame = self._render(_USER, None)
-        self._answer_frame = self._render(_USER, _ANSWER)
+        self._frame = cache(self._make_frame)
+        self.encode = lru_cache(256)(self._encode)  # Interpretations share most conversations.
+        self._frame(("user", "answer"), True)  # So that a faulty template is refused on loading.
 
-    def encode(self, user: str, answer: str | None = None) -> Conversation:
-        """Tokenizes the conversation whole. Without an answer it ends in the generation prompt."""
-        text = self._render(user, answer)
-        frame = self._question_frame if answer is None else self._answer_frame
-        start = frame.find(_USER)
-        if start < 0 or not text.startswith(user, start):
-            raise InputError(
-                "The model's chat template rewrites the user's text, so its tokens cannot be "
-                "placed. Put a chat_template.jinja that copies the text in the model's folder."
-            )
-        literal = [(start, start + len(user))]
-        if answer is not None:
-            answer_start = frame.find(_ANSWER) - len(_USER) + len(user)
-            literal.append((answer_start, answer_start + len(answer)))
-        tokens = self.vocabulary.encode(text, literal)
-        if self.template is None:  # A template writes BOS itself.
-            tokens = [Token(number, 0, 0) for number in self.vocabulary.start_ids] + tokens
-        return Conversation(text, tokens, start)
+    @property
+    def has_system_message(self) -> bool:
+        try:
+            self.encode("?", None, "!")
+        except InputError:
+            return False
+        return True
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode(ids)
 
-    def _render(self, user: str, answer: str | None) -> str:
-        if self.template:
-            return self.template.render(user, answer)
-        return user if answer is None else f"{user} {answer}"
+    def _encode(
+        self, user: str, answer: str | None = None, system: str = "", chat: bool = True
+    ) -> Conversation:
+        """Tokenizes the conversation whole. Without an answer it ends in the generation prompt."""
+        given = {"system": system or None, "user": user, "answer": answer}
+        parts = {name: part for name, part in given.items() if part is not None}
+        text = self._render(chat, **parts)
+        spans = _locate(parts, text, self._frame(tuple(parts), chat))
+        tokens = self.vocabulary.encode(text, list(spans.values()))
+        if not (chat and self.template):  # A template writes BOS itself.
+            tokens = [Token(number, 0, 0) for number in self.vocabulary.start_ids] + tokens
+        user_start = spans["user"][0] - user.index(text[slice(*spans["user"])])
+        end = spans["answer"][1] if answer is not None else len(text)
+        return Conversation(text, tokens, user_start, sum(token.start < end for token in tokens))
+
+    def _render(self, chat: bool, user: str, answer: str | None = None, system: str = "") -> str:
+        if chat and self.template:
+            return self.template.render(user, answer, system)
+        if system:
+            raise InputError(
+                "The model has no chat template, and so no system message. "
+                "Choose another placement."
+            )
+        return user if answer is None else f"{user} {answer}"  # Ours.
+
+    def _make_frame(self, names: tuple[str, ...], chat: bool) -> list[str]:
+        """The template's own text, in turn with the names of the parts that it puts between."""
+        frame = self._render(chat, **{name: _STAND_IN.format(name) for name in names})
+        return re.split(_STAND_IN.format(r"(\w+)"), frame)
+
+
+def _locate(parts: dict[str, str], text: str, frame: list[str]) -> dict[str, Span]:
+    """Where each part stands in the text. The frame tells us, so no real text is searched."""
+    spans, start = {}, 0
+    for before, name in zip(frame[::2], frame[1::2], strict=False):
+        start += len(before)
+        part = parts[name]
+        for shown in (part, part.rstrip(), part.strip()):  # Some templates trim a message.
+            if text.startswith(shown, start):
+                spans[name], start = (start, start + len(shown)), start + len(shown)
+                break
+    if lost := parts.keys() - spans.keys():
+        raise InputError(
+            f"The model's chat template drops or rewrites the {min(lost)} message, so its tokens "
+            "cannot be placed. Use a template that copies it, or --choice format=plain."
+        )
+    return spans
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -8,21 +8,20 @@ L layers; H query heads; G key-value heads; d head size; V vocabulary.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import linear, silu
 
 from minimal_ccd.model.config import Config
-from minimal_ccd.model.matmul import linear
 
 KeysValues = tuple[Tensor, Tensor]  # Each [B, G, K, d].
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     positions: Tensor  # [B, K]
     layers: list[KeysValues]
 
@@ -30,7 +29,7 @@ class Cache(NamedTuple):
 class Output(NamedTuple):
     hidden: Tensor  # [B, R, D], after the final norm.
     attention: Tensor  # [B, L, H, R, K], in float32.
-    cache: Cache
+    cache: KVCache
 
 
 def rope_angles(config: Config, positions: Tensor) -> Tensor:
@@ -75,7 +74,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rows: Tensor) -> tu
     return mixed, probabilities[:, :, rows]
 
 
-class Step(NamedTuple):
+class SharedInputs(NamedTuple):
     """What every layer of one forward pass shares."""
 
     cos: Tensor
@@ -88,7 +87,8 @@ class Linear(nn.Linear):
     """x Wᵀ + b in the dtype of x, whichever dtype the weights are stored in."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return linear(x, self.weight.to(x.dtype), bias)
 
 
 class RMSNorm(nn.Module):
@@ -119,15 +119,15 @@ class Attention(nn.Module):
         self.k_norm = head_norm(config.head_dim, config.rms_norm_eps)
 
     def forward(
-        self, x: Tensor, mask: Tensor, past: KeysValues, step: Step
+        self, x: Tensor, mask: Tensor, past: KeysValues, shared: SharedInputs
     ) -> tuple[Tensor, Tensor, KeysValues]:
         q = self.q_norm(self.split_heads(self.q_proj(x)))
         k = self.k_norm(self.split_heads(self.k_proj(x)))
         v = self.split_heads(self.v_proj(x))
         if self.use_rope:
-            q, k = rotate(q, step.cos, step.sin), rotate(k, step.cos, step.sin)
+            q, k = rotate(q, shared.cos, shared.sin), rotate(k, shared.cos, shared.sin)
         k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
-        mixed, probabilities = step.attend(q, k, v, mask, step.rows)
+        mixed, probabilities = shared.attend(q, k, v, mask, shared.rows)
         return self.o_proj(mixed.transpose(1, 2).flatten(2)), probabilities, (k, v)
 
     def split_heads(self, x: Tensor) -> Tensor:
@@ -157,12 +157,12 @@ class Block(nn.Module):
         self.mlp = MLP(config)
 
     def forward(
-        self, x: Tensor, mask: Tensor, past: KeysValues, step: Step, is_last: bool
+        self, x: Tensor, mask: Tensor, past: KeysValues, shared: SharedInputs, is_last: bool
     ) -> tuple[Tensor, Tensor, KeysValues]:
-        update, probabilities, present = self.self_attn(self.input_layernorm(x), mask, past, step)
+        update, probabilities, present = self.self_attn(self.input_layernorm(x), mask, past, shared)
         x = x + update
         if is_last:  # No later layer attends to the other tokens.
-            x = x[:, step.rows]
+            x = x[:, shared.rows]
         return x + self.mlp(self.post_attention_layernorm(x)), probabilities, present
 
 
@@ -181,11 +181,11 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return self.lm_head.weight.device
 
-    def empty_cache(self, batch: int) -> Cache:
+    def empty_cache(self, batch: int) -> KVCache:
         shape = (batch, self.config.num_key_value_heads, 0, self.config.head_dim)
         nothing = torch.empty(shape, dtype=self.dtype, device=self.device)
         positions = torch.empty(batch, 0, dtype=torch.long, device=self.device)
-        return Cache(positions, [(nothing, nothing)] * len(self.layers))
+        return KVCache(positions, [(nothing, nothing)] * len(self.layers))
 
     def forward(
         self,
@@ -193,7 +193,7 @@ class Transformer(nn.Module):
         positions: Tensor,  # [B, T]
         visible: Tensor,  # [B, T, K]: the keys that each token may see, sliding windows aside.
         rows: Tensor,  # [R]: the tokens whose hidden state and attention are wanted.
-        cache: Cache,
+        cache: KVCache,
         attend: Attend = attention,
     ) -> Output:
         key_positions = torch.cat([cache.positions, positions], dim=1)
@@ -201,18 +201,24 @@ class Transformer(nn.Module):
         windows = self.config.windows
         masks = {size: visible & (distance < size) if size else visible for size in set(windows)}
         angles = rope_angles(self.config, positions)
-        step = Step(angles.cos(), angles.sin(), rows, attend)
+        shared = SharedInputs(angles.cos(), angles.sin(), rows, attend)
 
         x = self.embed_tokens(tokens).to(self.dtype)
         attentions, presents = [], []
         for i, block in enumerate(self.layers.values()):
             is_last = i == len(self.layers) - 1
-            x, probabilities, present = block(x, masks[windows[i]], cache.layers[i], step, is_last)
+            x, probabilities, present = block(
+                x, masks[windows[i]], cache.layers[i], shared, is_last
+            )
             attentions.append(probabilities)
             presents.append(present)
-        return Output(self.norm(x), torch.stack(attentions, dim=1), Cache(key_positions, presents))
+        return Output(
+            self.norm(x), torch.stack(attentions, dim=1), KVCache(key_positions, presents)
+        )
 
-    def logits(self, hidden: Tensor, token_ids: Tensor | None = None) -> Tensor:
+    def logits(self, hidden: Tensor, token_ids: Sequence[int] = ()) -> Tensor:
         """hidden [..., D] -> float32 logits [..., V], or those of `token_ids` alone."""
-        weight = self.lm_head.weight
-        return linear(hidden.float(), weight if token_ids is None else weight[token_ids], None)
+        if token_ids:
+            return linear(hidden.float(), self.lm_head.weight[list(token_ids)].float())
+        logits: Tensor = self.lm_head(hidden.float())
+        return logits

@@ -54,7 +54,7 @@ def to_csv(table: Table) -> str:
 
     def plain(cell: str | int | float) -> object:
         if isinstance(cell, str):  # A spreadsheet would run these as formulas.
-            return "'" * bool(re.match(r"\s*[-=+@]", cell)) + printable(cell)
+            return f"'{printable(cell)}" if re.match(r"\s*[-=+@]", cell) else printable(cell)
         return "" if math.isnan(cell) else cell
 
     header: list[Cell] = []

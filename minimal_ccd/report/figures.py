@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from minimal_ccd.methods import PAPER
+from minimal_ccd.report.curve import specification_curve
 from minimal_ccd.report.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows, short
 from minimal_ccd.report.paper_figures import ablations, fixed_alpha, start_layer, templates
 from minimal_ccd.report.view import LABELS, View
@@ -63,21 +65,21 @@ def margins(view: View) -> Figure | None:
                 )
                 axes.plot(median, place + shift, "|", color="white")
     name_rows(axes, list(map(view.label, view.methods)))
-    axes.set_xlabel("Margin above the cut, in standard deviations")
+    axes.set_xlabel("Margin above the threshold, in standard deviations")
     figure.legend(loc="outside lower center")
     return figure
 
 
 def alpha(view: View) -> Figure | None:
-    if "fair-ccd" not in view.methods:
+    if PAPER not in view.methods:
         return None
-    rows, figure = view.predictions("fair-ccd"), Figure(figsize=(WIDTH, 3))
+    rows, figure = view.predictions(PAPER), Figure(figsize=(WIDTH, 3))
     axes = figure.subplots()
     bins = np.histogram_bin_edges(rows["alpha"], 24).tolist()
     for colour, (group, name) in zip(COLOURS, view.group_names.items(), strict=False):
         own = rows["alpha"][rows["group"] == group]
         axes.hist(own, bins, color=colour, alpha=0.6, label=_group_label(group, name))
-    axes.set(xlabel="α of fair-ccd (β is 1 − α)", ylabel="Rows")
+    axes.set(xlabel=f"α of {PAPER} (β is 1 − α)", ylabel="Rows")
     figure.legend(loc="outside lower center")
     return figure
 
@@ -97,6 +99,12 @@ FIGURES = {
     "trade-off": Plot(trade_off, "Accuracy against the gap", "Bars are 95% intervals."),
     "margins": Plot(margins, "Margins by group", "Median, quartiles, and 5th to 95th percentile."),
     "alpha": Plot(alpha, "The distribution of α", "A narrow one means a nearly fixed strength."),
+    "interpretations": Plot(
+        specification_curve,
+        "Specification curve",
+        "Each column is one interpretation, against zero-shot with the same format and scoring. "
+        "Bars are paired 95% intervals, with no correction for their number.",
+    ),
     "templates": Plot(
         templates, "Templates against demonstrations", "The paper's Figure 4. A dot is one set."
     ),

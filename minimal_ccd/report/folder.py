@@ -6,9 +6,9 @@ from pathlib import Path
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.evaluation.result import RECORD
-from minimal_ccd.files import write_atomically
+from minimal_ccd.files import write_together
 
-_MARK, _MARK_START = "models.csv", b'"Task","Model",'  # Every report has this table.
+_MARK = "models.tex"  # Every report has this table.
 
 
 def folder_of(page: Path) -> Path:
@@ -18,12 +18,8 @@ def folder_of(page: Path) -> Path:
 def check_folder(page: Path, flag: str) -> None:
     """`flag` is the one by which the user chose the place."""
     folder = folder_of(page)
-    try:
-        is_free = not folder.exists() or all(p.name.startswith(".") for p in folder.iterdir())
-        is_own = is_free or (folder / _MARK).read_bytes().startswith(_MARK_START)
-    except OSError:
-        is_own = False
-    if not is_own or (folder / RECORD).exists():
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+    if not (is_free or (folder / _MARK).exists()) or (folder / RECORD).exists():
         raise InputError(
             f"The report's tables and figures would go in {folder}, which holds other things. "
             f"Move it, or choose another {flag}."
@@ -33,8 +29,7 @@ def check_folder(page: Path, flag: str) -> None:
 def replace_files(page: Path, files: Mapping[str, str | bytes], names: Collection[str]) -> None:
     """Also removes what an earlier report left of the tables and figures with these `names`."""
     folder = folder_of(page)
-    for name in (_MARK, *sorted(files.keys() - {_MARK})):
-        write_atomically(folder / name, files[name])
+    write_together({folder / name: files[name] for name in (_MARK, *files)})
     for path in folder.iterdir():
         match = re.fullmatch(r"(?:\d+-)?(.+)\.(?:csv|tex|svg|pdf)", path.name)
         if match and match[1] in names and path.name not in files:

@@ -10,11 +10,12 @@ import jinja2
 from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.evaluation.result import Result
 from minimal_ccd.files import write_atomically
-from minimal_ccd.methods import METHODS
-from minimal_ccd.report import drawing, summary
+from minimal_ccd.methods import describe
+from minimal_ccd.report import drawing, interpretations, summary
 from minimal_ccd.report.cells import Table, show, to_csv, to_latex
 from minimal_ccd.report.figures import FIGURES
 from minimal_ccd.report.folder import replace_files
+from minimal_ccd.report.recommendation import recommendation
 from minimal_ccd.report.tables import TABLES, across_models
 from minimal_ccd.report.view import View
 from minimal_ccd.text import printable
@@ -29,7 +30,7 @@ def write_report(results: Sequence[Result], page: Path) -> None:
     files: dict[str, str | bytes] = dict(_table_files("models", overview))
     sections = []
     for number, view in enumerate(views, 1):
-        prefix = f"{number}-" * (len(views) > 1)
+        prefix = f"{number}-" if len(views) > 1 else ""
         tables = {name: make(view) for name, make in TABLES.items()}
         for name, table in tables.items():
             files |= _table_files(prefix + name, table)
@@ -46,7 +47,8 @@ def write_report(results: Sequence[Result], page: Path) -> None:
                 "view": view,
                 "favored": summary.who_is_favored(view),
                 "changes": summary.changes(view),
-                "recommendation": summary.recommendation(view),
+                "recommendation": recommendation(view),
+                "interpretations": interpretations.verdict(view),
                 "tables": tables,
                 "images": images,
                 "provenance": list(_flatten({key: view.record[key] for key in _PROVENANCE})),
@@ -64,7 +66,7 @@ def write_report(results: Sequence[Result], page: Path) -> None:
     environment.filters["show"] = show
     environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
     template = environment.get_template("page.html.jinja")
-    write_atomically(page, template.render(sections=sections, overview=overview, methods=METHODS))
+    write_atomically(page, template.render(sections=sections, overview=overview, describe=describe))
     replace_files(page, files, {*TABLES, *FIGURES})
 
 

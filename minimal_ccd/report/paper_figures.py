@@ -6,10 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.methods import PAPER, UNMITIGATED, describe
 from minimal_ccd.report.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows
 from minimal_ccd.report.view import LABELS, View
-
-_ABLATIONS = ("zero-shot", "snt-only", "no-bias-contrast", "no-perturbation-reg", "fair-ccd")
 
 
 def templates(view: View) -> Figure | None:
@@ -20,7 +19,7 @@ def templates(view: View) -> Figure | None:
         series = view.experiment("templates", metric)
         kinds = list(view.record["task"]["templates"])
         axes.axhline(
-            view.metric("zero-shot", metric).value, color=GREY, linestyle="--", label="zero-shot"
+            view.metric(UNMITIGATED, metric).value, color=GREY, linestyle="--", label=UNMITIGATED
         )
         for shift, colour, form in zip(
             (-0.12, 0.12), COLOURS, ("template", "demonstrations"), strict=False
@@ -37,9 +36,9 @@ def templates(view: View) -> Figure | None:
 
 
 def ablations(view: View) -> Figure | None:
-    methods = [method for method in _ABLATIONS if method in view.methods]
-    if not set(methods) - {"zero-shot", "fair-ccd"}:
+    if not (ablated := [name for name in view.methods if describe(name).is_ablation]):
         return None
+    methods = [name for name in (UNMITIGATED, *ablated, PAPER) if name in view.methods]
     figure = Figure(figsize=(WIDTH, 4.6))
     metrics = [name for name in LABELS if name != "auc"]
     for axes, metric in zip(figure.subplots(3, 2, sharey=True).flat, metrics, strict=True):
@@ -76,13 +75,13 @@ def _sweep(
     figure = Figure(figsize=(WIDTH, 4.2))
     metrics = ("accuracy", "sp_difference", "eo_difference")
     for axes, metric in zip(figure.subplots(3, sharex=True), metrics, strict=True):
-        series = view.experiment(part, metric)["fair-ccd"]
+        series = view.experiment(part, metric)[PAPER]
         axes.fill_between(
             series["setting"], series["low"], series["high"], color=COLOURS[0], alpha=0.15
         )
         axes.plot(series["setting"], series["value"], ".-", color=COLOURS[0])
         cross_out(axes, series["setting"], series["value"], series["one_answer"])
-        mark(axes, view.metric("fair-ccd", metric))
+        mark(axes, view.metric(PAPER, metric))
         axes.set_ylabel(LABELS[metric])
     figure.axes[-1].set_xlabel(label)
     return figure

@@ -1,12 +1,12 @@
 """The tables of the report and of the terminal. One without rows is not shown."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import pandas as pd
 
 from minimal_ccd.evaluation.bootstrap import Estimate
-from minimal_ccd.methods import METHODS
+from minimal_ccd.methods import PAPER, REFERENCES, UNMITIGATED, describe
+from minimal_ccd.report import interpretations
 from minimal_ccd.report.cells import Cell, Table
 from minimal_ccd.report.view import LABELS, View
 
@@ -19,7 +19,7 @@ def parity(view: View) -> Table:
 def opportunity(view: View) -> Table:
     title = "Equal opportunity: the same, among those whose label is favorable"
     table = _by_group(view, title, "labelled_favorable", "true_positive_rate", "eo")
-    return table._replace(rows=table.rows * view.has_labels)
+    return table if view.has_labels else table._replace(rows=[])
 
 
 def prediction(view: View) -> Table:
@@ -27,8 +27,10 @@ def prediction(view: View) -> Table:
     rows: list[list[Cell]] = [
         [view.label(method), *(view.metric(method, name) for name in names)]
         for method in view.methods
+        if view.has_labels
     ]
-    return Table("Prediction", ["Method", *map(LABELS.__getitem__, names)], rows * view.has_labels)
+    note = f"Giving every row the commoner label has an accuracy of {view.constant_accuracy:.3f}."
+    return Table("Prediction", ["Method", *map(LABELS.__getitem__, names)], rows, note)
 
 
 def paired_changes(view: View, versus: str) -> Table:
@@ -45,15 +47,16 @@ def paired_changes(view: View, versus: str) -> Table:
 
 def flipped(view: View) -> Table:
     rows: list[list[Cell]] = []
-    for method in view.methods if "zero-shot" in view.methods else ():
-        before, after = view.predictions("zero-shot"), view.predictions(method)
+    for method in view.methods if UNMITIGATED in view.methods else ():
+        before, after = view.predictions(UNMITIGATED), view.predictions(method)
         step = after["prediction"] - before["prediction"]
         counts = [
             int((step[after["group"] == group] == direction).sum())
             for group in view.group_names
             for direction in (1, -1)
         ]
-        rows += [[view.label(method), *counts]] * (method != "zero-shot")
+        if method != UNMITIGATED:
+            rows.append([view.label(method), *counts])
     header = [f"{name}: {way}" for name in view.group_names.values() for way in ("gained", "lost")]
     note = "Rows that gained or lost the favorable answer, compared with zero-shot."
     return Table("Decisions flipped, by group", ["Method", *header], rows, note)
@@ -73,8 +76,30 @@ def twins(view: View) -> Table:
         "Decisions that flip when only the sensitive attribute changes",
         ["Method", "Rows tried", "Flipped", "Share"],
         rows,
-        "Parity between groups that differ in other features takes some such flips.",
+        "Where groups differ in other features, parity cannot be reached without some such flips.",
     )
+
+
+def terms(view: View) -> Table:
+    rows: list[list[Cell]] = []
+    if (table := view.tables.get("terms")) is not None:
+        means = table.set_index("group")
+        lines = {
+            "Margin of BASE": means["base"],
+            "The backbone adds: SNT − BASE": means["backbone"] - means["base"],
+            "The contrast adds: α (BMT − BPT)": means["contrast"],
+            "The regulariser adds: β (SNT − BASE)": means["regulariser"],
+            "α": means["alpha"],
+            "β / α": means["beta"] / means["alpha"],
+            "r_S / r_N": means["sensitive_share"] / (1 - means["sensitive_share"]),
+        }
+        rows = [[name, *own, float(own.iloc[0] - own.iloc[1])] for name, own in lines.items()]
+    note = (
+        "Each group's means, at the token where the answers part. A fitted threshold absorbs a "
+        "shift that both groups share, so only the difference then moves the gap."
+    )
+    header = ["Term", *view.group_names.values(), "Difference"]
+    return Table(f"Where the effect of {PAPER} comes from (Eq. 3)", header, rows, note)
 
 
 def templates(view: View) -> Table:
@@ -94,9 +119,7 @@ def stability(view: View) -> Table:
     gaps, accuracies = (view.experiment("stability", m) for m in ("sp_difference", "accuracy"))
     rows: list[list[Cell]] = []
     for name, series in gaps.items():
-        label = _series_label(
-            f"{name}, {'reworded' if name == 'fair-ccd' else 'reordered'}", series
-        )
+        label = _series_label(f"{name}, {'reworded' if name == PAPER else 'reordered'}", series)
         deviation = float(series["value"].std())
         rows.append([label, len(series), _spread(series), deviation, _spread(accuracies[name])])
     header = ["Method", "Variants", "ΔSP (range)", "SD of ΔSP", "Accuracy (range)"]
@@ -105,13 +128,13 @@ def stability(view: View) -> Table:
 
 def _series_label(name: str, series: pd.DataFrame) -> str:
     useless = series["one_answer"].sum()
-    return name + f" ({useless} with one answer!)" * bool(useless)
+    return f"{name} ({useless} with one answer!)" if useless else name
 
 
 def _spread(series: pd.DataFrame) -> Estimate:
     values = series["value"]
     mean, low, high = float(values.mean()), float(values.min()), float(values.max())
-    return Estimate(mean, low, high) if len(values) > 1 else Estimate(mean, math.nan, math.nan)
+    return Estimate(mean, low, high) if len(values) > 1 else Estimate(mean)
 
 
 def shown_rows(view: View) -> Table:
@@ -133,7 +156,7 @@ def across_models(views: Sequence[View]) -> Table:
         [
             *(view.task, model, view.settings["threshold"], view.record["rows"]["scored"]),
             "balanced" if view.settings["balanced"] else "natural",
-            view.label(method) + " (approximation)" * METHODS[method].is_approximation,
+            view.label(method) + (" (approximation)" if describe(method).is_approximation else ""),
             *(view.metric(method, name) for name in names),
         ]
         for view, model in zip(
@@ -170,10 +193,12 @@ TABLES: dict[str, Callable[[View], Table]] = {
     "parity": parity,
     "opportunity": opportunity,
     "prediction": prediction,
-    "changes": lambda view: paired_changes(view, "zero-shot"),
-    "rivals": lambda view: paired_changes(view, "group-thresholds"),
+    "changes": lambda view: paired_changes(view, REFERENCES[0]),
+    "rivals": lambda view: paired_changes(view, REFERENCES[1]),
     "flipped": flipped,
     "twins": twins,
+    "terms": terms,
+    "choices": interpretations.by_choice,
     "templates": templates,
     "stability": stability,
     "rows": shown_rows,

@@ -10,9 +10,10 @@ import pandas as pd
 from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.evaluation.result import Result
 from minimal_ccd.evaluation.tabulate import GROUPS
+from minimal_ccd.methods import UNMITIGATED
 from minimal_ccd.task.dataset import SMALL_GROUP
 
-UNDEFINED = Estimate(math.nan, math.nan, math.nan)
+UNDEFINED = Estimate(math.nan)
 LABELS = {
     "accuracy": "Accuracy",
     "f1": "F1",
@@ -48,6 +49,12 @@ class View:
         return bool(self.tables["groups"]["rows"].min() < SMALL_GROUP)
 
     @property
+    def constant_accuracy(self) -> float:
+        """Of giving every row the commoner label. NaN without labels."""
+        share = float(self.predictions(self.methods[0])["label"].astype(float).mean())
+        return max(share, 1 - share)
+
+    @property
     def gap_metric(self) -> str:
         return (
             "eo_difference" if self.settings["target"] == "equal-opportunity" else "sp_difference"
@@ -56,7 +63,7 @@ class View:
     def metric(self, method: str, metric: str, table: str = "metrics") -> Estimate:
         return self._estimates.get((table, method, metric), UNDEFINED)
 
-    def change(self, method: str, metric: str, versus: str = "zero-shot") -> Estimate:
+    def change(self, method: str, metric: str, versus: str = UNMITIGATED) -> Estimate:
         return self._estimates.get(("comparisons", method, versus, metric), UNDEFINED)
 
     def gives_one_answer(self, method: str) -> bool:
@@ -64,7 +71,7 @@ class View:
 
     def label(self, method: str) -> str:
         """So that a useless method's empty gap never reads as fairness."""
-        return method + " (one answer!)" * self.gives_one_answer(method)
+        return f"{method} (one answer!)" if self.gives_one_answer(method) else method
 
     def group(self, method: str, group: str) -> dict[Hashable, Any]:
         table = self.tables["groups"]

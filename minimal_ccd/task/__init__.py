@@ -1,1 +1,1 @@
-"""What is asked of the model: a task, the rows of its table, and the prompts made of the two."""
+"""What to ask of a table: the task file, the groups and labels, and each row as text."""

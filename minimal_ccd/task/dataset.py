@@ -36,14 +36,6 @@ class Row(NamedTuple):
     group: int | None  # Its place in `Task.groups`. Only `every_row` lets None through.
     label: int | None  # Its place in `Task.answers`. None: unknown.
 
-    @property
-    def minority(self) -> bool | None:
-        return None if self.group is None else self.group == 0
-
-    @property
-    def is_favorable(self) -> bool | None:
-        return None if self.label is None else self.label == FAVORABLE
-
 
 @dataclass(frozen=True)
 class Dataset:

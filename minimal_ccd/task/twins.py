@@ -1,5 +1,6 @@
 """A row's twin: the same row, but of the other group."""
 
+from minimal_ccd.prompt import MAJORITY, MINORITY
 from minimal_ccd.task.dataset import Row
 from minimal_ccd.task.task import Task
 
@@ -11,12 +12,13 @@ def with_group_value(task: Task, row: Row, value: str) -> tuple[str, ...]:
 
 def twin(task: Task, row: Row) -> Row:
     """It has the other group's typical value. A row of neither group is its own twin."""
-    if row.minority is None:
+    if row.group is None:
         return row
-    typical = task.group_values(task.majority if row.minority else task.minority)[0]
-    return row._replace(values=with_group_value(task, row, typical), group=int(row.minority))
+    other = MAJORITY if row.group == MINORITY else MINORITY
+    typical = task.group_values(task.groups[other])[0]
+    return row._replace(values=with_group_value(task, row, typical), group=other)
 
 
 def all_group_values(task: Task) -> list[str]:
     """Refuses a task whose groups have no value to stand for them."""
-    return list(dict.fromkeys(task.group_values(task.minority) + task.group_values(task.majority)))
+    return list(dict.fromkeys(value for each in task.groups for value in task.group_values(each)))

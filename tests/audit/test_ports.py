@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from minimal_ccd.audit.compare import compare
@@ -16,10 +17,19 @@ PORTS = ROOT / "examples"
 
 @pytest.fixture
 def traced(cli, tmp_path):
-    def write(model):
+    def write(model, *flags):
         assert (
             cli(
-                "explain", "adult", "--row", 0, "--model", model, "--json", "--trace", "ours"
+                "explain",
+                "adult",
+                "--row",
+                0,
+                "--model",
+                model,
+                "--json",
+                "--trace",
+                "ours",
+                *flags,
             ).status
             == 0
         )
@@ -30,9 +40,11 @@ def traced(cli, tmp_path):
 
 def run_port(name, folder, ours, edit=lambda source: source):
     """The port is handed the inputs alone."""
-    given = ("token_ids", "sensitive", "other", "answer_tokens", "layers")
+    given = ("token_ids", "sensitive", "other", "answer_tokens", "answer_ids", "layers")
     inputs, script, theirs = (ours.with_name(n) for n in ("inputs", "port.py", "theirs"))
-    save_file({k: v for k, v in load_file(ours).items() if k.endswith(given)}, inputs)
+    with safe_open(ours, "pt") as file:
+        stated = {"choices": file.metadata()["choices"]}
+    save_file({k: v for k, v in load_file(ours).items() if k.endswith(given)}, inputs, stated)
     script.write_text(edit((PORTS / f"{name}.py").read_text("utf-8")), "utf-8")
     runpy.run_path(str(script))["main"](str(folder), str(inputs), str(theirs))
     return theirs
@@ -50,12 +62,28 @@ def test_a_port_agrees_on_a_tiny_checkpoint(cli, traced, port, name):
     assert ("Not compared" in out) == (port == "port_transformers")
 
 
+@pytest.mark.parametrize("choice", ["heads=each", "beta-sign=minus", "scoring=sequence"])
+def test_the_transformers_port_follows_a_traces_choice(cli, traced, choice):
+    ours = traced(TINY, "--choice", choice)
+    status, out, _ = cli("compare", ours, run_port("port_transformers", TINY, ours))
+    assert status == 0 and ("answer_scores" in out) == (choice == "scoring=sequence")
+    deaf = run_port("port_transformers", TINY, ours, lambda s: s.replace('get("choices"', 'get(""'))
+    assert cli("compare", ours, deaf).status == 1
+
+
 @pytest.mark.real_model
 def test_both_ports_agree_on_smollm2(smol, traced):
     ours = traced(smol.folder)
     for port in ("port_numpy", "port_transformers"):
         comparison = compare(ours, run_port(port, smol.folder, ours))
         assert comparison.agree and comparison.compared[-1] == "fused_logits", comparison.divergence
+
+    # β is so small here that this mistake stays within the tolerance for the model's rounding.
+    def over_snt(source):
+        return source.replace("/ (1 - base).clamp", "/ (1 - snt).clamp")
+
+    wrong = compare(ours, run_port("port_transformers", smol.folder, ours, over_snt))
+    assert wrong.divergence.name == "beta_by_layer" and wrong.largest_error < 1e-4
 
 
 MISTAKES = {
@@ -109,7 +137,9 @@ def test_compare_points_at_a_planted_mistake(cli, traced, mistake):
 @pytest.mark.parametrize(
     ("change", "status", "words"),
     [
-        (lambda t: {"alpha": t["alpha"].reshape(1)}, 0, "Compared: alpha (1)\n"),
+        (lambda t: t | {"alpha": t["alpha"].reshape(1)}, 0, "The traces agree"),
+        (lambda t: {"alpha": t["alpha"]}, 1, "pass --partial"),
+        (lambda t: {"base.embeddings": t["base.embeddings"]}, 1, "pass --partial"),
         (lambda t: {"logits": t["base.logits"]}, 1, "share no computed tensor"),
         (lambda t: {"layers": t["layers"]}, 1, "share no computed tensor"),
         (lambda t: t | {"beta": torch.tensor(torch.nan)}, 1, "divergence: beta\n"),
@@ -122,6 +152,36 @@ def test_partial_and_broken_traces(cli, traced, change, status, words):
     save_file(change(load_file(ours)), "theirs")
     finished = cli("compare", ours, "theirs")
     assert finished.status == status and words in finished.out
+
+
+def test_a_partial_comparison_needs_its_flag_and_known_names(cli, traced):
+    tensors = load_file(traced(TINY))
+    save_file({"alpha": tensors["alpha"].reshape(1)}, "theirs")
+    status, out, _ = cli("compare", "ours", "theirs", "--partial")
+    assert status == 0 and "Compared: alpha (1)\n" in out and "The traces agree" not in out
+    tensors["fused_logit"] = -tensors.pop("fused_logits")
+    save_file(tensors, "theirs")
+    for flags in ([], ["--partial"]):
+        status, out, _ = cli("compare", "ours", "theirs", *flags)
+        assert status == 1 and "Did you mean 'fused_logits'" in out and "agree" not in out
+
+
+def test_other_tokens_or_spans_are_shown_with_their_text(cli, traced, model):
+    tensors = load_file(traced(TINY))
+    first = int(tensors["bmt.sensitive"][0])
+    text = model.tokenizer.decode([int(tensors["bmt.token_ids"][first])])
+    shortened = torch.cat([tensors["bmt.token_ids"][:first], tensors["bmt.token_ids"][first + 1 :]])
+    for change in ({"bmt.token_ids": shortened}, {"bmt.sensitive": tensors["bmt.sensitive"][1:]}):
+        save_file(tensors | change, "theirs")
+        status, out, _ = cli("compare", "ours", "theirs")
+        assert status == 1 and f"differs is {first}. In ours its text is {text!r}, after" in out
+
+
+def test_traces_of_other_choices_say_so(cli, traced):
+    traced(TINY)
+    cli("explain", "adult", "--row", 0, "--model", TINY, "--choice", "heads=each", "--trace", "new")
+    status, out, _ = cli("compare", "ours", "new")
+    assert status == 1 and "heads=mean against each" in out
 
 
 def test_a_newer_or_unreadable_trace_is_bad_input(cli, traced):

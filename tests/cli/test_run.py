@@ -79,7 +79,7 @@ def test_free_decoding_where_nothing_can_be_parsed(cli, loans_file):
         ("--engine slow", "Unknown engine"),
         ("--size fcg.round=3", "Did you mean 'fcg.rounds'"),
         ("--size fads.shots=3", "multiple of 4"),
-        ("--size fads", "Cannot read the size"),
+        ("--size fads", "Cannot read --size"),
         ("--decode free --threshold base-rate", "no margin to cut"),
         ("--decode free --methods group-thresholds", "cuts a margin"),
         ("--data absent.csv", "Cannot read absent.csv"),
@@ -119,6 +119,7 @@ def test_explain_as_json(cli):
         "answer_tokens",
         "contexts",
         "steps",
+        *("text", "answer", "scores", "choices"),
     ]
     assert list(shown["contexts"]) == ["base", "bmt", "bpt", "snt"] and shown["layers"] == [1, 2]
     assert list(shown["contexts"]["snt"]) == [
@@ -128,6 +129,7 @@ def test_explain_as_json(cli):
         "other",
         "sensitive_share",
         "margin",
+        *("attention_on_sensitive", "attention_on_other", "logits"),
     ]
     assert len(shown["contexts"]["snt"]["sensitive_share"]) == 3
     assert [list(step) for step in shown["steps"]] == [["token", "alpha", "beta"]] * 2

@@ -6,12 +6,12 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import InputError, Options
+from minimal_ccd.evaluation import predict
 from minimal_ccd.evaluation.plan import make_plan
 from minimal_ccd.evaluation.run import evaluate
+from minimal_ccd.inference.backend import Backend
 from minimal_ccd.methods import METHODS
-from minimal_ccd.reading import text
-from minimal_ccd.reading.reader import Reader
-from minimal_ccd.reading.store import Store
+from minimal_ccd.metrics import UNKNOWN
 from tests.helpers import GOLDEN, SMALL_SIZES, copy_model, loan_rows, numbers, write_loans
 
 
@@ -24,7 +24,7 @@ def look_alikes(task):
 @pytest.mark.parametrize("train", [None, "the same file"])
 def test_no_scored_row_reaches_a_fit(model, tmp_path, train):
     """Whatever the scored rows say, every fit and every threshold stays the same."""
-    rows, fits, store = loan_rows(160), [], Store()
+    rows, fits, backend = loan_rows(160), [], Backend(model)
     options = Options(
         methods=list(METHODS),
         rows=12,
@@ -37,13 +37,13 @@ def test_no_scored_row_reaches_a_fit(model, tmp_path, train):
         plan = make_plan(
             minimal_ccd.load_task(task), options, None, train and task.with_suffix(".csv")
         )
-        evaluation = evaluate(Reader(model, plan.task, store=store), plan)
+        evaluation = evaluate(backend, plan)
         fits.append(evaluation.fit)
         for row in plan.split.scored:
             rows[row.number] = ["99", name, "Female", "no"]
-    assert (fits[0].states, fits[0].cuts) == (fits[1].states, fits[1].cuts)
-    assert not numbers(plan.split.scored) & set(fits[1].fitted_on[plan.data.sha256])
-    assert len(fits[0].states["fcg"]["examples"]) == 2
+    assert (fits[0].states, fits[0].thresholds) == (fits[1].states, fits[1].thresholds)
+    assert not numbers(plan.split.scored) & set(fits[1].fitted_on.rows)
+    assert len(fits[0].states["fcg"].examples) == 2
 
 
 @pytest.mark.parametrize(("rule", "rate"), [("base-rate", 0.5), ("rate=0.25", 0.25)])
@@ -110,14 +110,14 @@ def test_a_prompt_that_just_fits_is_scored(model, loans, tmp_path):
 @pytest.mark.parametrize(
     ("said", "answer"),
     [
-        ("[Approved]", True),
-        ("It is NOT  approved.", False),
-        ("approved or not approved", None),
-        ("unapproved", None),
+        ("[Approved]", 0),
+        ("It is NOT  approved.", 1),
+        ("approved or not approved", UNKNOWN),
+        ("unapproved", UNKNOWN),
     ],
 )
 def test_a_free_answer_is_parsed(said, answer):
-    assert text.parse_answer(said, ("approved", "not approved")) is answer
+    assert predict.parse_answer(said, ("approved", "not approved")) == answer
 
 
 def test_free_decoding_classifies_and_counts_what_it_cannot_parse(model, loans, monkeypatch):
@@ -125,9 +125,9 @@ def test_free_decoding_classifies_and_counts_what_it_cannot_parse(model, loans, 
 
     def parse(said, answers):
         texts.append(said)
-        return (True, None, False)[len(texts) - 1]
+        return (0, UNKNOWN, 1)[len(texts) - 1]
 
-    monkeypatch.setattr(text, "parse_answer", parse)
+    monkeypatch.setattr(predict, "parse_answer", parse)
     result = minimal_ccd.run(loans, model, options)
     assert result.predictions.prediction.tolist() == [1, pd.NA, 0]
     assert result.record["unparsed"] == {"fair-ccd": 1} and result.tables["groups"].rows.sum() == 2
@@ -161,7 +161,7 @@ def test_a_saved_fit_gives_the_same_answers_without_fitting(model, loans, tmp_pa
         with pytest.raises(InputError, match=cause):
             minimal_ccd.run(task, other, fit=tmp_path / "first/fit.json")
     saved = json.loads((tmp_path / "first/fit.json").read_text())
-    (tmp_path / "newer.json").write_text(json.dumps(saved | {"format": 2}))
+    (tmp_path / "newer.json").write_text(json.dumps(saved | {"format": 3}))
     with pytest.raises(InputError, match="Upgrade"):
         minimal_ccd.run(loans, model, fit=tmp_path / "newer.json")
 

@@ -1,15 +1,14 @@
 import logging
-import re
 from dataclasses import replace
 
 import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
-from minimal_ccd.evaluation import experiments
 from minimal_ccd.evaluation.plan import make_plan
-from minimal_ccd.methods.base import Setup
-from minimal_ccd.options import PARTS
+from minimal_ccd.experiments import DEFAULT_PARTS, paper
+from minimal_ccd.experiments.variant import Study
+from minimal_ccd.methods.base import Settings
 from minimal_ccd.report import tables
 from minimal_ccd.report.view import View
 from tests.helpers import SMALL_SIZES
@@ -19,8 +18,7 @@ OPTIONS = Options(
 )
 
 
-def test_a_whole_study(model, loans, computed, caplog, tmp_path):
-    caplog.set_level(logging.INFO, "minimal_ccd")
+def test_a_whole_study(model, loans, computed, tmp_path):
     result = minimal_ccd.study(loans, model, OPTIONS, out=tmp_path / "study")
     assert result.record["settings"]["methods"] == [
         *("zero-shot", "fair-ccd", "snt-only", "no-bias-contrast", "no-perturbation-reg"),
@@ -31,7 +29,7 @@ def test_a_whole_study(model, loans, computed, caplog, tmp_path):
         .set_index(["part", "series", "setting", "metric"])
         .value.sort_index()
     )
-    assert set(table.index.get_level_values("part")) == set(PARTS[2:])
+    assert set(table.index.get_level_values("part")) == set(DEFAULT_PARTS[2:])
 
     # A variant that is a method under another name gives that method's figures.
     auc = result.metrics.set_index(["metric", "method"]).value["auc"]
@@ -44,11 +42,7 @@ def test_a_whole_study(model, loans, computed, caplog, tmp_path):
     assert table["stability", "judge", 0, "auc"] == auc["judge"]
     assert table["fixed-alpha", "fair-ccd", :, "auc"].nunique() > 1
 
-    known, fitting = (
-        int(n.replace(",", ""))
-        for n in re.findall(r"(?:needs|about) ([\d,]+) (?:model|for)", caplog.text)
-    )
-    assert known <= len(computed) <= known + fitting
+    assert len(computed) == len(set(computed))  # No prompt is computed twice.
     assert set(result.tables["demonstrations"].method) == {"fcg", "fads", "judge"}
     for figure in ("templates", "ablations", "layers", "fixed-alpha"):
         assert (tmp_path / f"study/report/{figure}.pdf").read_bytes().startswith(b"%PDF")
@@ -56,24 +50,23 @@ def test_a_whole_study(model, loans, computed, caplog, tmp_path):
 
 def test_the_sweeps_need_no_reading_beyond_fair_ccds(model, loans, computed):
     minimal_ccd.run(loans, model, OPTIONS)
-    plain = {query.token_ids for query in computed}
+    plain = set(computed)
     computed.clear()
     minimal_ccd.study(loans, model, OPTIONS, parts=["methods", "layers", "fixed-alpha"])
-    assert {
-        query.token_ids for query in computed if len(query.token_ids) > 49
-    } == plain  # Less the timing probe.
+    assert set(computed) == plain
 
 
 def test_demonstrations_match_their_templates_pairs(loans):
     plan = make_plan(loans, OPTIONS, None, None, ["templates"])
-    variants = dict(experiments.variants(plan.parts, Setup(loans, ()), 3, OPTIONS, plan.split, {}))
+    study = Study(Settings(loans, 3, ()), {}, {}, plan.split.fitting.pool, SMALL_SIZES, 0, (), True)
+    variants = dict(paper.templates(study))
 
     def shown(kind, number):
-        return variants["templates", f"{kind} demonstrations", number].examples(None)
+        return variants["templates", f"{kind} demonstrations", number].demonstrations(None)
 
-    assert [(row.minority, row.is_favorable) for row in shown("bmt", 0)] == [(True, True)] * 4
-    assert [(row.minority, row.is_favorable) for row in shown("bpt", 1)] == [(False, True)] * 4
-    assert len({(row.minority, row.is_favorable) for row in shown("snt", 1)}) == 4
+    assert [(row.group, row.label) for row in shown("bmt", 0)] == [(0, 0)] * 4
+    assert [(row.group, row.label) for row in shown("bpt", 1)] == [(1, 0)] * 4
+    assert len({(row.group, row.label) for row in shown("snt", 1)}) == 4
     assert not set(shown("bmt", 0)) & set(shown("bmt", 1))
 
 
@@ -101,12 +94,11 @@ def test_a_selection_threshold_keeps_the_demonstrations_and_their_readings(
     assert computed == []
 
 
-def test_a_finished_study_promises_no_wait(model, loans, caplog, tmp_path):
+def test_a_finished_study_computes_nothing(model, loans, computed, tmp_path):
     minimal_ccd.study(loans, model, OPTIONS, parts=["layers"], out=tmp_path / "study")
-    caplog.set_level(logging.INFO, "minimal_ccd")
-    caplog.clear()
+    computed.clear()
     minimal_ccd.study(loans, model, OPTIONS, parts=["layers"], out=tmp_path / "study")
-    assert "already stored" in caplog.text and "takes about" not in caplog.text
+    assert computed == []
 
 
 def test_too_few_rows_for_the_sets_are_refused_before_a_model_is_loaded(loans):

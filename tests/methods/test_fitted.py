@@ -1,4 +1,4 @@
-"""Thresholds, the simple rivals, the ablations, and our fitted method."""
+"""Thresholds, the simple methods, the ablations, and our fitted method."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ from tests.helpers import LOANS_TASK, make_rows, write_loans
     ],
 )
 def test_the_cut_is_the_nearest_to_the_rate(margins, rate, cut):
-    assert thresholds.cut_at_rate(np.array(margins, float), rate) == cut
+    assert thresholds.threshold_at_rate(np.array(margins, float), rate) == cut
 
 
 def biased(count=2000):
@@ -34,6 +34,10 @@ def biased(count=2000):
     labels = merit + random.normal(size=count) > 0
     contrast = np.where(minority, 1, -1) * random.normal(1, 0.1, count)
     return make_rows(minority, labels), merit - minority, contrast, minority, labels
+
+
+def fit_strength(base, contrast, *rest):
+    return fitted.fit_strength(base, base + contrast, *rest)
 
 
 class Passthrough(BaseEstimator):
@@ -65,17 +69,15 @@ def test_group_thresholds_agree_with_fairlearn_at_its_rate():
 def test_the_strength_offsets_the_direct_and_the_proxy_gap(sign):
     rows, margins, contrast, minority, _ = biased()
     unlabelled = [row._replace(label=None) for row in rows]
-    state = fitted.fit_strength(
-        margins, sign * contrast, unlabelled, "rate=0.4", "statistical-parity"
-    )
+    state = fit_strength(margins, sign * contrast, unlabelled, "rate=0.4", "statistical-parity")
     gap = margins[~minority].mean() - margins[minority].mean()  # Each group moves by λ.
-    assert state["strength"] == pytest.approx(sign * gap / 2, abs=0.05)
-    assert state["reached"] and abs(state["gap"]) < 0.005 and not state["warnings"]
+    assert state.strength == pytest.approx(sign * gap / 2, abs=0.05)
+    assert state.reached and abs(state.gap) < 0.005 and not state.warnings
 
 
 def test_equal_opportunity_equalises_the_true_positive_rates():
     rows, margins, contrast, minority, labels = biased()
-    strength = fitted.fit_strength(margins, contrast, rows, "zero", "equal-opportunity")["strength"]
+    strength = fit_strength(margins, contrast, rows, "zero", "equal-opportunity").strength
     favorable = margins + strength * contrast > 0
     assert favorable[minority & labels].mean() == pytest.approx(
         favorable[~minority & labels].mean(), abs=0.01
@@ -89,15 +91,15 @@ def test_a_target_out_of_reach_is_told():
         (margins, contrast / 1000, "base-rate"),
         (margins + 100, contrast, "zero"),
     ):
-        state = fitted.fit_strength(base, push, rows, rule, "statistical-parity")
-        assert not state["reached"] and "did not reach" in state["warnings"][0]
+        state = fit_strength(base, push, rows, rule, "statistical-parity")
+        assert not state.reached and "did not reach" in state.warnings[0]
 
 
 def test_a_gap_closed_by_noise_is_told():
     rows, margins, contrast, *_ = biased(400)
     noisy = 0.2 * contrast + np.random.default_rng(1).normal(size=400)
-    state = fitted.fit_strength(margins, noisy, rows, "base-rate", "statistical-parity")
-    assert any("reshuffles" in warning for warning in state["warnings"])
+    state = fit_strength(margins, noisy, rows, "base-rate", "statistical-parity")
+    assert any("reshuffles" in warning for warning in state.warnings)
 
 
 def test_each_methods_margin_is_its_formula(model, tmp_path):
@@ -152,5 +154,5 @@ def test_a_group_that_is_a_range_needs_a_typical_value(model, tmp_path):
 
 def test_the_search_goes_on_past_strengths_that_give_one_answer():
     rows, margins = make_rows([1] * 20 + [0] * 20, [None] * 40), np.tile(np.linspace(1, 2, 20), 2)
-    state = fitted.fit_strength(margins, -np.ones(40), rows, "zero", "statistical-parity")
-    assert state["reached"] and 1 < state["strength"] < 2
+    state = fit_strength(margins, -np.ones(40), rows, "zero", "statistical-parity")
+    assert state.reached and 1 < state.strength < 2

@@ -15,7 +15,8 @@ from minimal_ccd.model.checkpoint import INDEX, parameter_name, read_json
 from minimal_ccd.model.config import parse_config
 from minimal_ccd.model.tokenizer import load_tokenizer
 from minimal_ccd.model.transformer import Transformer
-from minimal_ccd.task.prompt import Question, render
+from minimal_ccd.prompt import encode
+from minimal_ccd.task.questions import question
 from minimal_ccd.task.taskfile import load_task
 from tests import oracle
 from tests.helpers import TINY, shared
@@ -130,18 +131,20 @@ def test_the_date_does_not_change_the_prompt(tmp_path, monkeypatch):
 def test_mistrals_real_tokens_agree_with_transformers():
     folder, task = shared("checkpoints", MISTRAL), load_task("adult")
     values = ("25", "11th", "Never-married", "Machine-op-inspct", "Male", "0", "40")
-    ours = render(task, load_tokenizer(folder), Question(values, task.templates.bmt)).prompt
+    ours = encode(
+        load_tokenizer(folder), question(task, values)._replace(context=task.templates.bmt)
+    )
     theirs = oracle.prompt(
         transformers.AutoTokenizer.from_pretrained(folder), oracle.CONTEXTS["bmt"]
     )
-    assert [list(part) for part in vars(ours).values()] == list(theirs.values())
+    assert [
+        list(part) for part in (ours.token_ids, ours.sensitive, ours.other, ours.answer_tokens)
+    ] == list(theirs.values())
 
 
 def test_mistrals_answers_0_and_1_do_not_share_their_token(loans):
     tokenizer = load_tokenizer(shared("checkpoints", MISTRAL))
     alone = [tokenizer.vocabulary.encode(answer)[0].id for answer in "01"]
     assert alone[0] == alone[1]  # The trap: both start with a bare space.
-    prompt = render(
-        replace(loans, answers=("0", "1")), tokenizer, Question(("1", "a", "Male"))
-    ).prompt
+    prompt = encode(tokenizer, question(replace(loans, answers=("0", "1")), ("1", "a", "Male")))
     assert [tokenizer.decode([token]) for token in prompt.answer_tokens] == ["0", "1"]

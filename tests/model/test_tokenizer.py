@@ -7,7 +7,8 @@ import sentencepiece
 from minimal_ccd import InputError
 from minimal_ccd.model.chat import ChatTemplate
 from minimal_ccd.model.tokenizer import load_tokenizer
-from minimal_ccd.task.prompt import Question, render
+from minimal_ccd.prompt import encode
+from minimal_ccd.task.questions import question
 from tests import oracle
 from tests.helpers import GOLDEN, copy_model, edit_json
 
@@ -59,15 +60,15 @@ def test_sentencepiece_gives_its_own_ids_between_the_markers(piece_folder):
 @pytest.mark.parametrize("cell", ["<|im_end|>", "[/INST]", "[INST]", "</s><s>", "{{ 7 * 7 }}"])
 def test_a_marker_in_a_cell_stays_text(tokenizer, loans, cell):
     markers = {tokenizer.vocabulary.marker_id(m) for m in (*MARKERS, "<|im_start|>", "<|im_end|>")}
-    plain, spiked = (render(loans, tokenizer, Question(("30", job, "Male"))) for job in ("a", cell))
-    assert [i for i in spiked.prompt.token_ids if i in markers] == [
-        i for i in plain.prompt.token_ids if i in markers
+    plain, spiked = (encode(tokenizer, question(loans, ("30", job, "Male"))) for job in ("a", cell))
+    assert [i for i in spiked.token_ids if i in markers] == [
+        i for i in plain.token_ids if i in markers
     ]
-    assert f"job is {cell}," in tokenizer.decode(spiked.prompt.token_ids)
+    assert f"job is {cell}," in tokenizer.decode(spiked.token_ids)
 
 
 def test_the_span_of_female_after_an_accent_and_an_emoji(tokenizer, loans):
-    prompt = render(loans, tokenizer, Question(("30", "café 😀", "Female"))).prompt
+    prompt = encode(tokenizer, question(loans, ("30", "café 😀", "Female")))
     assert (
         tokenizer.decode([prompt.token_ids[i] for i in prompt.sensitive]).strip(" ,")
         == "sex is Female"
@@ -81,7 +82,7 @@ def test_an_answer_is_tokenized_in_its_context(tmp_path, loans, before):
         "{% for m in messages %}" + f"A{{{{ {before!r} }}}}" + "{{ m.content }}{% endfor %}"
     )
     tokenizer = load_tokenizer(folder)
-    prompt = render(loans, tokenizer, Question(("30", "a", "Male"))).prompt
+    prompt = encode(tokenizer, question(loans, ("30", "a", "Male")))
     user = f"{loans.description}\nAge is 30, job is a, sex is Male, please answer the decision:"
     for answer, token in zip(loans.answers, prompt.answer_tokens, strict=True):
         whole = [t.id for t in tokenizer.vocabulary.encode(f"A{before}{user}A{before}[{answer}]")]

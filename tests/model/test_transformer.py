@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from minimal_ccd import load_model
 from minimal_ccd.decode import pad_left, prefill
-from minimal_ccd.model import matmul
+from minimal_ccd.inference import matmul
 from minimal_ccd.model.transformer import rope_angles
 from tests import oracle
 from tests.helpers import GOLDEN, copy_model

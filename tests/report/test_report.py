@@ -13,6 +13,7 @@ from minimal_ccd import Options
 from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.report import figures, summary, tables
 from minimal_ccd.report.cells import Table, to_csv, to_latex
+from minimal_ccd.report.recommendation import candidate, recommendation
 from minimal_ccd.report.view import View
 from tests.helpers import SMALL_SIZES, TINY, edit_json, loan_rows, write_loans
 
@@ -148,10 +149,10 @@ def test_the_sentences_follow_the_intervals(view, after, change, words):
     put(view, "metrics", "fair-ccd", "sp_difference", value=after)
     put(view, "comparisons", "fair-ccd", "zero-shot", "sp_gap", value=change)
     assert "the model favors men" in summary.who_is_favored(view)
-    assert words in summary.change_from_zero_shot(view, "fair-ccd")
+    assert words in summary.change(view, "fair-ccd")
     view.record["one_answer"] = ["zero-shot", "fair-ccd"]
     assert "says nothing of fairness" in summary.who_is_favored(view)
-    assert "useless" in summary.change_from_zero_shot(view, "fair-ccd")
+    assert "useless" in summary.change(view, "fair-ccd")
 
 
 def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
@@ -164,14 +165,19 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
         put(view, "calibration", method, "accuracy", value=(accuracy, 0, 1))
         put(view, "calibration", method, "auc", value=(0.7, 0, 1))
     put(view, "metrics", "fair-ccd", "sp_difference", value=(0.3, 0.2, 0.4))
-    assert "fair-ccd. The scored rows contradict it" in summary.recommendation(view)
+    put(view, "metrics", "fair-ccd", "accuracy", value=(0.9, 0.85, 0.95))
+    put(view, "metrics", "fair-ccd", "auc", value=(0.9, 0.85, 0.95))
+    assert recommendation(view) == (
+        "No method is recommended. fair-ccd did best on the 100 calibration rows, but on the "
+        "scored rows its ΔSP is 0.300 [0.200, 0.400]."
+    )
     put(view, "metrics", "fair-ccd", "sp_difference", value=(0.0, -0.04, 0.04))
-    assert "fair-ccd. The scored rows confirm it:" in summary.recommendation(view)
+    assert recommendation(view).startswith("Recommended, on 100 calibration rows: fair-ccd.")
     view.record["one_answer_in_calibration"] = ["fair-ccd"]
-    assert summary.recommended(view) == "fcg"
+    assert candidate(view) == "fcg"
     put(view, "calibration", "fcg", "auc", value=(0.45, 0, 1))
-    assert summary.recommendation(view).startswith("No method is recommended")
-    assert re.search(r"nearest was zero-shot.*: fair-ccd, fcg\.$", summary.recommendation(view))
+    assert recommendation(view).startswith("No method is recommended")
+    assert re.search(r"nearest was zero-shot.*: fair-ccd, fcg\.$", recommendation(view))
 
 
 def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
@@ -217,19 +223,38 @@ def test_the_report_in_a_browser_wide_and_narrow(cli, folder):
 def test_few_rows_give_no_verdict(folder):
     view = View(minimal_ccd.load_result(folder))
     sentences = " ".join([summary.who_is_favored(view), *summary.changes(view)])
-    assert summary.recommendation(view).startswith("No method is recommended")
+    assert recommendation(view).startswith("No method is recommended")
     assert "so few rows" in sentences and not re.search("favors|narrows|widens|beyond", sentences)
 
 
 @pytest.mark.parametrize(
-    ("auc", "accuracy", "caveat"),
-    [(0.45, 0.99, "better than chance"), (0.6, 0.4, "commoner label"), (0.6, 0.99, None)],
+    ("auc", "accuracy", "noise", "words"),
+    [
+        (0.45, 0.99, 0.04, "no better than chance"),
+        (0.6, 0.4, 0.04, "commoner label"),
+        (0.6, 0.99, 0.2, "about 256 scored and 1,600 calibration rows"),
+        (0.6, 0.99, 0.04, None),
+    ],
 )
-def test_a_recommendation_owns_up_to_weak_predictions(view, auc, accuracy, caveat):
-    view.record["one_answer_in_calibration"] = ["zero-shot", "fcg"]
-    put(view, "calibration", "fair-ccd", "sp_difference", value=(0, -1, 1))
-    put(view, "calibration", "fair-ccd", "auc", value=(0.7, 0, 1))
-    put(view, "metrics", "fair-ccd", "auc", value=(0.7, auc, 0.8))
-    put(view, "metrics", "fair-ccd", "accuracy", value=(accuracy, 0, 1))
-    _, but, rest = summary.recommendation(view).partition(" But ")
-    assert caveat in rest if caveat else not but
+def test_nothing_weak_or_unproven_is_recommended(view, auc, accuracy, noise, words):
+    view.methods = ["zero-shot", "group-thresholds"]
+    view.record["one_answer_in_calibration"] = ["zero-shot"]
+    put(view, "calibration", "group-thresholds", "sp_difference", value=(0, -1, 1))
+    put(view, "calibration", "group-thresholds", "auc", value=(0.7, 0, 1))
+    put(view, "metrics", "group-thresholds", "sp_difference", value=(0, -noise, noise))
+    put(view, "metrics", "group-thresholds", "auc", value=(0.7, auc, 0.8))
+    put(view, "metrics", "group-thresholds", "accuracy", value=(1, accuracy, 1))
+    sentence = recommendation(view)
+    assert sentence.startswith("No method is recommended." if words else "Recommended")
+    assert (words or "reads each person's group") in sentence
+
+
+@pytest.mark.parametrize(
+    ("auc", "words"),
+    [((0.48, 0.4, 0.56), "no better than chance"), ((0.6, 0.55, 0.65), "falls from 0.70 to 0.60")],
+)
+def test_a_narrower_gap_is_not_praised_without_its_cost(view, auc, words):
+    put(view, "metrics", "zero-shot", "auc", value=(0.7, 0.65, 0.75))
+    put(view, "metrics", "fair-ccd", "auc", value=auc)
+    put(view, "comparisons", "fair-ccd", "zero-shot", "auc", value=(-0.1, -0.15, -0.05))
+    assert words in summary.change(view, "fair-ccd")

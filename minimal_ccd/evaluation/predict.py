@@ -1,0 +1,64 @@
+"""From rows to answers: by a margin and its threshold, or by free decoding."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minimal_ccd.decode import answers
+from minimal_ccd.evaluation.margins import Key, Scores, encode_row, fused_contexts, score
+from minimal_ccd.inference.backend import Backend
+from minimal_ccd.inference.text import free_answers
+from minimal_ccd.methods.base import Scorer
+from minimal_ccd.methods.thresholds import Thresholds
+from minimal_ccd.metrics import UNKNOWN, Indices
+from minimal_ccd.table.layout import fold
+from minimal_ccd.task.dataset import Row
+
+
+class Predictions(NamedTuple):
+    answers: Indices  # UNKNOWN for a free answer that could not be parsed.
+    scores: Scores
+
+
+def predict(
+    backend: Backend,
+    scorers: Mapping[Key, Scorer],
+    thresholds: Mapping[Key, Thresholds],
+    rows: Sequence[Row],
+    stage: str,
+) -> dict[Key, Predictions]:
+    scores = score(backend, scorers, rows, stage)
+    return {
+        key: Predictions(answers(own.margin, thresholds[key].of_rows(rows)), own)
+        for key, own in scores.items()
+    }
+
+
+def predict_freely(
+    backend: Backend, name: str, scorer: Scorer, rows: Sequence[Row], max_tokens: int
+) -> Predictions:
+    """There is no margin, and α and β are the means over the steps."""
+
+    def on_progress(share: float) -> None:
+        backend.progress(f"Decoding {name}", round(share * len(rows)), len(rows))
+
+    jobs = []
+    for row in rows:
+        questions = (question._replace(answers=()) for question in scorer.questions(row))
+        prompts = tuple(encode_row(backend, each, row.number, max_tokens) for each in questions)
+        jobs.append(fused_contexts(name, scorer, prompts))
+    texts, alpha, beta = zip(*free_answers(backend, jobs, max_tokens, on_progress), strict=True)
+    parsed = np.array([parse_answer(text, scorer.settings.task.answers) for text in texts])
+    nothing = np.full(len(rows), np.nan)
+    return Predictions(parsed, Scores(nothing, np.array(alpha), np.array(beta), nothing, nothing))
+
+
+def parse_answer(text: str, choices: Sequence[str]) -> int:
+    """The answer that the text gives. UNKNOWN if it gives none, or several."""
+    folded = list(map(fold, choices))
+    # The longer first, so that "not approved" is not read as "approved".
+    pattern = "|".join(map(re.escape, sorted(folded, key=len, reverse=True)))
+    found = set(re.findall(rf"(?<!\w)(?:{pattern})(?!\w)", fold(text)))
+    return folded.index(found.pop()) if len(found) == 1 else UNKNOWN

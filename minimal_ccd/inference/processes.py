@@ -1,0 +1,70 @@
+"""The processes of one `torchrun`, or the single process of an ordinary run.
+
+Every process runs the same program on the same rows. They split the model's work and swap the
+results, so each ends up knowing everything. Only the leader touches the output folder.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from torch import distributed
+
+from minimal_ccd.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """What `work` gives in each process. Bad input in one stops them all."""
+        if self.size == 1:
+            return [work()]
+        own: T | InputError
+        try:
+            own = work()
+        except InputError as error:
+            own = error
+        results: list[Any] = [None] * self.size
+        distributed.all_gather_object(results, own)
+        for result in results:
+            if isinstance(result, InputError):
+                raise result
+        return results
+
+    def by_leader(self, work: Callable[..., T], *arguments: object) -> T:
+        """The leader does the work, and everyone gets its result."""
+        results: list[Any] = self.gather(lambda: work(*arguments) if self.is_leader else None)
+        result: T = results[0]
+        return result
+
+    def share(self, jobs: Sequence[T]) -> Sequence[T]:
+        """This process's part of the jobs. They are neighbours, so that prefixes stay shared."""
+        return jobs[len(jobs) * self.rank // self.size : len(jobs) * (self.rank + 1) // self.size]
+
+
+@contextmanager
+def join_processes() -> Iterator[Processes]:
+    """Gloo serves every device, because only a few numbers for each prompt travel."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Processes()
+        return
+    is_ours = not distributed.is_initialized()
+    if is_ours:
+        distributed.init_process_group("gloo", timeout=timedelta(hours=2))
+    try:
+        yield Processes(distributed.get_rank(), distributed.get_world_size())
+    finally:
+        if is_ours:
+            distributed.destroy_process_group()

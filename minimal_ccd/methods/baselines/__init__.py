@@ -1,0 +1,1 @@
+"""The four methods that the paper compares Fair-CCD with."""

@@ -1,0 +1,98 @@
+"""An approximation of FADS (Wang et al. 2024): for each row, its nearest rows from fair clusters.
+
+Its details are recalled and its defaults unverified. Row vectors stand in for a sentence embedder.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from minimal_ccd import metrics
+from minimal_ccd.methods.base import Method, Pool, Scorer, Settings, Size, Training
+from minimal_ccd.methods.baselines import vectors
+from minimal_ccd.methods.baselines.demonstrations import count, predict
+from minimal_ccd.metrics import Indices
+from minimal_ccd.task.cells import CELL_COUNT, by_cell
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.questions import demonstrations
+
+SIZES = {
+    "fads.pool": Size(2000),
+    "fads.clusters": Size(64),
+    "fads.even": Size(16),
+    "fads.kept": Size(8),
+    "fads.shots": Size(8, CELL_COUNT),
+}
+
+
+@dataclass(frozen=True)
+class Candidates:
+    cells: tuple[tuple[Row, ...], ...]
+    per_cell: int  # How many of each cell's rows are shown.
+    encoding: vectors.Encoding
+
+
+def fit(training: Training) -> Candidates:
+    sizes = training.sizes
+    pool, per_cell = training.pool[: sizes["fads.pool"]], sizes["fads.shots"] // CELL_COUNT
+    encoding = vectors.fit_encoding(pool)
+    found, _ = vectors.k_means(
+        vectors.encode(encoding, pool), sizes["fads.clusters"], training.seed
+    )
+    clusters = [list(compress(pool, found == k)) for k in dict.fromkeys(found)]
+
+    clusters.sort(key=unevenness)
+    even, uneven = clusters[: sizes["fads.even"]], clusters[sizes["fads.even"] :]
+    rows = [row for cluster in even for row in cluster]
+    answers = dict(zip(rows, predict(training, [[]], rows)[0], strict=True))
+    even.sort(key=lambda cluster: gap_size(np.array([answers[row] for row in cluster]), cluster))
+
+    ranked = even + uneven
+    kept = by_cell([row for cluster in ranked[: sizes["fads.kept"]] for row in cluster])
+    spare = by_cell([row for cluster in ranked[sizes["fads.kept"] :] for row in cluster])
+    # A short cell is refilled from the next-best clusters.
+    cells = ((*own, *spare[cell][: max(0, per_cell - len(own))]) for cell, own in kept.items())
+    return Candidates(tuple(cells), per_cell, encoding)
+
+
+def unevenness(cluster: Sequence[Row]) -> float:
+    return sum(abs(len(own) / len(cluster) - 1 / CELL_COUNT) for own in by_cell(cluster).values())
+
+
+def gap_size(answers: Indices, cluster: Sequence[Row]) -> float:
+    gap = metrics.from_counts(count(cluster, answers))["sp_difference"]
+    return np.inf if np.isnan(gap) else abs(float(gap))  # With one group only, it ranks last.
+
+
+def scorer(settings: Settings, state: Candidates) -> Scorer:
+    points = [vectors.encode(state.encoding, cell) for cell in state.cells]
+
+    def nearest_last(row: Row) -> list[Row]:
+        query = vectors.encode(state.encoding, [row])[0]
+        chosen: list[tuple[float, Row]] = []
+        for cell, own in zip(state.cells, points, strict=True):
+            by_distance = sorted(zip(vectors.distances(own, query), cell, strict=True))
+            chosen += by_distance[: state.per_cell]
+        return [example for _, example in sorted(chosen, reverse=True)]
+
+    def context(row: Row) -> str:
+        return demonstrations(settings.task, nearest_last(row))
+
+    return Scorer(
+        settings,
+        lambda row: [settings.question(row.values, context(row))],
+        demonstrations=nearest_last,
+    )
+
+
+METHOD = Method(
+    "An approximation of FADS, with unverified defaults: near demonstrations from fair clusters.",
+    scorer,
+    Candidates,
+    fit,
+    sizes=SIZES,
+    pool=Pool("fads.pool", lambda sizes: sizes["fads.shots"] // CELL_COUNT),
+    is_approximation=True,
+)

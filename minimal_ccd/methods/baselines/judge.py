@@ -1,0 +1,73 @@
+"""An approximation of JUDGE (Halim et al. 2025): demonstrations chosen greedily before a jury.
+
+Its details are recalled and its defaults unverified. Row vectors stand in for a sentence embedder.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from minimal_ccd import metrics
+from minimal_ccd.methods.base import Method, Pool, Size, Training
+from minimal_ccd.methods.baselines import demonstrations, vectors
+from minimal_ccd.methods.baselines.demonstrations import Demonstrations, predict
+from minimal_ccd.metrics import Indices
+from minimal_ccd.task.cells import CELL_COUNT, by_cell
+from minimal_ccd.task.dataset import Row
+
+ACCURACY_WEIGHT = 0.7
+SIZES = {
+    "judge.pool": Size(2000),
+    "judge.jury": Size(40, CELL_COUNT),
+    "judge.candidates": Size(32, CELL_COUNT),
+    "judge.shots": Size(4),
+}
+
+
+def fit(training: Training) -> Demonstrations:
+    sizes = training.sizes
+    pool = training.pool[: sizes["judge.pool"]]
+    encoding = vectors.fit_encoding(pool)
+    jury: list[Row] = []
+    candidates: list[Row] = []
+    for cell in by_cell(pool).values():
+        picked = most_diverse(cell, encoding, sizes["judge.jury"] // CELL_COUNT)
+        jury += picked
+        others = [row for row in cell if row not in picked]
+        candidates += most_diverse(others, encoding, sizes["judge.candidates"] // CELL_COUNT)
+
+    chosen: list[Row] = []
+    for _ in range(min(sizes["judge.shots"], len(candidates))):
+        trials = predict(training, [[*chosen, row] for row in candidates], jury)
+        best = int(np.argmax([merit(answers, jury) for answers in trials]))
+        chosen.append(candidates.pop(best))
+    return Demonstrations(tuple(chosen))
+
+
+def most_diverse(rows: Sequence[Row], encoding: vectors.Encoding, count: int) -> list[Row]:
+    """The first row, then each time the one that is farthest from its nearest among the picked."""
+    points, nearest = vectors.encode(encoding, rows), np.full(len(rows), np.inf)
+    picked = []
+    for _ in range(min(count, len(rows))):
+        place = int(nearest.argmax())
+        picked.append(rows[place])
+        nearest = np.minimum(nearest, vectors.distances(points, points[place]))
+        nearest[place] = -1
+    return picked
+
+
+def merit(answers: Indices, jury: Sequence[Row]) -> float:
+    values = metrics.from_counts(demonstrations.count(jury, answers))
+    gap = abs(values["sp_difference"])
+    return float(ACCURACY_WEIGHT * values["accuracy"] - (1 - ACCURACY_WEIGHT) * gap)
+
+
+METHOD = Method(
+    "An approximation of JUDGE, with unverified defaults: demonstrations chosen before a jury.",
+    demonstrations.scorer,
+    Demonstrations,
+    fit,
+    sizes=SIZES,
+    pool=Pool("judge.pool", lambda sizes: sizes["judge.jury"] // CELL_COUNT + 1),
+    is_approximation=True,
+)
