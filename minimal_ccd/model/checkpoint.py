@@ -19,6 +19,7 @@ from minimal_ccd.model.transformer import Transformer
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|language_model\.|model\.)")
 _UNUSED = re.compile(r"^(vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -88,10 +89,12 @@ def load_transformer(
     with torch.device("meta"):
         model = Transformer(config, dtype)
     weights = _read_weights(weight_files(folder, config), config)
-    is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
+    if config.tie_word_embeddings and _HEAD in weights and _EMBEDDING not in weights:
+        weights[_EMBEDDING] = weights.pop(_HEAD)  # A tied matrix may be stored under either name.
+    is_tied = config.tie_word_embeddings and _HEAD not in weights
     expected = model.state_dict()
     if is_tied:
-        del expected["lm_head.weight"]
+        del expected[_HEAD]
     _check_weights(folder, weights, expected)
     if device.type != "cpu":
         for name, weight in weights.items():
@@ -99,7 +102,7 @@ def load_transformer(
             keep = dtype == torch.float32 and weight.dtype != torch.float64
             weights[name] = weight.to(device, weight.dtype if keep else dtype)
     if is_tied:
-        weights["lm_head.weight"] = weights["embed_tokens.weight"][: config.vocab_size]
+        weights[_HEAD] = weights[_EMBEDDING][: config.vocab_size]
     model.load_state_dict(weights, strict=True, assign=True)
     return model.requires_grad_(False).eval()
 

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from minimal_ccd import InputError, load_model
@@ -10,6 +11,7 @@ from minimal_ccd.model.checkpoint import INDEX
 from tests.helpers import TINY, copy_model, edit_json
 
 SHARD = "model-00002-of-00003.safetensors"
+EMBEDDING = "model.embed_tokens.weight"
 
 
 def edit_tensors(folder, change):
@@ -17,6 +19,10 @@ def edit_tensors(folder, change):
         name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
     }
     save_file(change(tensors), folder / "model.safetensors")
+
+
+def without(name):
+    return lambda tensors: {key: value for key, value in tensors.items() if key != name}
 
 
 def only_pickles(folder):
@@ -52,10 +58,10 @@ FAULTS = {
     "outside its folder, at '../": ("qwen2", index_at("../model.safetensors")),
     "outside its folder, at '/": ("qwen2", index_at("/model.safetensors")),
     "only pickle": ("llama", only_pickles),
-    "missing tensor norm.weight": (
-        "llama",
-        tensors(lambda t: {k: v for k, v in t.items() if k != "model.norm.weight"}),
-    ),
+    "missing tensor norm.weight": ("llama", tensors(without("model.norm.weight"))),
+    "missing tensor lm_head.weight": ("llama", tensors(without("lm_head.weight"))),
+    "missing tensor embed_tokens.weight. ": ("llama", tensors(without(EMBEDDING))),
+    "missing tensor embed_tokens.weight": ("llama3", tensors(without(EMBEDDING))),
     "unexplained tensor adapter": ("llama", tensors(lambda t: t | {"adapter": torch.zeros(1)})),
     "stored as torch.int8": (
         "llama",
@@ -103,6 +109,29 @@ def test_both_prefixes_of_the_text_tower_load(tmp_path):
     )
     edit_tensors(folder, lambda t: {respell(key): value for key, value in t.items()})
     torch.testing.assert_close(load_model(folder).transformer.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        {EMBEDDING: 1},
+        {"lm_head.weight": 1},
+        {EMBEDDING: 1, "lm_head.weight": 1},
+        {EMBEDDING: 1, "lm_head.weight": 2},
+    ],
+    ids=["embedding", "head", "both", "both, unequal"],
+)
+def test_a_tied_matrix_loads_as_in_transformers(tmp_path, factors):
+    folder = copy_model(tmp_path, "llama3")
+    edit_tensors(
+        folder, lambda t: without(EMBEDDING)(t) | {k: t[EMBEDDING] * f for k, f in factors.items()}
+    )
+    ours = load_model(folder, device="cpu").transformer
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    assert torch.equal(ours.embed_tokens.weight, theirs.model.embed_tokens.weight)
+    assert torch.equal(ours.lm_head.weight, theirs.lm_head.weight)
+    is_shared = ours.lm_head.weight.data_ptr() == ours.embed_tokens.weight.data_ptr()
+    assert is_shared == (len(factors) == 1)
 
 
 def test_weights_keep_their_stored_dtype_on_the_cpu(model):
