@@ -5,6 +5,8 @@ Weights stay memory-mapped in their stored dtype. Nothing in a checkpoint is eve
 
 import json
 import re
+import shlex
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -23,12 +25,43 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|language_model\.|model\.)")
 _UNUSED = re.compile(r"^(vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_CACHED_FILE = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
+_OTHER_LAYOUTS = {
+    r"consolidated.*": "has only consolidated weights ({}), whose tensors are laid out for "
+    "Mistral's or Meta's own code. Use the model's release in the Hugging Face format.",
+    r"adapter_model\..*": "holds an adapter ({}), not a whole model. Merge it into its base model.",
+    r".*model.*\.bin|.*\.pth?": "has only pickle weights ({}), which can run code when loaded. "
+    "Convert them to safetensors.",
+    r".*\.gguf": "has only GGUF weights ({}). Use the model's release in safetensors.",
+}
+
+
+def damaged(path: Path, fault: str) -> InputError:
+    """The error for a bad file. In the Hub's cache, only a forced download replaces one."""
+    if cached := _CACHED_FILE.fullmatch(path.absolute().as_posix()):
+        cache, repo, commit, name = cached.groups()
+        command = ["hf", "download", repo.replace("--", "/"), name, "--force-download"]
+        command += ["--revision", commit, "--cache-dir", cache]
+        return InputError(f"{path} {fault}. To download it again, run `{shlex.join(command)}`.")
+    return InputError(f"{path} {fault}. Copy or download it again from the model's source.")
+
+
+def check_layout(model: object, names: Collection[str]) -> None:
+    """Refuses a folder or a repository whose files include no weights that we can read."""
+    if SINGLE in names or INDEX in names:
+        return
+    if any(re.fullmatch(r"model-.*\.safetensors", name) for name in names):
+        raise InputError(f"{model} has shards but no {INDEX}. Add the model's own index.")
+    for pattern, problem in _OTHER_LAYOUTS.items():
+        if found := [name for name in names if re.fullmatch(pattern, name)]:
+            raise InputError(f"{model} {problem.format(min(found))}")
+    raise InputError(f"{model} has neither {SINGLE} nor {INDEX}. Give a model with its weights.")
 
 
 def check_file(path: Path) -> Path:
     """Refuses a file that is missing, or that Git LFS has not fetched."""
     if not path.is_file():
-        raise InputError(f"{path} is missing. Download the whole checkpoint again.")
+        raise damaged(path, "is missing")
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
@@ -39,10 +72,10 @@ def read_json(path: Path) -> dict[str, Any]:
     text = check_file(path).read_bytes()
     try:
         content = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"is not valid JSON ({error})") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object. Download it again.")
+        raise damaged(path, "does not hold a JSON object")
     return content
 
 
@@ -55,12 +88,12 @@ def parameter_name(key: str, config: Config) -> str | None:
 
 
 def shard_names(folder: Path, config: Config) -> list[str]:
-    """The weight files that we need. Only the index can say: other layouts may lie beside them."""
+    """The weight files that we need. We follow the index, as other layouts may lie beside it."""
     if not (folder / INDEX).exists():
         return [SINGLE]
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise InputError(f"{folder / INDEX} has no weight_map. Download it again.")
+        raise damaged(folder / INDEX, "has no weight_map")
     names = sorted({str(file) for key, file in weight_map.items() if parameter_name(key, config)})
     for name in names:
         # By name and not by resolved path, because the Hub's cache is made of links.
@@ -73,13 +106,6 @@ def shard_names(folder: Path, config: Config) -> list[str]:
 
 
 def weight_files(folder: Path, config: Config) -> list[Path]:
-    if not (folder / INDEX).exists() and not (folder / SINGLE).exists():
-        if any(path.suffix in (".bin", ".pt", ".pth") for path in folder.iterdir()):
-            raise InputError(
-                f"{folder} has only pickle weights, which can run code when loaded. "
-                "Convert them to safetensors."
-            )
-        raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}. Download the weights.")
     return [check_file(folder / name) for name in shard_names(folder, config)]
 
 
@@ -115,13 +141,11 @@ def _read_weights(files: list[Path], config: Config) -> dict[str, Tensor]:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     name = parameter_name(key, config)
                     if name in weights:
-                        raise InputError(f"{path} repeats {key}. Download the checkpoint again.")
+                        raise damaged(path, f"holds a second copy of the tensor {key}")
                     if name:
                         weights[name] = file.get_tensor(key)
         except SafetensorError as error:
-            raise InputError(
-                f"{path} is cut off or damaged ({error}). Download it again."
-            ) from error
+            raise damaged(path, f"is cut off or damaged ({error})") from error
     return weights
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import tokenizers
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.checkpoint import check_file
+from minimal_ccd.model.checkpoint import check_file, damaged
 
 Span = tuple[int, int]  # Characters from the first up to, but without, the second.
 
@@ -44,9 +44,7 @@ def load_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
             try:
                 return kind(content, settings)
             except Exception as error:  # tokenizers raises plain Exceptions.
-                raise InputError(
-                    f"{folder / name} is damaged ({error}). Download it again."
-                ) from error
+                raise damaged(folder / name, f"is damaged ({error})") from error
     raise InputError(
         f"{folder} has neither tokenizer.json nor tokenizer.model. Add the model's own."
     )

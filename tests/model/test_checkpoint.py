@@ -25,8 +25,8 @@ def without(name):
     return lambda tensors: {key: value for key, value in tensors.items() if key != name}
 
 
-def only_pickles(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+def weights_named(name):
+    return lambda folder: (folder / "model.safetensors").rename(folder / name)
 
 
 def config(**changes):
@@ -57,7 +57,13 @@ FAULTS = {
     ),
     "outside its folder, at '../": ("qwen2", index_at("../model.safetensors")),
     "outside its folder, at '/": ("qwen2", index_at("/model.safetensors")),
-    "only pickle": ("llama", only_pickles),
+    "only pickle": ("llama", weights_named("pytorch_model.bin")),
+    "only consolidated": ("llama", weights_named("consolidated.safetensors")),
+    "only GGUF": ("llama", weights_named("model.Q4_0.gguf")),
+    "holds an adapter": ("llama", weights_named("adapter_model.safetensors")),
+    "neither model.safetensors": ("llama", weights_named("training_args.bin")),
+    "shards but no": ("qwen2", lambda f: (f / INDEX).unlink()),
+    "recursion": ("llama", lambda f: (f / "config.json").write_text("[" * 200_000)),
     "missing tensor norm.weight": ("llama", tensors(without("model.norm.weight"))),
     "missing tensor lm_head.weight": ("llama", tensors(without("lm_head.weight"))),
     "missing tensor embed_tokens.weight. ": ("llama", tensors(without(EMBEDDING))),
