@@ -12,7 +12,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 def choose_dtype(name: str) -> torch.dtype:
-    """`auto` is float32 everywhere: 16 bits can move a margin as far as rows differ."""
+    """`auto` is float32: 16-bit rounding can move a margin as much as two rows' margins differ."""
     if name != "auto" and name not in DTYPES:
         raise InputError(f"Unknown dtype {name!r}. {suggest(name, DTYPES)}")
     return DTYPES.get(name, torch.float32)
@@ -38,7 +38,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an exception type for it; MPS and the CPU allocator only say so."""
+    """CUDA raises its own exception type. MPS and the CPU raise a plain RuntimeError."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     signs = ("out of memory", "can't allocate memory", "not enough memory")
@@ -54,6 +54,6 @@ def enough_memory(device: torch.device) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise InputError(
-            f"The device {device} ran out of memory. Free some, take a smaller model, or use "
-            "--device cpu with --engine fast, which reads the weights from disk as it needs them."
+            f"The device {device} ran out of memory. Close other programs, choose a smaller model, "
+            "or use --device cpu --engine fast, which reads the weights from disk as it needs them."
         ) from error

@@ -1,18 +1,22 @@
 """A transformer together with its tokenizer and its provenance."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+from minimal_ccd.errors import InputError
 from minimal_ccd.model.checkpoint import load_transformer, read_json, weight_files
 from minimal_ccd.model.config import parse_config
 from minimal_ccd.model.device import choose_device, choose_dtype, enough_memory
 from minimal_ccd.model.hub import locate
 from minimal_ccd.model.tokenizer import Tokenizer, load_tokenizer
 from minimal_ccd.model.transformer import Transformer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,11 @@ class LanguageModel:
     def __deepcopy__(self, memo: object) -> "LanguageModel":
         return self  # It never changes, and scikit-learn's `clone` would copy gigabytes.
 
-    def __reduce__(self) -> tuple[Callable[[str], "LanguageModel"], tuple[str]]:
-        """A pickle holds the name and not the weights."""
+    def __reduce__(self) -> tuple[Callable[..., "LanguageModel"], tuple[str, ...]]:
+        """A pickle holds no weights, only their commit on the Hub or their absolute folder."""
         dtype = str(self.transformer.dtype).removeprefix("torch.")
         place = f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.folder
-        return partial(load_model, dtype=dtype), (str(place),)
+        return _unpickle, (self.name, str(place), str(self.transformer.device), dtype)
 
     @property
     def layer_count(self) -> int:
@@ -65,3 +69,13 @@ def load_model(
     return LanguageModel(
         os.fspath(name), revision, folder.resolve(), transformer, load_tokenizer(folder)
     )
+
+
+def _unpickle(name: str, place: str, device: str, dtype: str) -> LanguageModel:
+    """Stored pickles name this function and `load_model`, so neither may move."""
+    try:
+        choose_device(device)
+    except InputError:
+        missing, device = device, str(choose_device("auto"))
+        log.warning("The model was pickled on %s, which is absent here. Using %s.", missing, device)
+    return replace(load_model(place, device=device, dtype=dtype), name=name)

@@ -1,5 +1,6 @@
 import json
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minimal_ccd import InputError, load_model
+from minimal_ccd.model import language_model
 from minimal_ccd.model.checkpoint import INDEX
+from minimal_ccd.model.transformer import Transformer
 from tests.helpers import TINY, copy_model, edit_json
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -154,6 +157,48 @@ def test_a_name_is_looked_up_in_weights(tmp_path, monkeypatch, model):
 def test_a_pickle_holds_no_weights(model):
     content = pickle.dumps(model)
     assert len(content) < 1000 and pickle.loads(content).weights_sha256 == model.weights_sha256
+
+
+@pytest.mark.parametrize("name", ["weights/model", "model"])
+def test_a_pickle_opens_from_another_folder_with_its_name_and_dtype(tmp_path, monkeypatch, name):
+    folder = copy_model(tmp_path / "weights")
+    monkeypatch.chdir(tmp_path)
+    content = pickle.dumps(load_model(name, dtype="bfloat16"))
+    monkeypatch.chdir(copy_model(tmp_path / "elsewhere", "qwen2").parent)  # Another "model".
+    model = pickle.loads(pickle.dumps(pickle.loads(content)))
+    assert (model.name, model.folder) == (name, folder.resolve())
+    assert model.transformer.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:1"])
+def test_a_pickle_keeps_its_device_on_a_machine_with_two_gpus(monkeypatch, model, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(Transformer, "device", torch.device(device))
+    targets = []
+    monkeypatch.setattr(language_model, "load_transformer", lambda *a: targets.append(a[2]))
+    pickle.loads(pickle.dumps(model))
+    assert targets == [torch.device(device)]
+
+
+def test_a_pickle_from_an_absent_device_opens_with_a_warning(monkeypatch, model, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(Transformer, "device", torch.device("cuda:99"))
+        content = pickle.dumps(model)
+    assert pickle.loads(content).transformer.device == load_model(TINY).transformer.device
+    assert "pickled on cuda:99, which is absent" in caplog.text
+
+
+def test_a_model_as_the_first_release_pickled_it_still_opens(model):
+    class Released:
+        def __reduce__(self):
+            return partial(load_model, dtype="float16"), (str(TINY),)
+
+    content = pickle.dumps(Released())
+    assert b"minimal_ccd.model.language_model" in content
+    opened = pickle.loads(content)
+    assert opened.transformer.dtype == torch.float16
+    assert opened.weights_sha256 == model.weights_sha256
 
 
 def test_every_end_of_text_id_stops(tmp_path):
