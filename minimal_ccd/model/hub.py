@@ -62,7 +62,7 @@ def _is_repository_name(repo: str) -> bool:
         validate_repo_id(repo)
     except ValueError:
         return False
-    return "/" in repo and not repo.startswith("weights/")
+    return repo.isascii() and "/" in repo and not repo.startswith("weights/")
 
 
 def _snapshot(repo: str, revision: str) -> Path:
