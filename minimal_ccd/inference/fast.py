@@ -1,63 +1,112 @@
 """The fast engine: `decode.forward` with each shared prefix computed once, by the same model code.
 
 It packs the nodes of the prompts' prefix tree into chunks, and between chunks keeps the keys and
-values of the current path alone, so its memory does not depend on the number of prompts.
+values of the current path alone, so its memory does not depend on the number of prompts. A chunk
+costs a fixed number of copies between host and device, however many prompts end in it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from minimal_ccd.decode import LastToken
 from minimal_ccd.inference.attention import FusedAttention
 from minimal_ccd.inference.prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
-from minimal_ccd.model.device import is_out_of_memory
-from minimal_ccd.model.transformer import KVCache, Transformer
+from minimal_ccd.model.device import free_memory, is_out_of_memory
+from minimal_ccd.model.transformer import Attend, KVCache, Transformer
 from minimal_ccd.prompt import Ids
 
-# Tokens in a forward pass, and queries in a call of the fused kernel.
-_CPU_SIZES = (512, 48)
-_GPU_SIZES = (2048, 512)
+_CPU_CHUNK, _LARGEST_CHUNK = 512, 8192  # Tokens in a forward pass. The first suits a CPU's cache.
+_CPU_BLOCK, _GPU_BLOCK = 48, 512  # Queries in a call of the fused kernel.
+_CPU_POOL_BYTES = 256 * 2**20
 
 
-@torch.inference_mode()
 def forward(
     model: Transformer, sequences: Iterable[Ids], chunk_size: int | None = None
 ) -> Iterator[dict[Ids, LastToken]]:
     """Yields the last tokens of the sequences that end in each chunk."""
-    default_size, block_size = _CPU_SIZES if model.device.type == "cpu" else _GPU_SIZES
-    size = chunk_size or default_size
-    prompts = sorted(set(sequences))
+    return (lasts for _, lasts, _ in run_chunks(model, sequences, chunk_size))
+
+
+@torch.inference_mode()
+def run_chunks(
+    model: Transformer, sequences: Iterable[Ids], size: int | None = None
+) -> Iterator[tuple[Chunk, dict[Ids, LastToken], KVCache]]:
+    """Each chunk, with the last tokens of the sequences that end in it, and all its keys."""
+    block = _CPU_BLOCK if model.device.type == "cpu" else _GPU_BLOCK
+    size, prompts = size or chunk_size(model), sorted(set(sequences))
     starts = first_new_positions(prompts)
     cursor, cache = Cursor(0, 0), model.empty_cache(1)
     while cursor.prompt < len(prompts):
         chunk = next_chunk(prompts, starts, cursor, size)
+        rows, keys = [end.row for end in chunk.ends], [end.keys for end in chunk.ends]
+        visible, attend = torch.from_numpy(chunk.visible), FusedAttention(block)
         try:
-            lasts, cache = _run_chunk(model, chunk, cache, FusedAttention(block_size))
+            lasts, grown = run(
+                model, chunk.tokens, chunk.positions, visible, rows, keys, cache, attend
+            )
         except (RuntimeError, MemoryError) as error:
             if size == 1 or not is_out_of_memory(error):
                 raise
             size //= 2  # Neither the cursor nor the cache has moved, so we can try again.
             continue
-        cursor = chunk.next
-        yield {prompts[end.prompt]: last for end, last in zip(chunk.ends, lasts, strict=True)}
+        ended = (prompts[end.prompt] for end in chunk.ends)
+        yield chunk, dict(zip(ended, lasts, strict=True)), grown
+        path = torch.tensor(chunk.path, dtype=torch.long, device=model.device)
+        layers = [(k.index_select(2, path), v.index_select(2, path)) for k, v in grown.layers]
+        cursor, cache = chunk.next, KVCache(grown.positions[:, path], layers)
+        del grown
 
 
-def _run_chunk(
-    model: Transformer, chunk: Chunk, cache: KVCache, attend: FusedAttention
+def run(
+    model: Transformer,
+    tokens: Sequence[int],
+    positions: Sequence[int],
+    visible: Tensor,
+    rows: Sequence[int],
+    keys: Sequence[list[int]],
+    cache: KVCache,
+    attend: Attend,
 ) -> tuple[list[LastToken], KVCache]:
-    def tensor(values: Sequence[int]) -> torch.Tensor:
+    """One pass over some nodes of a tree. `keys` holds the path that leads to each of `rows`."""
+
+    def tensor(values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=model.device)
 
-    tokens, positions = tensor(chunk.tokens)[None], tensor(chunk.positions)[None]
-    visible = torch.from_numpy(chunk.visible).to(model.device)[None]
-    rows = tensor([end.row for end in chunk.ends])
-    hidden, attention, grown = model(tokens, positions, visible, rows, cache, attend)
+    width = max(map(len, keys), default=0)
+    paths = tensor([own + [0] * (width - len(own)) for own in keys]).reshape(len(keys), width)
+
+    def attend_on_paths(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+        mixed, probabilities = attend(*arguments)
+        return mixed, probabilities.gather(-1, paths.expand(*probabilities.shape[:2], -1, -1))
+
+    inputs = tensor([tokens]), tensor([positions]), visible.to(model.device)[None], tensor(rows)
+    hidden, attention, grown = model(*inputs, cache, attend_on_paths)
     attention = attention[0].cpu()
-    lasts = [
-        LastToken(hidden[0, row], attention[:, :, row].index_select(-1, torch.tensor(end.keys)))
-        for row, end in enumerate(chunk.ends)
-    ]
-    path = tensor(chunk.path)
-    layers = [(k.index_select(2, path), v.index_select(2, path)) for k, v in grown.layers]
-    return lasts, KVCache(grown.positions[:, path], layers)
+    lasts = [LastToken(hidden[0, i], attention[:, :, i, : len(own)]) for i, own in enumerate(keys)]
+    return lasts, grown
+
+
+def chunk_size(model: Transformer) -> int:
+    """On an accelerator, as many tokens as half of its free memory holds."""
+    if model.device.type == "cpu":
+        return _CPU_CHUNK
+    activations = 4 * model.config.intermediate_size * model.dtype.itemsize
+    fitting = free_memory(model.device) // 2 // (_cache_bytes(model) + activations)
+    return max(1, min(fitting, _LARGEST_CHUNK))
+
+
+def pool_size(model: Transformer) -> int:
+    """How many tokens' keys and values free decoding may hold. A step copies them once."""
+    if model.device.type == "cpu":
+        return _CPU_POOL_BYTES // _cache_bytes(model)
+    return min(free_memory(model.device) // 4 // _cache_bytes(model), 4 * _LARGEST_CHUNK)
+
+
+def _cache_bytes(model: Transformer) -> int:
+    """Of one token."""
+    config = model.config
+    return (
+        2 * len(model.layers) * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    )

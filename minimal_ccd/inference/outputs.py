@@ -43,9 +43,18 @@ def cache_key(backend: Backend, prompt: Prompt) -> bytes:
     return backend.key(*shares_depend_on(prompt), prompt.answer_tokens)
 
 
-def cache_value(backend: Backend, prompt: Prompt, last: LastToken) -> bytes:
-    outputs = decode.logits_and_shares(backend.transformer, [prompt], [last], prompt.answer_tokens)
-    return torch.cat(outputs, dim=-1).numpy().astype("<f4").tobytes()
+def cache_values(
+    backend: Backend, prompts: dict[bytes, Prompt], lasts: dict[Ids, LastToken]
+) -> Values:
+    """Prompts with the same answer tokens go through the head together."""
+    values: Values = {}
+    for tokens in {prompt.answer_tokens for prompt in prompts.values()}:
+        own = {key: prompt for key, prompt in prompts.items() if prompt.answer_tokens == tokens}
+        ends = [lasts[prompt.token_ids] for prompt in own.values()]
+        outputs = decode.logits_and_shares(backend.transformer, list(own.values()), ends, tokens)
+        rows = torch.cat(outputs, dim=-1).numpy().astype("<f4")
+        values |= {key: row.tobytes() for key, row in zip(own, rows, strict=True)}
+    return values
 
 
 def _compute(backend: Backend, jobs: dict[bytes, tuple[int, Prompt]]) -> Iterator[Values]:
@@ -55,8 +64,5 @@ def _compute(backend: Backend, jobs: dict[bytes, tuple[int, Prompt]]) -> Iterato
         batches[number].append(prompt.token_ids)
         waiting[prompt.token_ids][key] = prompt
     for lasts in backend.forward(list(batches.values())):
-        yield {
-            key: cache_value(backend, prompt, last)
-            for ids, last in lasts.items()
-            for key, prompt in waiting[ids].items()
-        }
+        ended = {key: prompt for ids in lasts for key, prompt in waiting[ids].items()}
+        yield cache_values(backend, ended, lasts)

@@ -67,9 +67,8 @@ def _compute(backend: Backend, jobs: dict[bytes, Contexts]) -> Iterator[Values]:
                 start = ids[len(prompt.token_ids) :]
                 shares[prompt, start] = decode.sensitive_share(prompt, last.attention)
                 if not start:
-                    key = outputs.cache_key(backend, prompt)
-                    first_steps[key] = outputs.cache_value(backend, prompt, last)
-        yield first_steps
+                    first_steps[outputs.cache_key(backend, prompt)] = prompt
+        yield outputs.cache_values(backend, first_steps, lasts)
 
     @lru_cache(1)  # Neighbouring jobs have the same tokens, and differ in their fusion.
     @torch.inference_mode()

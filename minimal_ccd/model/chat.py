@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.checkpoint import read_json
+from minimal_ccd.model.checkpoint import damaged, read_json
 
 # Some templates print today's date. Llama 3.2's falls back on the first of these. SmolLM3's prints
 # a knowledge cutoff of June 2025 beside the date, so it needs a later one.
@@ -59,8 +59,11 @@ class ChatTemplate:
 
 def find_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
     """The source of the folder's chat template, if it has one."""
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text("utf-8")
+    if (path := folder / "chat_template.jinja").exists():
+        try:
+            return path.read_text("utf-8")
+        except UnicodeDecodeError as error:
+            raise damaged(path, "is not UTF-8 text") from error
     source = settings.get("chat_template")
     if source is None and (folder / "chat_template.json").exists():
         source = read_json(folder / "chat_template.json").get("chat_template")

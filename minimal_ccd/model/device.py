@@ -37,6 +37,14 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def free_memory(device: torch.device) -> int:
+    """An accelerator's, in bytes. What PyTorch has cached for reuse counts as free."""
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """CUDA raises its own exception type. MPS and the CPU raise a plain RuntimeError."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):

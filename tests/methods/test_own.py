@@ -1,0 +1,94 @@
+"""A user's own method: it is treated like ours, and never served from a stale cache."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import minimal_ccd
+from examples.own_method import on_base
+from minimal_ccd import InputError, Options, ccd
+from tests.helpers import TINY
+
+SOURCE = """
+from minimal_ccd import ccd
+def fuse(logits, shares, layers):
+    fused = ccd.fair_ccd(logits, shares, layers)
+    return fused._replace(logits={} * fused.logits)
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(factor):
+        (tmp_path / "mine.py").write_text(SOURCE.format(factor))
+        sys.path_importer_cache.clear()
+        sys.modules.pop("mine", None)
+
+    yield write
+    sys.modules.pop("mine", None)
+
+
+def test_the_example_stands_beside_fair_ccd_and_shares_its_passes(model, loans, tmp_path, computed):
+    options = Options(methods=["zero-shot", "fair-ccd", on_base], rows=4)
+    result = minimal_ccd.run(loans, model, options, out=tmp_path / "out")
+    name = "examples.own_method:on_base"
+    assert len(computed) == 16 and name in (tmp_path / "out/report.html").read_text("utf-8")
+    row = result.predictions.query("method == @name").iloc[0]
+    plain = minimal_ccd.explain(loans, row.row, model)
+    base, bmt, bpt, _ = plain.margins.values()
+    assert row.margin == pytest.approx(base + plain.alpha * (bmt - bpt), abs=1e-4)
+    assert name in set(result.tables["comparisons"].method)
+
+
+@pytest.mark.parametrize("flags", ["", "--choice scoring=sequence", "--decode free --max-tokens 2"])
+def test_an_edit_never_brings_back_old_results(cli, loans_file, write, flags, monkeypatch):
+    monkeypatch.setattr("minimal_ccd.report.page.FIGURES", {})
+
+    def predictions(factor):
+        write(factor)
+        command = ("run", loans_file, "--model", TINY, "--rows", 2, "--methods", "mine:fuse")
+        assert cli(*command, "--out", "out", *flags.split()).status == 0
+        return Path("out/predictions.csv").read_text()
+
+    assert predictions(1) != predictions(-1)
+
+
+def test_stored_files_never_import_it_and_a_fit_notices_an_edit(cli, loans_file, write):
+    write(1)
+    command = ("run", loans_file, "--model", TINY, "--rows", 4)
+    cli(*command, "--methods", "mine:fuse", "--threshold", "base-rate", "--out", "first")
+    assert cli(*command, "--fit", "first", "--methods", "mine:fuse").status == 0
+    write(2)
+    assert cli("report", "first").status == 0
+    assert "Name the methods" in cli(*command, "--fit", "first").err and "mine" not in sys.modules
+    assert "fit again" in cli(*command, "--fit", "first", "--methods", "mine:fuse").err
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"),
+    [
+        ("nowhere:fuse", "Cannot import"),
+        ("math:pi", "not a function"),
+        (lambda logits: logits, "must take the arguments"),
+        (lambda logits, shares, layers: logits[0], "must return ccd.Fused"),
+        (lambda logits, shares, layers: ccd.fair_ccd(logits / 0, shares, layers), "not finite"),
+    ],
+)
+def test_a_faulty_method_is_refused_before_any_scoring(model, loans, computed, method, cause):
+    with pytest.raises(InputError, match=cause):
+        minimal_ccd.run(loans, model, Options(methods=[method]))
+    assert not computed
+
+
+def test_changing_its_arguments_in_place_harms_no_other_method(model, loans):
+    def careless(logits, shares, layers):
+        return ccd.fair_ccd(logits.mul_(2), shares, layers)
+
+    options = Options(methods=[careless, "fair-ccd"], rows=1, choices={"scoring": "sequence"})
+    margin = minimal_ccd.run(loans, model, options).predictions.iloc[-1]
+    expected = minimal_ccd.explain(loans, margin.row, model, options).margin
+    assert margin.margin == pytest.approx(expected, abs=1e-4)
