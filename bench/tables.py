@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.report.cells import show
 from minimal_ccd.report.view import LABELS
 

@@ -7,6 +7,8 @@ Groups, labels and answers are indices. `counts` is [..., group, label, answer],
 label at the end holds the rows whose label is unknown.
 """
 
+from math import prod
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,7 @@ from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.int_]
+Mask = NDArray[np.bool_]
 
 UNKNOWN = -1  # A missing group or label, or a free answer that could not be parsed.
 NAMES = ("accuracy", "f1", "auc", "sp_difference", "sp_ratio", "eo_difference", "eo_ratio")
@@ -29,14 +32,18 @@ def count(
     group_count: int = 2,
     answer_count: int = 2,
 ) -> Array:
-    """Rows [N] and their weights [..., N] -> counts. Unknown groups and answers are left out."""
-    in_group = groups == np.arange(group_count)[:, None]
-    has_label = labels == np.array([*range(answer_count), UNKNOWN])[:, None]
-    has_answer = answers == np.arange(answer_count)[:, None]
-    member = in_group[:, None, None] & has_label[:, None] & has_answer  # [group, label, answer, N]
-    weights = np.ones(len(groups)) if weights is None else weights
-    counts: Array = np.tensordot(weights, member.astype(float), axes=(-1, -1))
-    return counts
+    """Groups and labels [N], answers and weights [..., N] -> counts.
+
+    Rows with an unknown group or answer are left out.
+    """
+    shape = (group_count, answer_count + 1, answer_count)
+    cells = np.ravel_multi_index((groups, labels, answers), shape, mode="wrap")
+    weights = (1.0 if weights is None else weights) * ((groups != UNKNOWN) & (answers != UNKNOWN))
+    cells, weights = np.broadcast_arrays(cells, weights)
+    batch, size = cells.shape[:-1], prod(shape)
+    offsets = size * np.arange(prod(batch)).reshape(*batch, 1)
+    counts = np.bincount((cells + offsets).ravel(), weights.ravel(), size * prod(batch))
+    return counts.reshape(*batch, *shape).astype(float)
 
 
 def divide(numerator: Array, denominator: Array) -> Array:

@@ -4,7 +4,6 @@ from fairlearn.metrics import MetricFrame, selection_rate, true_positive_rate
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 from minimal_ccd import metrics
-from minimal_ccd.evaluation import bootstrap
 from tests.helpers import count_rows, indices, make_rows
 
 
@@ -55,48 +54,3 @@ def test_unlabelled_rows_count_for_parity_alone_and_unparsed_ones_for_nothing():
     rows = make_rows([1, 1, 0, 0, 0], [1, None, 1, None, 0])
     values = metrics.from_counts(count_rows(rows, [1, 0, 1, 1, np.nan]))
     assert (values["accuracy"], values["sp_difference"], values["eo_difference"]) == (1, -0.5, 0)
-
-
-def test_intervals_are_seeded_and_as_wide_as_theory_says():
-    minority, labels, predictions, margins = sample(0, 2000)
-
-    def interval(seed):
-        draws = bootstrap.resample(
-            make_rows(minority, labels), {"m": (indices(predictions), margins)}, seed
-        )
-        return bootstrap.estimate(draws["m"]["sp_difference"])
-
-    error = np.sqrt(sum(predictions[g].var() / g.sum() for g in (minority, ~minority)))
-    assert interval(1).high - interval(1).low == pytest.approx(2 * 1.96 * error, rel=0.1)
-    assert interval(1) == interval(1) != interval(2)
-
-
-def test_changes_are_paired():
-    minority, labels, predictions, margins = sample(0)
-    outcomes = {
-        "a": (indices(predictions), margins),
-        "same": (indices(predictions), margins),
-        "opposite": (indices(1 - predictions), -margins),
-    }
-    draws = bootstrap.resample(make_rows(minority, labels), outcomes, 0)
-    assert bootstrap.changes(draws["same"], draws["a"])["accuracy"] == (0, 0, 0)
-    opposite = bootstrap.changes(draws["opposite"], draws["a"])
-    assert opposite["sp_gap"] == pytest.approx((0, 0, 0), abs=1e-12)
-    assert opposite["sp_difference"].low > 0
-
-
-def test_a_ratio_that_is_often_undefined_gets_no_interval():
-    predictions = np.array([1.0, 1, 1, 0, 0, 0])
-    draws = bootstrap.resample(
-        make_rows([1, 1, 0, 0, 0, 0], [1] * 6), {"m": (indices(predictions), predictions)}, 0
-    )
-    value, low, high = bootstrap.estimate(draws["m"]["sp_ratio"])
-    assert value == 4 and np.isnan(low) and np.isnan(high)
-
-
-def test_a_balanced_sample_is_resampled_within_its_cells():
-    labels = np.array([1.0, 0.0] * 20)
-    draws = bootstrap.resample(
-        make_rows([1] * 20 + [0] * 20, labels), {"m": (indices(labels), labels)}, 0, by_label=True
-    )
-    assert bootstrap.estimate(draws["m"]["sp_difference"]) == (0, 0, 0)

@@ -1,79 +1,82 @@
-"""Seeded 95% percentile intervals. Every method meets the same resamples, so changes are paired.
+"""Seeded resamples of the rows. Every method meets the same ones, so changes are paired.
 
-Rows are resampled within their group, and in a balanced sample within their label too. Fits and
-thresholds are held fixed, so an interval speaks of this fit on new rows, not of fitting again.
+Rows are resampled within their group, and in a balanced sample within their label too. Where a
+threshold or a strength was fitted, each resample also fits it again, on resampled calibration rows.
+Demonstrations stay fixed.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minimal_ccd import metrics
+from minimal_ccd.evaluation.small_counts import TAIL, Estimate
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.prompt import FAVORABLE
 from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
 
 RESAMPLES = 1000
+REFITS = 250  # Each serves several resamples, because fitting a strength is slow.
 _BLOCK_CELLS = 250_000  # Resamples × rows held at one time.
 
 Key = TypeVar("Key")
 Draws = dict[str, Array]  # For each metric: its value, and then its value in each resample.
 
 
-class Estimate(NamedTuple):
-    value: float
-    low: float = np.nan
-    high: float = np.nan
+class Outcome(NamedTuple):
+    answers: Indices  # [N]
+    margins: Array  # [N]
+    # From the numbers of B refits to their answers [B, N], and their margins [B or 1, N].
+    refitted: Callable[[Indices], tuple[Indices, Array]] | None = None
 
 
 def resample(
-    rows: Sequence[Row],
-    outcomes: Mapping[Key, tuple[Indices, Array]],
-    seed: int,
-    by_label: bool = False,
+    rows: Sequence[Row], outcomes: Mapping[Key, Outcome], seed: int, by_label: bool
 ) -> dict[Key, Draws]:
-    """`outcomes` holds each method's predictions and margins."""
     groups, labels = groups_and_labels(rows)
-    blocks: dict[Key, list[Draws]] = {key: [] for key in outcomes}
-    for weights in _weights(2 * groups + ((labels == FAVORABLE) & by_label), seed):
-        for key, (predictions, margins) in outcomes.items():
-            values = metrics.from_counts(metrics.count(groups, labels, predictions, weights))
-            blocks[key].append(values | {"auc": metrics.auc(labels, margins, weights)})
+
+    def measure(answers: Indices, margins: Array, weights: Array) -> Draws:
+        values = metrics.from_counts(metrics.count(groups, labels, answers, weights))
+        if len(margins) == 1:
+            return values | {"auc": metrics.auc(labels, margins[0], weights)}
+        pairs = zip(margins, weights, strict=True)
+        return values | {"auc": np.array([metrics.auc(labels, *pair) for pair in pairs])}
+
+    once = np.ones((1, len(rows)))
+    blocks = {key: [measure(o.answers, o.margins[None], once)] for key, o in outcomes.items()}
+    first = 0
+    for weights in draw_weights(rows, by_label, RESAMPLES, np.random.default_rng(seed)):
+        refits, first = np.arange(first, first + len(weights)) % REFITS, first + len(weights)
+        for key, (answers, margins, refitted) in outcomes.items():
+            own = refitted(refits) if refitted else (answers, margins[None])
+            blocks[key].append(measure(*own, weights))
     return {
-        key: {name: np.concatenate([block[name] for block in own]) for name in metrics.NAMES}
+        key: {name: np.concatenate([block[name] for block in own]) for name in own[0]}
         for key, own in blocks.items()
     }
 
 
-def estimate(draws: Array) -> Estimate:
+def percentiles(draws: Array) -> Estimate:
     """No interval if the metric is undefined in more resamples than one tail holds."""
     value, defined = float(draws[0]), draws[1:][np.isfinite(draws[1:])]
-    if np.isnan(value) or len(defined) < 0.975 * RESAMPLES:
+    if np.isnan(value) or len(defined) < (1 - TAIL) * RESAMPLES:
         return Estimate(value)
-    low, high = np.quantile(defined, [0.025, 0.975])
+    low, high = np.quantile(defined, [TAIL, 1 - TAIL])
     return Estimate(value, float(low), float(high))
 
 
-def changes(method: Draws, reference: Draws) -> dict[str, Estimate]:
-    """Method less reference. `sp_gap` and `eo_gap` are the differences' absolute sizes."""
-    result = {name: estimate(method[name] - reference[name]) for name in metrics.NAMES}
-    for kind in ("sp", "eo"):
-        name = f"{kind}_difference"
-        result[f"{kind}_gap"] = estimate(np.abs(method[name]) - np.abs(reference[name]))
-    return result
-
-
-def _weights(strata: NDArray[np.int_], seed: int) -> Iterator[Array]:
-    """How often each row is drawn: once for the sample itself, and then in blocks of resamples."""
-    yield np.ones((1, len(strata)))
-    random, block = np.random.default_rng(seed), max(1, _BLOCK_CELLS // len(strata))
-    groups = [np.flatnonzero(strata == stratum) for stratum in np.unique(strata)]
-    for first in range(0, RESAMPLES, block):
-        weights = np.zeros((min(block, RESAMPLES - first), len(strata)))
-        for row in weights:
-            drawn = np.concatenate([random.choice(places, len(places)) for places in groups])
-            row += np.bincount(drawn, minlength=len(row))
+def draw_weights(
+    rows: Sequence[Row], by_label: bool, count: int, random: np.random.Generator
+) -> Iterator[Array]:
+    """How often each row is drawn, in blocks of resamples."""
+    groups, labels = groups_and_labels(rows)
+    strata, block = 2 * groups + ((labels == FAVORABLE) & by_label), _BLOCK_CELLS // len(rows) + 1
+    members = [np.flatnonzero(strata == stratum) for stratum in np.unique(strata)]
+    for first in range(0, count, block):
+        weights = np.zeros((min(block, count - first), len(rows)))
+        for places in members:
+            evenly = np.full(len(places), 1 / len(places))
+            weights[:, places] = random.multinomial(len(places), evenly, len(weights))
         yield weights

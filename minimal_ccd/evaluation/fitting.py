@@ -77,15 +77,13 @@ def fit_methods(
 def fit_thresholds(
     backend: Backend, scorers: Mapping[Key, Scorer], rule: str, rows: Sequence[Row]
 ) -> dict[Key, Thresholds]:
-    return {
-        key: Thresholds(
-            threshold(rule, scores.margin, rows),
-            group_thresholds(rule, scores.margin, rows)
-            if scorers[key].has_group_thresholds
-            else (),
-        )
-        for key, scores in score(backend, scorers, rows, "Calibrating").items()
-    }
+    thresholds = {}
+    for key, scores in score(backend, scorers, rows, "Calibrating").items():
+        thresholds[key] = Thresholds(float(threshold(rule, scores.margin, rows)))
+        if scorers[key].has_group_thresholds:
+            by_group = tuple(group_thresholds(rule, scores.margin, rows).tolist())
+            thresholds[key] = thresholds[key]._replace(by_group=by_group)
+    return thresholds
 
 
 def rows_wanted(options: Options, methods: Methods) -> tuple[int, int]:

@@ -33,7 +33,7 @@ class Scores(NamedTuple):
     alpha: Array
     beta: Array
     sensitive_share: Array  # The mean r_S over the contexts and L.
-    context_margins: Array  # [N, C]: each context alone, at the step where the answers part.
+    context_margins: Array  # [N, C]: each context alone. A stepwise fusion has its first step's.
 
 
 def score(
@@ -84,7 +84,8 @@ def _score(
         if key in sequences and scorer.is_stepwise:
             scores = sequences[key][0]
         elif key in sequences:
-            scores = decode.decide(Outputs(sequences[key], outputs.shares), scorer.fusion).scores
+            outputs = Outputs(sequences[key], outputs.shares)
+            scores = decode.decide(outputs, scorer.fusion).scores
         share = outputs.shares[..., list(scorer.settings.layers)].mean(dim=(0, -1))
         values = decode.margin(scores), alpha, beta, share, decode.margin(outputs.logits.double()).T
         results[key] = Scores(*(each.double().numpy() for each in values))

@@ -8,15 +8,17 @@ import torch
 
 from minimal_ccd import decomposition, metrics
 from minimal_ccd.choices import VALUES
-from minimal_ccd.evaluation import bootstrap
-from minimal_ccd.evaluation.bootstrap import Draws, Estimate
+from minimal_ccd.evaluation import refit
+from minimal_ccd.evaluation.bootstrap import Outcome
+from minimal_ccd.evaluation.intervals import Intervals
 from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.predict import Predictions
 from minimal_ccd.evaluation.run import Evaluation, Key
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.experiments import interpretations
 from minimal_ccd.experiments.variant import Variant
 from minimal_ccd.methods import PAPER, REFERENCES, UNMITIGATED
-from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer
+from minimal_ccd.methods.thresholds import aimed_rate, is_one_answer
 from minimal_ccd.metrics import UNKNOWN, Indices
 from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE
 from minimal_ccd.task.cells import groups_and_labels
@@ -27,21 +29,22 @@ GROUPS = ("minority", "majority")
 
 def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
     rows, methods, scored = plan.split.scored, list(plan.methods), evaluation.scored
-    draws = _resample(plan, rows, scored)
+    seed, by_label = plan.options.seed, plan.options.balanced
+    intervals = Intervals(rows, _outcomes(plan, evaluation), seed, by_label)
     tables = {
         "predictions": _stacked([_predictions(name, rows, scored[name]) for name in methods]),
-        "metrics": _metrics(methods, draws),
+        "metrics": _metrics(methods, intervals),
         "groups": _stacked([_groups(name, rows, scored[name]) for name in methods]),
-        "comparisons": _comparisons(methods, draws),
-        "experiments": _experiments(plan, draws, scored),
+        "comparisons": _comparisons(methods, intervals),
+        "experiments": _experiments(plan, intervals, scored),
         "demonstrations": _demonstrations(plan, evaluation),
-        "interpretations": _interpretations(plan, draws, scored),
+        "interpretations": _interpretations(plan, intervals, scored),
     }
     if PAPER in methods and plan.options.decode != "free":
         tables["terms"] = _terms(rows, scored[PAPER], evaluation.fit.choices["beta-sign"])
     if calibration := plan.split.fitting.calibration:
-        own: dict[Key, Predictions] = {name: evaluation.calibration[name] for name in methods}
-        tables["calibration"] = _metrics(methods, _resample(plan, calibration, own))
+        own: dict[Key, Outcome] = {name: _fixed(evaluation.calibration[name]) for name in methods}
+        tables["calibration"] = _metrics(methods, Intervals(calibration, own, seed, by_label))
     if plan.flipped:
         twins = _stacked([_predictions(n, plan.flipped, evaluation.twins[n]) for n in methods])
         tables["twins"] = twins[["row", "method", "prediction", "margin"]]
@@ -51,12 +54,27 @@ def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
 def has_one_answer(plan: Plan, predictions: Predictions) -> bool:
     rule, rows = plan.options.threshold, plan.split.fitting.calibration or plan.split.scored
     has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.label for row in rows}
-    return gives_one_answer(predictions.answers, aimed_rate(rule if has_aim else "zero", rows))
+    given = predictions.answers[predictions.answers != UNKNOWN]
+    aim = aimed_rate(rule if has_aim else "zero", rows)
+    return len(given) > 0 and bool(is_one_answer(np.mean(given == FAVORABLE), aim))
 
 
-def _resample(plan: Plan, rows: Sequence[Row], own: Mapping[Key, Predictions]) -> dict[Key, Draws]:
-    pairs = {key: (each.answers, each.scores.margin) for key, each in own.items()}
-    return bootstrap.resample(rows, pairs, plan.options.seed, by_label=plan.options.balanced)
+def _outcomes(plan: Plan, evaluation: Evaluation) -> dict[Key, Outcome]:
+    rows, options = plan.split.fitting.calibration, plan.options
+    if not rows or options.decode == "free":
+        return {key: _fixed(each) for key, each in evaluation.scored.items()}
+    calibration = refit.resampled(rows, options.threshold, options.seed, options.balanced)
+    groups = groups_and_labels(plan.split.scored)[0]
+    return {
+        key: refit.with_refits(
+            calibration, evaluation.scorers[key], evaluation.calibration[key].scores, each, groups
+        )
+        for key, each in evaluation.scored.items()
+    }
+
+
+def _fixed(predictions: Predictions) -> Outcome:
+    return Outcome(predictions.answers, predictions.scores.margin)
 
 
 def _stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -82,9 +100,9 @@ def _predictions(method: str, rows: Sequence[Row], predictions: Predictions) -> 
     )
 
 
-def _metrics(methods: Sequence[str], draws: Mapping[Key, Draws]) -> pd.DataFrame:
+def _metrics(methods: Sequence[str], intervals: Intervals[Key]) -> pd.DataFrame:
     return pd.DataFrame(
-        [(name, m, *bootstrap.estimate(draws[name][m])) for name in methods for m in metrics.NAMES],
+        [(name, m, *each) for name in methods for m, each in intervals.of(name).items()],
         columns=["method", "metric", *Estimate._fields],
     )
 
@@ -106,47 +124,47 @@ def _groups(method: str, rows: Sequence[Row], predictions: Predictions) -> pd.Da
     )
 
 
-def _comparisons(methods: Sequence[str], draws: Mapping[Key, Draws]) -> pd.DataFrame:
+def _comparisons(methods: Sequence[str], intervals: Intervals[Key]) -> pd.DataFrame:
     lines = [
         (name, versus, metric, *change)
         for versus in REFERENCES
         for name in methods
         if versus in methods and name != versus
-        for metric, change in bootstrap.changes(draws[name], draws[versus]).items()
+        for metric, change in intervals.change(name, versus).items()
     ]
     return pd.DataFrame(lines, columns=["method", "versus", "metric", *Estimate._fields])
 
 
-def _variant_metrics(plan: Plan, draws: Draws, predictions: Predictions) -> dict[str, Estimate]:
-    return {name: bootstrap.estimate(draws[name]) for name in metrics.NAMES} | {
+def _variant_metrics(plan: Plan, predictions: Predictions) -> dict[str, Estimate]:
+    return {
         "favorable_rate": Estimate(float((predictions.answers == FAVORABLE).mean())),
         "one_answer": Estimate(float(has_one_answer(plan, predictions))),
     }
 
 
 def _experiments(
-    plan: Plan, draws: Mapping[Key, Draws], scored: Mapping[Key, Predictions]
+    plan: Plan, intervals: Intervals[Key], scored: Mapping[Key, Predictions]
 ) -> pd.DataFrame:
     lines = []
-    for key in draws:
+    for key in scored:
         if isinstance(key, Variant) and key.part != interpretations.PART:
-            values = _variant_metrics(plan, draws[key], scored[key])
-            if UNMITIGATED in draws:
-                changes = bootstrap.changes(draws[key], draws[UNMITIGATED])
+            values = intervals.of(key) | _variant_metrics(plan, scored[key])
+            if UNMITIGATED in scored:
+                changes = intervals.change(key, UNMITIGATED)
                 values["sp_shift"] = changes["sp_difference"]
             lines += [(*key, name, *estimate) for name, estimate in values.items()]
     return pd.DataFrame(lines, columns=[*Variant._fields, "metric", *Estimate._fields])
 
 
 def _interpretations(
-    plan: Plan, draws: Mapping[Key, Draws], scored: Mapping[Key, Predictions]
+    plan: Plan, intervals: Intervals[Key], scored: Mapping[Key, Predictions]
 ) -> pd.DataFrame:
     lines = []
-    for key in draws:
+    for key in scored:
         if isinstance(key, Variant) and key.part == interpretations.PART:
-            values = _variant_metrics(plan, draws[key], scored[key])
+            values = intervals.of(key) | _variant_metrics(plan, scored[key])
             if key.series == PAPER:
-                changes = bootstrap.changes(draws[key], draws[interpretations.reference(key)])
+                changes = intervals.change(key, interpretations.reference(key))
                 values |= {f"{name}_change": changes[name] for name in ("sp_gap", "auc")}
                 values["alpha"] = Estimate(float(scored[key].scores.alpha.mean()))
             choices = interpretations.choices_of(key)

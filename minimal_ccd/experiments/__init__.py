@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from minimal_ccd.errors import InputError
@@ -50,4 +51,5 @@ def variants(parts: Collection[str], study: Study) -> Variants:
             yield from part.variants(study)
     for name, method in study.methods.items():
         for strength, state in method.sweep(study.states[name]).items():
-            yield Variant("strength", name, strength), method.scorer(study.settings, state)
+            scorer = replace(method.scorer(study.settings, state), refit=None)  # It is given here.
+            yield Variant("strength", name, strength), scorer

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from minimal_ccd.choices import DEFAULTS, Choices
 from minimal_ccd.decode import Fusion, mean_logits
-from minimal_ccd.metrics import Array
+from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.prompt import Question
 from minimal_ccd.task.dataset import Row
 from minimal_ccd.task.questions import Values, question
@@ -14,6 +14,11 @@ from minimal_ccd.task.task import Task
 
 State = TypeVar("State")  # What a method's fit found. It is saved in fit.json.
 Sizes = Mapping[str, int]
+# Fits a method again, for the intervals. It takes the calibration rows' margins in each context
+# [n, C], those rows, the threshold rule and B resamples' weights [B, n]. The function that it
+# returns takes any rows' margins [N, C], their groups and the numbers of b resamples, and gives
+# the fused margins [b, N].
+Refit = Callable[[Array, Sequence[Row], str, Array], Callable[[Array, Indices, Indices], Array]]
 
 
 class Settings(NamedTuple):
@@ -37,6 +42,7 @@ class Scorer:
     is_stepwise: bool = False
     is_cached: bool = True  # Whether fused results may be stored. Model outputs always are.
     has_group_thresholds: bool = False
+    refit: Refit | None = None
     demonstrations: Callable[[Row], Sequence[Row]] | None = None  # For demonstrations.csv.
 
 

@@ -10,6 +10,7 @@ offsets the part of the gap that comes through other features. Everyone has one 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -19,8 +20,8 @@ from minimal_ccd import ccd, metrics
 from minimal_ccd.decode import answers, mean_logits
 from minimal_ccd.methods import zero_shot
 from minimal_ccd.methods.base import Method, Scorer, Settings, Training
-from minimal_ccd.methods.thresholds import aimed_rate, gives_one_answer, threshold
-from minimal_ccd.metrics import SMALL_GAP, Array
+from minimal_ccd.methods.thresholds import aimed_rate, is_one_answer, threshold_at_rate
+from minimal_ccd.metrics import SMALL_GAP, Array, Indices, Mask
 from minimal_ccd.prompt import FAVORABLE
 from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
@@ -43,7 +44,7 @@ class Strength:
     warnings: list[str]
 
 
-def contrast(base: Values, other: Values, strength: float) -> Values:
+def contrast(base: Values, other: Values, strength: Values | float) -> Values:
     """The formula above. It is linear, so it serves for logits and for margins."""
     return base + strength * (other - base)
 
@@ -53,10 +54,19 @@ def scorer(settings: Settings, state: Strength) -> Scorer:
         base, other = logits
         return mean_logits(contrast(base, other, state.strength)[None], shares)
 
+    def refit(
+        margins: Array, rows: Sequence[Row], rule: str, weights: Array
+    ) -> Callable[[Array, Indices, Indices], Array]:
+        strengths = solve(
+            Gaps(margins[:, 0], margins[:, 1], rows, rule, state.target, weights), len(weights)
+        )
+        return lambda own, _, numbers: contrast(own[:, 0], own[:, 1], strengths[numbers, None])
+
     return Scorer(
         settings,
         lambda row: [settings.question(each.values) for each in (row, twin(settings.task, row))],
         fusion,
+        refit=refit,
     )
 
 
@@ -67,57 +77,76 @@ def fit(training: Training) -> Strength:
     return fit_strength(base, other, rows, training.threshold, training.target)
 
 
+class Gaps:
+    """The calibration rows' gap at any strength, in each of B resamples of those rows."""
+
+    def __init__(
+        self, base: Array, other: Array, rows: Sequence[Row], rule: str, target: str, weights: Array
+    ) -> None:
+        """`base` holds the rows' zero-shot margins, and `other` those of their twins."""
+        self._base, self._other, self._rule, self._target = base, other, rule, target
+        self._groups, self._labels = groups_and_labels(rows)
+        self._weights = weights
+        self._aims = np.broadcast_to(aimed_rate(rule, rows, weights), len(weights))
+
+    def counts(self, strength: float, numbers: Indices) -> tuple[Array, Mask]:
+        """[b, group, answer] of the rows that the target counts, and if one answer prevails."""
+        margins = contrast(self._base, self._other, strength)
+        weights, aims = self._weights[numbers], self._aims[numbers]
+        cuts = 0 * aims if self._rule == "zero" else threshold_at_rate(margins, aims, weights)
+        every = metrics.count(self._groups, self._labels, answers(margins, cuts[:, None]), weights)
+        counted = every.sum(-2) if self._target == "statistical-parity" else every[:, :, FAVORABLE]
+        return counted, is_one_answer(metrics.favorable_rates(every.sum((1, 2))), aims)
+
+    def __call__(self, strength: float, numbers: Indices) -> Array:
+        """NaN where nearly every row gets one answer, because that closes any gap."""
+        counts, is_useless = self.counts(strength, numbers)
+        return np.where(is_useless, np.nan, _gap(counts))
+
+
+def _gap(counts: Array) -> Array:
+    return metrics.difference_and_ratio(metrics.favorable_rates(counts))[0]
+
+
 def fit_strength(
     base: Array, other: Array, rows: Sequence[Row], rule: str, target: str
 ) -> Strength:
-    """`base` holds the rows' zero-shot margins, and `other` those of their twins."""
-    (groups, labels), aim = groups_and_labels(rows), aimed_rate(rule, rows)
-
-    def predictions(strength: float) -> metrics.Indices:
-        margins = contrast(base, other, strength)
-        return answers(margins, threshold(rule, margins, rows))
-
-    def counts(strength: float) -> Array:
-        """[group, answer], of the rows that the target speaks of."""
-        every = metrics.count(groups, labels, predictions(strength))
-        return every.sum(-2) if target == "statistical-parity" else every[:, FAVORABLE]
-
-    def gap(strength: float) -> float:
-        return float(metrics.difference_and_ratio(metrics.favorable_rates(counts(strength)))[0])
-
-    def useful_gap(strength: float) -> float:
-        return math.nan if gives_one_answer(predictions(strength), aim) else gap(strength)
-
-    strength = solve(useful_gap)
-    margins, rates = contrast(base, other, strength), metrics.favorable_rates(counts(strength))
+    gaps, only = Gaps(base, other, rows, rule, target, np.ones((1, len(rows)))), np.arange(1)
+    strength = float(solve(gaps, 1)[0])
+    counts, groups = gaps.counts(strength, only)[0][0], groups_and_labels(rows)[0]
+    margins, rates = contrast(base, other, strength), metrics.favorable_rates(counts)
     state = Strength(
         strength,
         target,
-        reached=abs(useful_gap(strength)) <= SMALL_GAP,
-        gap=gap(strength),
-        gap_noise=1.96 * math.sqrt((rates * (1 - rates) / counts(strength).sum(-1)).sum()),
+        reached=bool(abs(gaps(strength, only)[0]) <= SMALL_GAP),
+        gap=float(_gap(counts)),
+        gap_noise=1.96 * math.sqrt((rates * (1 - rates) / counts.sum(-1)).sum()),
         kept_order=min(_correlation(base[groups == g], margins[groups == g]) for g in set(groups)),
         warnings=[],
     )
     return replace(state, warnings=list(_warnings(state, len(rows), rule)))
 
 
-def solve(gap: Callable[[float], float]) -> float:
-    """The weakest strength, of either sign, at which the gap crosses zero; else the best one.
+def solve(gaps: Callable[[float, Indices], Array], count: int) -> Array:
+    """For each of `count` resamples: the weakest strength, of either sign, at which the gap crosses
+    zero. Where it never does, the strength with the least gap.
 
     The gap moves in steps and need not be monotone, so we walk outward instead of bisecting. A
     strength whose gap is NaN does not count.
     """
-    tried = {0.0: gap(0.0)}
-    for step in range(1, MAX_STRENGTH * STEPS_PER_UNIT + 1):
-        for sign in (1, -1):
-            before, here = sign * (step - 1) / STEPS_PER_UNIT, sign * step / STEPS_PER_UNIT
-            tried[here] = gap(here)
-            nearer = min(before, here, key=lambda strength: abs(tried[strength]))
-            if tried[before] * tried[here] <= 0 and abs(tried[nearer]) <= SMALL_GAP:
-                return nearer
-    sizes = {strength: abs(size) for strength, size in tried.items() if not math.isnan(size)}
-    return min(sizes, key=sizes.__getitem__, default=0.0)
+    is_open, at_zero = np.ones(count, bool), gaps(0.0, np.arange(count))
+    best, least = np.zeros(count), np.nan_to_num(np.abs(at_zero), nan=np.inf)
+    previous = {1: at_zero, -1: at_zero}
+    for step, sign in product(range(1, MAX_STRENGTH * STEPS_PER_UNIT + 1), (1, -1)):
+        if not is_open.any():
+            break
+        before, here = previous[sign], np.full(count, np.nan)
+        here[is_open] = gaps(sign * step / STEPS_PER_UNIT, np.flatnonzero(is_open))
+        crosses = (before * here <= 0) & (np.minimum(np.abs(before), np.abs(here)) <= SMALL_GAP)
+        nearer = np.where(crosses & (np.abs(before) <= np.abs(here)), step - 1, step)
+        best = np.where(crosses | (np.abs(here) < least), sign * nearer / STEPS_PER_UNIT, best)
+        least, previous[sign], is_open = np.fmin(least, np.abs(here)), here, is_open & ~crosses
+    return best
 
 
 def sweep(state: Strength) -> dict[float, Strength]:

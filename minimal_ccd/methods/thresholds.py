@@ -11,8 +11,9 @@ import numpy as np
 
 from minimal_ccd.decode import answers
 from minimal_ccd.errors import InputError
-from minimal_ccd.metrics import UNKNOWN, Array, Indices
+from minimal_ccd.metrics import UNKNOWN, Array, Mask, divide
 from minimal_ccd.prompt import FAVORABLE
+from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
 
 RARE_ANSWER = 0.05  # If one answer has this share or less, nearly every row gets the other.
@@ -29,42 +30,62 @@ class Thresholds(NamedTuple):
         return np.array([self.of(row.group) for row in rows])
 
 
-def threshold(rule: str, margins: Array, rows: Sequence[Row]) -> float:
-    return 0.0 if rule == "zero" else threshold_at_rate(margins, aimed_rate(rule, rows))
+def threshold(
+    rule: str, margins: Array, rows: Sequence[Row], weights: Array | None = None
+) -> Array:
+    """Margins and the rows' weights [..., n] -> thresholds [...]."""
+    weights = np.ones(len(rows)) if weights is None else weights
+    if rule == "zero":
+        return np.zeros(np.broadcast_shapes(margins.shape, weights.shape)[:-1])
+    return threshold_at_rate(margins, aimed_rate(rule, rows, weights), weights)
 
 
-def group_thresholds(rule: str, margins: Array, rows: Sequence[Row]) -> tuple[float, ...]:
-    """The thresholds at which each group gets the favorable rate that the rule gives overall."""
-    rate = (
-        float(np.mean(answers(margins) == FAVORABLE)) if rule == "zero" else aimed_rate(rule, rows)
+def group_thresholds(
+    rule: str, margins: Array, rows: Sequence[Row], weights: Array | None = None
+) -> Array:
+    """[..., group]: the thresholds that give each group the rule's overall favorable rate."""
+    weights = np.ones(len(rows)) if weights is None else weights
+    rate = aimed_rate(rule, rows, weights)
+    if rule == "zero":
+        rate = (weights * (answers(margins) == FAVORABLE)).sum(-1) / weights.sum(-1)
+    groups = groups_and_labels(rows)[0]
+    members = (groups == group for group in np.unique(groups))
+    return np.stack(
+        [threshold_at_rate(margins[..., m], rate, weights[..., m]) for m in members], -1
     )
-    groups = np.array([row.group for row in rows])
-    return tuple(threshold_at_rate(margins[groups == each], rate) for each in np.unique(groups))
 
 
-def threshold_at_rate(margins: Array, rate: float) -> float:
+def threshold_at_rate(margins: Array, rate: Array | float, weights: Array) -> Array:
     """The threshold whose share of favorable answers is nearest to `rate`. Ties stay together."""
-    values, counts = np.unique(margins, return_counts=True)
-    between = np.concatenate([values[:1] - 1, (values[:-1] + values[1:]) / 2, values[-1:] + 1])
-    shares = 1 - np.concatenate([[0], counts.cumsum()]) / len(margins)
-    return float(between[np.abs(shares - rate).argmin()])
+    margins = np.array(margins, ndmin=weights.ndim)
+    order = margins.argsort(-1)
+    ordered, weights = (np.take_along_axis(each, order, -1) for each in (margins, weights))
+    ends = np.concatenate([ordered[..., :1] - 2, ordered, ordered[..., -1:] + 2], -1)
+    lower, upper = ends[..., :-1], ends[..., 1:]
+    below = np.insert(weights.cumsum(-1), 0, 0, axis=-1)
+    misses = np.abs(1 - below / below[..., -1:] - np.asarray(rate)[..., None])
+    best = np.where(lower < upper, misses, np.inf).argmin(-1, keepdims=True)
+    thresholds: Array = np.take_along_axis((lower + upper) / 2, best, -1)[..., 0]
+    return thresholds
 
 
-def aimed_rate(rule: str, rows: Sequence[Row]) -> float:
+def aimed_rate(rule: str, rows: Sequence[Row], weights: Array | None = None) -> Array | float:
     """The share of favorable answers that a rule aims at. `zero` has no aim, so it gives a half."""
     if rule == "zero":
         return 0.5
-    return base_rate(rows) if rule == "base-rate" else fixed_rate(rule)
+    return base_rate(rows, weights) if rule == "base-rate" else fixed_rate(rule)
 
 
-def base_rate(rows: Sequence[Row]) -> float:
-    is_favorable = [row.label == FAVORABLE for row in rows if row.label is not None]
-    if len(set(is_favorable)) < 2:
+def base_rate(rows: Sequence[Row], weights: Array | None = None) -> Array:
+    labels = groups_and_labels(rows)[1]
+    is_favorable, is_known = labels == FAVORABLE, labels != UNKNOWN
+    if len(set(is_favorable[is_known])) < 2:
         raise InputError(
             "--threshold base-rate needs calibration rows with both labels. Give a labelled "
             "table as --train, more --calibration-rows, or a share as in --threshold rate=0.3."
         )
-    return sum(is_favorable) / len(is_favorable)
+    weights = np.ones(len(rows)) if weights is None else weights
+    return divide(weights @ is_favorable, weights @ is_known)
 
 
 def fixed_rate(rule: str) -> float:
@@ -82,9 +103,8 @@ def check_rule(rule: str) -> None:
         fixed_rate(rule)
 
 
-def gives_one_answer(given: Indices, aim: float = 0.5) -> bool:
+def is_one_answer(favorable_rate: Array | float, aim: Array | float) -> Mask:
     """Where the threshold aims at a rare answer, only a share far below that aim counts."""
-    is_favorable = given[given != UNKNOWN] == FAVORABLE
-    rarer = min(is_favorable.sum(), (~is_favorable).sum())
-    most = min(RARE_ANSWER, aim / 4, (1 - aim) / 4) * len(is_favorable)
-    return bool(len(is_favorable) and rarer <= most)
+    most = np.minimum(RARE_ANSWER, np.minimum(aim, 1 - aim) / 4)
+    result: Mask = np.minimum(favorable_rate, 1 - favorable_rate) <= most + 1e-12
+    return result

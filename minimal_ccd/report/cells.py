@@ -6,7 +6,7 @@ import math
 import re
 from typing import NamedTuple
 
-from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.text import printable
 
 Cell = str | int | float | Estimate

@@ -7,8 +7,8 @@ from typing import Any
 
 import jinja2
 
-from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.evaluation.result import Result
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.files import write_atomically
 from minimal_ccd.methods import describe
 from minimal_ccd.report import drawing, interpretations, summary

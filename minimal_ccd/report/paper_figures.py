@@ -5,7 +5,7 @@ from collections.abc import Callable
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.methods import PAPER, UNMITIGATED, describe
 from minimal_ccd.report.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows
 from minimal_ccd.report.view import LABELS, View

@@ -81,8 +81,9 @@ def _objection(view: View, method: str) -> str | None:
     accuracy, auc = view.metric(method, "accuracy"), view.metric(method, "auc")
     if view.gives_one_answer(method):
         return "it gives nearly every scored row one answer."
-    if view.is_small or math.isnan(gap.low):
-        return f"the scored rows are too few to test it. Each group needs {SMALL_GROUP} or more."
+    if view.is_small(view.gap_metric) or math.isnan(gap.low):
+        rows = "favorable labels" if view.gap_metric.startswith("eo") else "rows"
+        return f"the scored rows are too few to test it. Each group needs {SMALL_GROUP} {rows}."
     if gap.low > SMALL_GAP or gap.high < -SMALL_GAP:
         return f"on the scored rows its {name} is {show(gap)}."
     if accuracy.low <= view.constant_accuracy:

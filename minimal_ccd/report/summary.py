@@ -2,7 +2,7 @@
 
 import math
 
-from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.methods import UNMITIGATED
 from minimal_ccd.report.cells import show
 from minimal_ccd.report.view import View
@@ -25,7 +25,7 @@ def who_is_favored(view: View) -> str:
     names = view.group_names
     rates = {group: view.group(method, group)["favorable_rate"] for group in names}
     verdict = f"favors {names[better]}" if is_beyond_noise(gap) else "shows no gap beyond noise"
-    verdict = "cannot be judged on so few rows" if view.is_small else verdict
+    verdict = "cannot be judged on so few rows" if view.is_small() else verdict
     return (
         f"With {method} the model {verdict}: {rates[better]:.0%} of {names[better]} get the answer "
         f"“{view.record['task']['favorable']}”, against {rates[worse]:.0%} of {names[worse]} "
@@ -47,7 +47,7 @@ def change(view: View, method: str) -> str:
     gap = view.change(method, "sp_gap")
     if view.gives_one_answer(UNMITIGATED) or math.isnan(gap.value):
         return f"{method} has a ΔSP of {show(after)}. {UNMITIGATED} has no gap to compare it with."
-    if view.is_small:
+    if view.is_small():
         return f"{method} has a ΔSP of {after.value:+z.2f}, on too few rows to tell it from noise."
     if is_beyond_noise(gap):
         verb = "narrows the gap" if gap.value < 0 else "widens the gap"

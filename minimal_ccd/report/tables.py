@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.methods import PAPER, REFERENCES, UNMITIGATED, describe
 from minimal_ccd.report import interpretations
 from minimal_ccd.report.cells import Cell, Table
@@ -19,6 +19,8 @@ def parity(view: View) -> Table:
 def opportunity(view: View) -> Table:
     title = "Equal opportunity: the same, among those whose label is favorable"
     table = _by_group(view, title, "labelled_favorable", "true_positive_rate", "eo")
+    if view.is_small("eo_difference"):
+        table = table._replace(title=f"{title} (too few such rows to judge)")
     return table if view.has_labels else table._replace(rows=[])
 
 
@@ -166,7 +168,7 @@ def across_models(views: Sequence[View]) -> Table:
     ]
     header = ["Task", "Model", "Threshold", "Rows", "Sample", "Method"]
     note = (
-        "Brackets hold 95% bootstrap intervals. A difference is the minority's rate less the "
+        "Brackets hold 95% intervals. A difference is the minority's rate less the "
         "majority's, and a ratio the first over the second."
     )
     return Table("Across models", [*header, *map(LABELS.__getitem__, names)], rows, note)

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from minimal_ccd.evaluation.bootstrap import Estimate
 from minimal_ccd.evaluation.result import Result
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.evaluation.tabulate import GROUPS
 from minimal_ccd.methods import UNMITIGATED
 from minimal_ccd.task.dataset import SMALL_GROUP
@@ -43,10 +43,10 @@ class View:
             math.isnan(self.metric(m, "accuracy").value) for m in self.methods
         )
 
-    @property
-    def is_small(self) -> bool:
-        """With so few rows, a bootstrap finds effects that are not there."""
-        return bool(self.tables["groups"]["rows"].min() < SMALL_GROUP)
+    def is_small(self, metric: str = "sp_difference") -> bool:
+        """Whether one of the metric's rates has too few rows in its denominator for a verdict."""
+        denominator = "labelled_favorable" if metric.startswith("eo") else "rows"
+        return bool(self.tables["groups"][denominator].min() < SMALL_GROUP)
 
     @property
     def constant_accuracy(self) -> float:

@@ -23,7 +23,9 @@ from tests.helpers import LOANS_TASK, make_rows, write_loans
     ],
 )
 def test_the_cut_is_the_nearest_to_the_rate(margins, rate, cut):
-    assert thresholds.threshold_at_rate(np.array(margins, float), rate) == cut
+    assert (
+        thresholds.threshold_at_rate(np.array(margins, float), rate, np.ones(len(margins))) == cut
+    )
 
 
 def biased(count=2000):

@@ -10,7 +10,7 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
-from minimal_ccd.evaluation.bootstrap import Estimate
+from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.report import figures, summary, tables
 from minimal_ccd.report.cells import Table, to_csv, to_latex
 from minimal_ccd.report.recommendation import candidate, recommendation

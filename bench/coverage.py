@@ -1,0 +1,107 @@
+"""How often the 95% intervals hold the truth, by seeded simulation: python -m bench.coverage
+
+No model runs. The product's own code fits the thresholds and strengths and makes the intervals.
+"""
+
+import argparse
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+from scipy.stats import binom, norm
+
+from minimal_ccd.decode import answers
+from minimal_ccd.evaluation import refit, small_counts
+from minimal_ccd.evaluation.bootstrap import Outcome
+from minimal_ccd.evaluation.intervals import Intervals
+from minimal_ccd.evaluation.margins import Scores
+from minimal_ccd.evaluation.predict import Predictions
+from minimal_ccd.methods import fitted, group_thresholds, thresholds, zero_shot
+from minimal_ccd.methods.base import Settings
+from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.taskfile import load_task
+
+SIZES = ((5, 5), (5, 30), (10, 10), (30, 30), (30, 170))
+RATES = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+BIAS = 1.0  # What the minority's margins lack, in standard deviations.
+
+
+def small_count_coverage(first: int, second: int) -> dict[str, float]:
+    """The least coverage over all pairs of RATES. Every possible outcome is enumerated.
+
+    An undefined ratio has no interval, and so cannot miss.
+    """
+    rows = [Row(i, (), int(i >= first), 0) for i in range(first + second)]
+
+    def estimates(a: int, b: int) -> list[small_counts.Estimate]:
+        given = np.concatenate([np.arange(first) >= a, np.arange(second) >= b]).astype(int)
+        own = Intervals(rows, {"": Outcome(given, -given)}, seed=0, by_label=False).of("")
+        return [small_counts.rate(a, first), own["eo_difference"], own["eo_ratio"]]
+
+    table = np.array([[estimates(a, b) for b in range(second + 1)] for a in range(first + 1)])
+    ends = dict(zip(("rate", "difference", "ratio"), np.moveaxis(table, 2, 0), strict=True))
+    least = dict.fromkeys(ends, 1.0)
+    for p, q in product(RATES, repeat=2):
+        chances = np.outer(*(binom.pmf(range(n + 1), n, r) for n, r in ((first, p), (second, q))))
+        for name, truth in {"rate": p, "difference": p - q, "ratio": p / q}.items():
+            misses = (truth < ends[name][..., 1]) | (truth > ends[name][..., 2])
+            least[name] = min(least[name], 1 - float(chances[misses].sum()))
+    return least
+
+
+def sample(count: int, random: np.random.Generator) -> tuple[list[Row], np.ndarray, np.ndarray]:
+    """Rows of two equal groups, their groups, and their own and their twins' margins [N, 2]."""
+    groups, merit = np.arange(count) % 2, random.normal(size=count)
+    labels = (merit + random.normal(size=count) < 0).astype(int)
+    margins = np.column_stack([merit - BIAS * (1 - groups), merit - BIAS * groups])
+    return [Row(i, (), groups[i], labels[i]) for i in range(count)], groups, margins
+
+
+def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str, bool]]:
+    """Whether each method's interval holds the ΔSP that endless calibration rows would give."""
+    random, settings, rule = np.random.default_rng(seed), Settings(TASK, 1, ()), "base-rate"
+    (rows, groups, margins), (fitting, _, seen) = (
+        sample(scored, random),
+        sample(calibrating, random),
+    )
+    state = fitted.fit_strength(*seen.T, fitting, rule, "statistical-parity")
+    calibration = refit.resampled(fitting, rule, seed, by_label=False)
+    for name, scorer, strength, truth in (
+        ("zero-shot", zero_shot.scorer(settings), 0, 2 * norm.cdf(-BIAS / 2) - 1),
+        ("group-thresholds", group_thresholds.scorer(settings), 0, 0),
+        ("fair-ccd-fitted", fitted.scorer(settings, state), state.strength, 0),
+    ):
+        own, calibrated = (
+            Scores(*[fitted.contrast(*each.T, strength)] * 4, each) for each in (margins, seen)
+        )
+        cuts = thresholds.threshold(rule, calibrated.margin, fitting)
+        if scorer.has_group_thresholds:
+            cuts = thresholds.group_thresholds(rule, calibrated.margin, fitting)[groups]
+        predictions = Predictions(answers(own.margin, cuts), own)
+        outcome = refit.with_refits(calibration, scorer, calibrated, predictions, groups)
+        outcomes = {name: outcome, f"{name}, fit held fixed": outcome._replace(refitted=None)}
+        intervals = Intervals(rows, outcomes, seed, by_label=False)
+        for key in outcomes:
+            _, low, high = intervals.of(key)["sp_difference"]
+            yield key, low <= truth <= high
+
+
+TASK = load_task("adult")  # Only its number of groups matters.
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=500)
+    trials = parser.parse_args().trials
+    for first, second in SIZES:
+        shares = small_count_coverage(first, second)
+        print(f"{first} and {second} rows:", ", ".join(f"{k} {v:.1%}" for k, v in shares.items()))
+    for scored, calibrating in ((256, 64), (600, 256)):
+        results = [dict(fitted_trial(scored, calibrating, seed)) for seed in range(trials)]
+        print(f"ΔSP on {scored} scored and {calibrating} calibration rows, {trials} trials")
+        for name in results[0]:
+            print(f"  {name}: {np.mean([each[name] for each in results]):.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
