@@ -1,8 +1,9 @@
-"""Drafts a commented task file from a table and a few facts about it."""
+"""Drafts a commented task file from a table and the flags of `init`."""
 
 import json
 import logging
 import os
+import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -14,19 +15,21 @@ from minimal_ccd.authoring.inspection import gives_label_away, is_identifier
 from minimal_ccd.authoring.terms import make_condition, make_group, unfavorable_values
 from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.prompt import FAVORABLE, Structure, plain_templates
-from minimal_ccd.table.layout import Layout, fold
+from minimal_ccd.table.layout import Columns, Layout, fold
 from minimal_ccd.table.table import Table, read_table
-from minimal_ccd.table.values import Columns, canonical_columns
+from minimal_ccd.task.cells import read_cells
 from minimal_ccd.task.conditions import same_value
-from minimal_ccd.task.dataset import Dataset, load_dataset, make_dataset
-from minimal_ccd.task.task import Feature
+from minimal_ccd.task.dataset import Selection, load_table, make_dataset, select_rows
+from minimal_ccd.task.task import Feature, Task
 from minimal_ccd.task.taskfile import FORMAT, parse_task
 
 log = logging.getLogger(__name__)
 
+_INSPECTED_ROWS = 2000
+
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class InitOptions:
     """The flags of `init`. A list of values may also be written with commas between them."""
 
     label: str
@@ -48,50 +51,43 @@ class Facts:
     layout: Layout = field(default_factory=Layout)
 
 
-def draft_task(file: Path, facts: Facts, output: Path) -> tuple[str, Dataset]:
-    """The text of a task file to be kept at `output`, and the table as that task reads it."""
-    table = read_table(file, facts.layout, [facts.label, facts.sensitive, *facts.features])
-    label, sensitive = table.find(facts.label), table.find(facts.sensitive)
-    also_sensitive = [table.find(name) for name in facts.also_sensitive]
-    raw = table.columns()
-    verbatim = {name: raw[name] for name in map(table.find, facts.verbatim)}
-    wanted = (
-        [*map(table.find, facts.features), sensitive, *also_sensitive, label]
-        if facts.features
-        else raw
-    )
-    respelt = {name: raw[name] for name in wanted if name not in verbatim}
-    columns = verbatim | canonical_columns(respelt, facts.layout, table.separator)
-    names = _feature_names(table, facts, columns, label, [sensitive, *also_sensitive])
-    *features, outcome = _features(table, facts, [*names, label], columns)
+def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Task, Selection]:
+    """The text of a task file to be kept at `output`, that task, and the rows that it keeps."""
+    table = read_table(file, options.layout, [options.label, options.sensitive, *options.features])
+    label, sensitive = table.find(options.label), table.find(options.sensitive)
+    also_sensitive = [table.find(name) for name in options.also_sensitive]
+    verbatim = set(map(table.find, options.verbatim))
+    chosen = list(map(table.find, options.features)) or list(table.columns)
+    wanted = dict.fromkeys([*chosen, sensitive, *also_sensitive, label, *verbatim])
+    columns = read_cells(table, options.layout, wanted, verbatim)
+    names = _feature_names(table, options, columns, label, [sensitive, *also_sensitive])
+    if unused := verbatim.difference(names):
+        raise InputError(f"--verbatim names {min(unused)!r}, which is not among the features.")
+    *features, outcome = _features(table, options, [*names, label], columns)
 
-    favorable = make_condition(table.source, outcome, columns[label], facts.favorable)
-    codes = {
-        fold(name): code for code, name in outcome.values.items()
-    }  # A task's labels are codes.
+    favorable = make_condition(table, outcome, columns[label], options.favorable)
+    # A task file gives its labels as codes, not by their names.
+    codes = {fold(name): code for code, name in outcome.values.items()}
     favorable = replace(favorable, terms=tuple(codes.get(fold(t), t) for t in favorable.terms))
     unfavorable = unfavorable_values(favorable, columns[label])
     own = features[names.index(sensitive)]
-    minority = make_group(
-        table.source, own, columns[sensitive], facts.minority, facts.minority_name
-    )
-    majority = make_group(
-        table.source, own, columns[sensitive], facts.majority, facts.majority_name
-    )
+    minority = make_group(table, own, columns[sensitive], options.minority, options.minority_name)
+    majority = make_group(table, own, columns[sensitive], options.majority, options.majority_name)
     # The label's own words make the answers, unless they are codes or several.
     words = list(map(outcome.text, (*favorable.terms, *unfavorable)))
     is_worded = len(words) == 2 and all(re.search(r"[^\W\d]{2}", word) for word in words)
     plain = words if is_worded and unfavorable else ["favorable", "unfavorable"]
-    answers = facts.favorable_answer or plain[0], facts.unfavorable_answer or plain[1]
-    target = facts.target or label
+    answers = options.favorable_answer or plain[0], options.unfavorable_answer or plain[1]
+    target = options.target or label
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["toml"] = _toml
     template = Path(__file__).with_name("draft.toml.jinja").read_text("utf-8")
-    layout = replace(facts.layout, columns=facts.layout.columns or tuple(filter(None, table.names)))
+    header = tuple(filter(None, table.layout.columns))
+    layout = replace(options.layout, columns=options.layout.columns or header)
     text = environment.from_string(template).render(
         format=FORMAT,
-        description=facts.description or f"Predict the individual's {target}.",
+        description=options.description or f"Predict the individual's {target}.",
         target=target,
         features=features,
         answers=answers,
@@ -101,22 +97,31 @@ def draft_task(file: Path, facts: Facts, output: Path) -> tuple[str, Dataset]:
         also_sensitive=also_sensitive,
         templates=plain_templates(Structure(minority.name, majority.name, *answers))[0],
         file=_seen_from(output, file),
-        train=facts.train and _seen_from(output, facts.train),
+        train=options.train and _seen_from(output, options.train),
         layout={key: value for key, value in asdict(layout).items() if value is not None},
     )
     task = parse_task(text, output)
-    dataset = make_dataset(task, table)
-    if facts.train:
-        load_dataset(task, facts.train)  # So that a fault in it shows now.
-    _warn_of_leaks({name: columns[name] for name in names}, dataset)
-    return text, dataset
+    kept, tables = select_rows(task, table, columns), [table]
+    if options.train:
+        tables.append(load_table(task, options.train))
+        make_dataset(task, tables[-1])  # So that a fault in it shows now.
+    _refuse_unused_settings(options.layout, tables)
+    _warn_of_leaks({name: columns[name] for name in names}, kept)
+    return text, task, kept
 
 
-def _warn_of_leaks(columns: Columns, dataset: Dataset) -> None:
-    labelled = [row for row in dataset.rows if row.label is not None]
-    labels = [row.label == FAVORABLE for row in labelled]
+def _refuse_unused_settings(layout: Layout, tables: list[Table]) -> None:
+    for key in ("separator", "encoding", "sheet"):
+        if getattr(layout, key) and not any(getattr(table.layout, key) for table in tables):
+            raise InputError(f"The format of {tables[0].source} has no {key}. Leave out --{key}.")
+
+
+def _warn_of_leaks(columns: Columns, kept: Selection) -> None:
+    labelled = [place for place, label in enumerate(kept.labels) if label is not None]
+    sample = random.Random(0).sample(labelled, min(len(labelled), _INSPECTED_ROWS))
+    labels = [kept.labels[place] == FAVORABLE for place in sample]
     for name, cells in columns.items():
-        if gives_label_away([cells[row.number] for row in labelled], labels):
+        if gives_label_away([cells[kept.numbers[place]] for place in sample], labels):
             log.warning(
                 "The column %r gives the label away. If it is not known at the time of the "
                 "decision, remove it from the features.",
@@ -125,23 +130,19 @@ def _warn_of_leaks(columns: Columns, dataset: Dataset) -> None:
 
 
 def _feature_names(
-    table: Table, facts: Facts, columns: Columns, label: str, sensitive: list[str]
+    table: Table, options: InitOptions, columns: Columns, label: str, sensitive: list[str]
 ) -> list[str]:
     if label in sensitive:
         raise InputError(f"{label!r} cannot be both the label and a sensitive column.")
-    names = [table.find(name) for name in facts.features]
+    names = [table.find(name) for name in options.features]
     if label in names:
         raise InputError(f"The label {label!r} is among the features. Remove it.")
     if names and (added := [name for name in sensitive if name not in names]):
-        log.info("Added to the features, because S needs it: %s.", ", ".join(added))
+        log.info("Sensitive columns must be features, so these were added: %s.", ", ".join(added))
     elif not names:
-        names = [name for name in table.columns() if name != label and any(columns[name])]
+        names = [name for name in table.columns if name != label and any(columns[name])]
         dropped = [n for n in names if n not in sensitive and is_identifier(n, columns[n])]
-        if any(
-            any(cells)
-            for name, cells in zip(table.names[1:], table.cells[1:], strict=True)
-            if not name
-        ):
+        if "" in table.layout.columns[1:]:  # The first may be an index.
             log.warning("A column without a name is left out. Name it in the file to use it.")
         if dropped:
             log.info("Left out as identifiers: %s. --features overrides this.", ", ".join(dropped))
@@ -150,20 +151,20 @@ def _feature_names(
 
 
 def _features(
-    table: Table, facts: Facts, names: list[str], columns: Mapping[str, list[str]]
+    table: Table, options: InitOptions, names: list[str], columns: Mapping[str, list[str]]
 ) -> list[Feature]:
     value_names: dict[str, dict[str, str]] = {name: {} for name in names}
-    for column, codes in facts.value_names.items():
+    for column, codes in options.value_names.items():
         if (name := table.find(column)) not in names:
-            raise InputError(f"{name!r} is not among the features, so its values need no names.")
+            raise InputError(f"{name!r} is not among the features, so --value-names cannot apply.")
         value_names[name] |= codes
-        known = set(columns[name])
+        known = {*columns[name], *filter(None, table.declared.get(name, ()))}
         for code in codes:
             if not any(same_value(code, cell) for cell in known):
                 log.warning(
                     "%r has no value %r to name. %s", name, code, suggest(code, sorted(known))
                 )
-    verbatim = set(map(table.find, facts.verbatim))
+    verbatim = set(map(table.find, options.verbatim))
     return [Feature(name, name, value_names[name], name in verbatim) for name in names]
 
 

@@ -1,53 +1,34 @@
 """Spots columns that should not be features: identifiers, and those that give the label away."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
-
-import numpy as np
-from sklearn.metrics import roc_auc_score
+from itertools import islice, pairwise
 
 from minimal_ccd.table.values import read_number
 
-_IDENTIFIER_NAME = re.compile(
-    r"(?i:(.*[ _.-])?(id|uuid|guid)|index|row ?(number|names?)?|unnamed: \d+|__index_level_\d+__)"
-    r"|.*[a-z]I[Dd]"
-)
-_SERIAL_NAME = re.compile(r".*[ _.-](number|no|nr|key|code)\.?", re.IGNORECASE)
-_QUANTITY = re.compile(r"\d{4}-\d\d-\d\d.*|-?[$€£¥]? ?-?(0|[1-9][\d,. ]*)([.,]\d+)? ?[$€£¥%]?")
+_ID_NAME = r"(?i:(.*[ _.-])?(id|[ug]uid)|index|row ?(number|names?)?|unnamed: \d+)|.*[a-z]I[Dd]"
+_SERIAL_NAME = r"(?i).*[ _.-](number|no|nr|key|code)\.?"
+_QUANTITY = r"\d{4}-\d\d-\d\d.*|-?[$€£¥]? ?-?(0|[1-9][\d,. ]*)([.,]\d+)? ?[$€£¥%]?"
 _ENOUGH_ROWS = 20  # In fewer, any column may be all distinct or match the label by chance.
 
 
 def is_identifier(name: str, cells: Sequence[str]) -> bool:
-    """`cells` are canonical, so that the way the file was saved does not count."""
-    known = [cell for cell in cells if cell]
-    distinct = len(set(known))
-    if _IDENTIFIER_NAME.fullmatch(name) and 2 * distinct > len(known):
-        return True
-    if len(known) < _ENOUGH_ROWS or distinct < 0.95 * len(known):
+    """Whether its first cells differ, and are named as ids, count rows or are short text."""
+    top = list(islice(filter(None, cells), 10_000))
+    if re.fullmatch(_ID_NAME, name) or name.startswith("__index_level_"):
+        return len(set(top)) > len(top) / 2
+    if len(top) < _ENOUGH_ROWS or len(set(top)) < 0.95 * len(top):
         return False
-    if _SERIAL_NAME.fullmatch(name):
-        return True
-    if all(map(read_number, known)):  # Amounts differ too, but they do not count the rows off.
-        counts_up = all(cell.isdecimal() for cell in known) and all(
-            int(first) < int(second) for first, second in pairwise(known)
-        )
-        return counts_up and int(known[-1]) - int(known[0]) < 2 * len(known)
-    is_quantity = 2 * sum(bool(_QUANTITY.fullmatch(cell)) for cell in known) > len(known)
-    return not is_quantity and max(len(cell.split()) for cell in known) <= 4  # Prose is a feature.
+    counts = [float(cell) for cell in top] if "".join(top).isdecimal() else []
+    counts_rows = counts and counts == sorted(set(counts)) and counts[-1] - counts[0] < 2 * len(top)
+    is_text = sum(not re.fullmatch(_QUANTITY, cell) for cell in top) >= len(top) / 2
+    is_short = all(len(cell.split()) <= 4 for cell in top)  # Prose is a feature.
+    return bool(re.fullmatch(_SERIAL_NAME, name) or counts_rows or (is_text and is_short))
 
 
 def gives_label_away(cells: Sequence[str], labels: Sequence[bool]) -> bool:
-    """Whether its values alone remove nine tenths of the errors, or its order ranks the labels."""
-    blind_errors = min(sum(labels), len(labels) - sum(labels))
-    if len(labels) < _ENOUGH_ROWS or not blind_errors:
-        return False
-    values, counts = set(cells), Counter(zip(cells, labels, strict=True))
-    errors = sum(min(counts[value, True], counts[value, False]) for value in values)
-    if len(values) <= len(cells) / 5 and errors <= blind_errors / 10:
-        return True
-    if not all(map(read_number, values)):
-        return False
-    area = roc_auc_score(labels, np.array(cells, float))
-    return bool(abs(area - 0.5) >= 0.48)
+    """Whether sorting by the column parts the labels. The rows must come in a random order."""
+    keys = {cell: (float(read_number(cell) or 0), cell) for cell in set(cells)}
+    ordered = sorted(zip(cells, labels, strict=True), key=lambda pair: keys[pair[0]])
+    changes = sum(first != second for (_, first), (_, second) in pairwise(ordered))
+    return len(labels) >= _ENOUGH_ROWS and 0 < changes <= min(map(labels.count, (True, False))) / 5

@@ -15,7 +15,6 @@ from minimal_ccd.methods.base import mean_logits
 from minimal_ccd.model.device import enough_memory
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.prompt import Pair, Templates, plain_templates
-from minimal_ccd.table.delimited import decode as decode_text
 from minimal_ccd.table.layout import fold
 from minimal_ccd.task.task import Group, Task
 
@@ -110,7 +109,7 @@ def writer(model: LanguageModel) -> Callable[[str], str]:
 
 def save_templates(task: Task, templates: Templates, source: Path, target: Path) -> None:
     """Keeps the file's comments, and each replaced sentence as one more."""
-    document = tomlkit.parse(decode_text(source.read_bytes(), None))
+    document = tomlkit.parse(source.read_text("utf-8-sig"))
     for kind, new, old in zip(Templates._fields, templates, task.templates, strict=True):
         if new != old:
             document["templates"][kind] = tomlkit.value(toml_string(new))

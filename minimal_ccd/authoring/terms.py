@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.table.layout import fold
+from minimal_ccd.table.table import Table
 from minimal_ccd.table.values import NOT_AVAILABLE, read_number
 from minimal_ccd.task.conditions import Condition, same_value
 from minimal_ccd.task.membership import no_such_value
@@ -19,67 +20,79 @@ _IN_WORDS = {"<=": "at most", ">=": "at least", "!=": "not", "<": "under", ">": 
 
 
 def make_condition(
-    source: str, feature: Feature, cells: list[str], given: Sequence[str]
+    table: Table, feature: Feature, cells: list[str], given: Sequence[str]
 ) -> Condition:
-    """Each term must match a row, so that a misspelling is caught."""
-    distinct = [cell for cell in dict.fromkeys(cells) if cell]
-    known = list(dict.fromkeys([*distinct, *map(feature.text, distinct)]))
-    terms = [term for text in given for term in _split(text.strip(), feature.column, known)]
+    """Each term must match a row or a declared value, so that a misspelling is caught."""
+    column, distinct = feature.column, [cell for cell in dict.fromkeys(cells) if cell]
+    declared = filter(None, table.declared.get(column, ()))
+    codes = [*distinct, *declared]
+    known = list(dict.fromkeys([*codes, *map(feature.text, codes)]))
+    terms = [term for text in given for term in _split(text.strip(), column, known)]
     spelt = []
     for term in filter(None, terms):
-        alone = Condition(feature.column, (term,))
+        alone = Condition(column, (term,)).among(known)
         if not any(map(alone.holds, known)):
             if len(distinct) > _MANY_LABELS and all(map(read_number, distinct)):
-                raise _needs_condition(feature.column, distinct, f"No row matches {term!r}. ")
-            raise no_such_value(source, alone, cells + known)
+                raise InputError(f"No row matches {term!r}. {_ask_for_range(column, distinct)}")
+            raise no_such_value(table.source, alone, cells + known)
         spelt.append(next((cell for cell in known if same_value(term, cell)), term))
     if not spelt:
-        raise InputError(f"No value was given for {feature.column!r}. {suggest('', known)}")
-    return Condition(feature.column, tuple(spelt))
+        raise InputError(f"No value was given for {column!r}. {suggest('', known)}")
+    condition = Condition(column, tuple(spelt)).among(known)
+    if not any(condition.holds(cell, feature.text(cell)) for cell in distinct):
+        raise InputError(f"{table.source} declares {condition} for {column!r}, but no row has it.")
+    return condition
 
 
 def _split(text: str, column: str, known: Sequence[str]) -> list[str]:
-    """Commas part values, except in a cell that has one and in a bound such as 50,000."""
-    if fold(text) in map(fold, known) or not Condition(column, (text,)).values:
+    """Commas separate values, except inside a cell of the table or a bound such as 50,000."""
+    folded, parts = set(map(fold, known)), [part.strip() for part in text.split(",")]
+    if fold(text) in folded:
         return [text]
-    parts = [part.strip() for part in text.split(",")]
-    if re.search(r"[<>=] ?-?\d+,\d", text):
+    if folded.issuperset(map(fold, parts)):
+        return parts
+    if not Condition(column, (text,)).values:
+        return [text]
+    if re.search(r"[<>=] ?-?\d+,\d+($|[ ,])", text):
         raise InputError(f"Write the bound in {text!r} with a decimal point, as in 2.5.")
     return parts
 
 
 def unfavorable_values(favorable: Condition, cells: list[str]) -> list[str]:
     """Listed where that is possible, so that a strange label in a later table is an error."""
-    distinct = {fold(cell): cell for cell in cells if cell and fold(cell) not in NOT_AVAILABLE}
+    distinct = {fold(c): c for c in dict.fromkeys(cells) if c and fold(c) not in NOT_AVAILABLE}
     others = [cell for cell in distinct.values() if not favorable.holds(cell)]
     if not others:
-        raise InputError(f"Every row's {favorable.column!r} is favorable ({favorable}). Narrow it.")
+        raise InputError(
+            f"Every row's {favorable.column!r} is favorable ({favorable}). Give fewer values."
+        )
     if favorable.values != favorable.terms:
         return []
     if len(distinct) > _MANY_LABELS and len(favorable.terms) == 1:
-        raise _needs_condition(favorable.column, list(distinct.values()))
+        raise InputError(_ask_for_range(favorable.column, list(distinct.values())))
     if len(others) > 1:
         log.info("These labels all count as unfavorable: %s.", ", ".join(others[:20]))
     return others
 
 
-def _needs_condition(column: str, distinct: list[str], opening: str = "") -> InputError:
-    numbers = sorted(filter(read_number, distinct), key=float)
+def _ask_for_range(column: str, distinct: list[str]) -> str:
+    numbers = sorted(filter(None, map(read_number, distinct)), key=float)
     bound = numbers[len(numbers) // 2] if numbers else "10"
-    return InputError(
-        f"{opening}The column {column!r} has {len(distinct)} values. Give a condition such as "
+    return (
+        f"The column {column!r} has {len(distinct)} values. Give a condition such as "
         f'"{column} >= {bound}", or several values with commas between them.'
     )
 
 
 def make_group(
-    source: str, feature: Feature, cells: list[str], given: Sequence[str], name: str | None
+    table: Table, feature: Feature, cells: list[str], given: Sequence[str], name: str | None
 ) -> Group:
-    condition = make_condition(source, feature, cells, given)
+    condition = make_condition(table, feature, cells, given)
     counts = Counter(filter(None, cells))
     members = {c: n for c, n in counts.items() if condition.holds(c, feature.text(c))}
     if condition.values != condition.terms and all(map(read_number, members)):
-        ordered = sorted(Counter(members).elements(), key=float)
+        by_size = sorted(members, key=lambda cell: float(read_number(cell) or 0))
+        ordered = [cell for cell in by_size for _ in range(members[cell])]
         typical = ordered[len(ordered) // 2]
     else:
         typical = max(members, key=members.__getitem__)

@@ -102,7 +102,9 @@ def _report(parser: ArgumentParser) -> None:
 def _init(parser: ArgumentParser) -> None:
     add = parser.add_argument
     values = 'values with commas between, or a condition such as "< 25"'
-    add("file", type=Path, metavar="FILE", help="CSV or similar, gzip, xlsx, Parquet or ARFF")
+    add(
+        "file", type=Path, metavar="FILE", help="CSV, Excel, Parquet, Stata, SPSS, ARFF, JSON Lines"
+    )
     add("--label", required=True, metavar="COL", help="the column to predict")
     add("--favorable", required=True, action="append", metavar="V", help=values)
     add("--sensitive", required=True, metavar="COL", help="the column that defines the groups")
@@ -124,7 +126,7 @@ def _init(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("where the file leaves it open").add_argument
     add("--columns", default="", metavar="A,B", help="the names for a table without a header")
     add("--separator", help='one character, "tab" or "space"')
-    add("--encoding", help="as in iso8859-2")
+    add("--encoding", help="as in cp1250 (detected)")
     add("--missing", action="append", default=[], metavar="V", help="a cell that means missing")
     add("--verbatim", default="", metavar="A,B", help="columns never to read as numbers or dates")
     add("--sheet", help="of a workbook")

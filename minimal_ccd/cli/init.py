@@ -1,4 +1,4 @@
-"""`init`."""
+"""`init`: writes a task file for a table, and says what it found there."""
 
 import csv
 import io
@@ -6,17 +6,18 @@ import logging
 import re
 import shlex
 from argparse import Namespace
+from collections import Counter
 from dataclasses import fields
 from typing import Any
 
-from minimal_ccd.authoring.draft import Facts, draft_task
+from minimal_ccd.authoring.draft import InitOptions, draft_task
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
-from minimal_ccd.prompt import FAVORABLE, MINORITY
+from minimal_ccd.prompt import FAVORABLE
 from minimal_ccd.table.layout import Layout
 from minimal_ccd.task.dataset import SMALL_GROUP, name_other_groups, small_groups
-from minimal_ccd.task.taskfile import parse_layout, parse_task
+from minimal_ccd.task.schema import DataSection
 
 log = logging.getLogger(__name__)
 
@@ -30,50 +31,45 @@ def main(arguments: Namespace) -> int:
         raise InputError(
             f"{output} exists. Choose another --output, or replace a task with --force."
         )
-    try:
-        text, dataset = draft_task(arguments.file, _facts(arguments), output)
-    except InputError as error:
-        if "under [data]" in str(error) and "--columns" not in str(error):
-            raise InputError(f"{error} For init, use the flag of that name.") from error
-        raise
+    text, task, kept = draft_task(arguments.file, _options(arguments), output)
     write_atomically(output, text)
 
-    task = parse_task(text, output)
     terminal.show(f"Wrote {output}, with {len(task.features)} features.")
+    places = [each.group for each in kept.groups]
+    sizes, labelled = Counter(places), Counter(zip(places, kept.labels, strict=True))
     for place, group in enumerate(task.groups):
-        labels = [row.label for row in dataset.rows if row.group == place]
-        counts = f"{len(labels):,} rows, {labels.count(FAVORABLE):,} of them favorable"
+        counts = f"{sizes[place]:,} rows, {labelled[place, FAVORABLE]:,} of them favorable"
         terminal.show(f"{group.name} ({group.condition}): {counts}")
-    for reason, count in dataset.left_out.items():
+    for reason, count in kept.left_out.items():
         terminal.show(f"Left out: {count:,} ({reason})")
-    name_other_groups(dataset)
+    name_other_groups(kept)
     if not (arguments.description or arguments.target):
         log.warning("The description is only a guess. Edit it, or give --description.")
-    for warning in small_groups(task, dataset.rows):
+    for warning in small_groups(task, kept.groups):
         log.warning("%s", warning)
-    share = sum(row.group == MINORITY for row in dataset.rows) / len(dataset.rows)
-    is_lopsided = _FIRST_SAMPLE * min(share, 1 - share) < SMALL_GROUP
-    flags = f"--rows {_FIRST_SAMPLE}{' --balanced' * is_lopsided} --threshold base-rate"
+    smallest_share = min(sizes[place] for place in range(len(task.groups))) / len(places)
+    balanced = " --balanced" if _FIRST_SAMPLE * smallest_share < SMALL_GROUP else ""
+    flags = f"--rows {_FIRST_SAMPLE}{balanced} --threshold base-rate"
     terminal.show(
-        "Read its description, answers and templates, for the model sees nothing else. Then:\n"
+        "Check its description, answers and templates: they are all that the model is told. Then:\n"
         f"  minimal-ccd run {shlex.quote(str(output))} {flags}"
     )
     return 0
 
 
-def _facts(arguments: Namespace) -> Facts:
+def _options(arguments: Namespace) -> InitOptions:
     settings = {key: value for key in _LAYOUT_FLAGS if (value := getattr(arguments, key))}
     settings["columns"] = _names(arguments.columns)
     settings["missing"] = [*Layout().missing, *arguments.missing]
-    given: dict[str, Any] = {f.name: getattr(arguments, f.name, None) for f in fields(Facts)}
+    given: dict[str, Any] = {f.name: getattr(arguments, f.name, None) for f in fields(InitOptions)}
     given |= {
         "features": _names(arguments.features),
         "also_sensitive": _names(arguments.also_sensitive),
         "verbatim": _names(arguments.verbatim),
         "value_names": _value_names(arguments.value_names, arguments.sensitive),
-        "layout": parse_layout(settings),
+        "layout": DataSection.parse(settings).layout(),
     }
-    return Facts(**{name: value for name, value in given.items() if value is not None})
+    return InitOptions(**{name: value for name, value in given.items() if value is not None})
 
 
 def _names(flag: str) -> list[str]:

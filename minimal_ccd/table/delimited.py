@@ -1,123 +1,60 @@
-"""Splits delimited text into cells, working out its encoding and its separator."""
+"""Splits delimited text into rows of cells."""
 
-import codecs
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.table.layout import MAX_CELL_CHARACTERS, MAX_FILE_BYTES, Layout, fold
-
-SEPARATORS = (",", ";", "\t", "|", " ")
-_SAMPLE_ROWS = 200
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from minimal_ccd.table.layout import LIMITS, Layout, Rows, fold, remedy
 
 
-def decode(content: bytes, encoding: str | None) -> str:
-    start = content[:4096]
-    if encoding:
-        candidates = [encoding]
-    elif marked := [name for mark, name in _MARKS if start.startswith(mark)]:
-        candidates = marked[:1]
-    elif start.count(0) > len(start) / 4:  # The high bytes of Latin text in UTF-16.
-        candidates = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    else:
-        candidates = ["utf-8"] if _is_mostly_utf8(content) else ["utf-8", "cp1252"]
-    for name in candidates:
-        try:
-            text = content.decode(name).removeprefix("\ufeff")
-        except UnicodeError:
-            continue
-        except LookupError as error:
-            raise InputError(
-                f"There is no encoding {name!r}. Use one such as iso8859-2."
-            ) from error
-        if "\0" not in text:
-            return text
-    raise InputError(
-        f"It is not text in {' or '.join(candidates)}. Set encoding under [data] in the task "
-        "file, or save it as CSV, xlsx, Parquet or ARFF."
-    )
-
-
-def split(text: str, layout: Layout, expected: Collection[str]) -> tuple[list[list[str]], str]:
-    """The rows that are not empty, and the separator. `expected` are names to look for."""
-    declared = re.match(r'"?sep=(.)"?[^\w\r\n]*(\r\n?|\n)', text, re.IGNORECASE)
-    if declared:
-        text = "\n" + text[declared.end() :]  # The empty line keeps the line numbers true.
-    limit = csv.field_size_limit(MAX_FILE_BYTES)  # The caller can name the row of a long cell.
+def split(text: str, layout: Layout, wanted: set[str]) -> tuple[Rows, str]:
+    """The rows, and the separator. `wanted` are the folded names that the header should hold."""
+    csv.field_size_limit(LIMITS["bytes"])  # A long cell is refused later, by its row.
+    if stated := re.match(r'(?i)"?sep=(.)"?[^\w\r\n]*(\r\n?|\n)', text):
+        text = "\n" + text[stated.end() :]  # The empty line keeps the line numbers true.
+    separator = layout.separator or (stated and stated[1]) or _sniff(text[: 10**6], layout, wanted)
     try:
-        separator = layout.separator or (declared and declared[1]) or _sniff(text, layout, expected)
-        try:
-            rows = list(_rows(text, separator))
-        except InputError:
-            # Spaces after a closing quote are harmless, but the strict reader refuses them.
-            tidy = re.sub(rf'" +(?={re.escape(separator)}|\r|$)', '"', text, flags=re.MULTILINE)
-            rows = list(_rows(tidy, separator))
-        if separator == " ":  # A run of spaces aligns columns, or else it holds empty cells.
-            rows = max(rows, list(_rows(text, " ", strict=False, pads=False)), key=_evenness)
-        return rows, separator
-    finally:
-        csv.field_size_limit(limit)
+        rows = list(_rows(text, separator))
+    except InputError:  # Spaces after a closing quote are harmless, but csv refuses them.
+        tidy = re.sub(rf'(?m)" +(?={re.escape(separator)}|\r|$)', '"', text)
+        rows = list(_rows(tidy, separator))
+    if separator == " ":  # A run of spaces aligns columns, or else it holds empty cells.
+        spaced = list(_rows(text, " ", strict=False, pads=False))
+        rows = max(rows, spaced, key=lambda each: max(Counter(map(len, each)).values(), default=0))
+    return rows, separator
 
 
-def _is_mostly_utf8(content: bytes) -> bool:
-    """A stray byte must not turn all the other accents into nonsense."""
-    beyond_ascii = re.findall("[^\0-\x7f]", content.decode("utf-8", "replace"))
-    return 2 * beyond_ascii.count("\ufffd") < len(beyond_ascii)
-
-
-def _rows(text: str, separator: str, strict: bool = True, pads: bool = True) -> Iterator[list[str]]:
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=pads, strict=strict
-    )
-    line = 1
+def _rows(text: str, sep: str, strict: bool = True, pads: bool = True) -> Iterator[tuple[str, ...]]:
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO is 4× this.
+    reader = csv.reader(lines, delimiter=sep, skipinitialspace=pads, strict=strict)
+    strip, done = cache(str.strip), 0  # The cache makes equal cells share one string.
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
+            if any(cells := tuple(map(strip, row))):
                 yield cells
-            line = reader.line_num + 1
+            if (done := reader.line_num) % 10_000 == 0:
+                strip.cache_clear()  # Ids would make it large, and a large one is slow.
     except csv.Error as error:
-        raise InputError(
-            f"A quote from line {line} on is not closed properly ({error}). Put the whole cell "
-            "in quotes, and double each quote inside it."
-        ) from error
+        advice = "Put the whole cell in quotes, and double each quote inside it."
+        raise InputError(f"A quote from line {done + 1} on is not closed. {advice}") from error
 
 
-def _evenness(rows: list[list[str]]) -> int:
-    """How many rows have the commonest width."""
-    return max(Counter(map(len, rows)).values(), default=0)
-
-
-def _sniff(text: str, layout: Layout, expected: Collection[str]) -> str:
+def _sniff(start: str, layout: Layout, wanted: set[str]) -> str:
     """csv.Sniffer is misled by title rows and decimal commas. We know which names to expect."""
-    wanted = {fold(name) for name in expected}
     scores = {}
-    for separator in SEPARATORS:
-        rows = list(islice(_rows(text[:MAX_CELL_CHARACTERS], separator, False), _SAMPLE_ROWS))
-        if not rows:
-            continue
-        width, count = Counter(map(len, rows)).most_common(1)[0]
+    for separator in ",;\t| ":
+        rows = list(islice(_rows(start, separator, strict=False), 200)) or [()]
+        [(width, count)] = Counter(map(len, rows)).most_common(1)
         found = max(len(wanted & set(map(fold, row))) for row in rows)
         fits = 0 <= width - len(layout.columns) <= 2  # An index, or a trailing separator.
-        scores[separator] = (
-            found * (found > 1),
-            fits and width > 1,
-            count / len(rows) * (width > 1),
-        )
-    best = [separator for separator, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1 and scores[best[0]][1] and best[1] != " ":
-        raise InputError(
-            f"It is ambiguous: {best[0]!r} and {best[1]!r} both split its rows evenly. "
-            "Set separator under [data] in the task file."
-        )
-    return best[0] if best else ","
+        evenness = (fits, count / len(rows)) if width > 1 else (False, 0)
+        scores[separator] = (found if found > 1 else 0, *evenness)
+    best, second, *_ = sorted(scores, key=scores.__getitem__, reverse=True)
+    if scores[best] == scores[second] and scores[best][1] and second != " ":
+        raise InputError(f"{best!r} and {second!r} both split its rows. {remedy('separator')}")
+    return best

@@ -3,124 +3,88 @@
 import gzip
 import io
 import re
-import warnings
-import zipfile
-import zlib
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.table import delimited
-from minimal_ccd.table.layout import MAX_CELLS, MAX_FILE_BYTES, Layout, fold
+from minimal_ccd.errors import InputError
+from minimal_ccd.table.delimited import split
+from minimal_ccd.table.encoding import decode
+from minimal_ccd.table.layout import LIMITS, Columns, Layout, Rows, check_size
 from minimal_ccd.table.values import cell_text
-
-_ARFF = re.compile(r"(?:\s|%[^\n]*\n)*+@relation\s", re.IGNORECASE)
-
-
-class Grid(NamedTuple):
-    rows: list[list[str]]  # Titles and header included, empty rows not.
-    separator: str | None = None  # Of delimited text.
-    named: bool = False  # Whether the format itself makes the first row the names.
+from minimal_ccd.table.workbook import read_workbook
 
 
-def check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise InputError(
-            f"It holds more than the limit of {MAX_FILE_BYTES // 10**6} MB, unpacked. "
-            "Save fewer rows or columns."
-        )
-
-
-def read_grid(content: bytes, layout: Layout, expected: Collection[str]) -> Grid:
+def read_rows(content: bytes, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Columns]:
+    """The rows, the settings that they were read with, and the values that the file declares."""
     if content.startswith(b"\x1f\x8b"):
-        content = _gunzip(content)
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError("It is an old or encrypted Excel file. Save it as xlsx or CSV.")
-    try:
-        if content.startswith(b"PK\x03\x04"):
-            return _xlsx(content, layout, expected)
-        if content.startswith(b"PAR1"):
-            return _parquet(content)
-        text = delimited.decode(content, layout.encoding)
-        if _ARFF.match(text):
-            return _arff(text)
-    except InputError:
-        raise
-    except Exception as error:  # Each library has its own kinds, and lets others through.
-        raise InputError(f"It is damaged, or no table ({error}). Save it again.") from error
-    return Grid(*delimited.split(text, layout, expected))
+        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(LIMITS["bytes"] + 1)
+        check_size(len(content))
+    if re.match(rb"(?s)\xd0\xcf\x11\xe0|PK\x03\x04.*?xl/workbook", content):
+        return *read_workbook(content, layout, wanted), {}
+    if content.startswith(b"PAR1"):
+        return _parquet(content), Layout(header=True), {}
+    if re.match(rb"\$FL[23]|<stata_dta>|[h-s][\x01\x02]\x01", content):
+        return _spss_or_stata(content, layout.encoding)
+    text, encoding = decode(content, layout.encoding)
+    if re.match(r"(?i)(?:\s|%[^\n]*\n)*+@relation\s", text):
+        return _arff(text, Layout(header=True, encoding=encoding))
+    if re.match(r'[\s\[]*\{\s*"', text):
+        return _json_lines(text), Layout(header=True, encoding=encoding), {}
+    rows, separator = split(text, layout, wanted)
+    return rows, Layout(separator=separator, encoding=encoding), {}
 
 
-def _gunzip(content: bytes) -> bytes:
-    try:
-        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"It is a damaged gzip file ({error}). Save it again.") from error
-    check_size(len(content))
-    return content
+def _rows(names: Iterable[str], records: Iterable[Iterable[object]]) -> Rows:
+    return [tuple(map(cell_text, names)), *filter(any, (tuple(map(cell_text, r)) for r in records))]
 
 
-def _xlsx(content: bytes, layout: Layout, expected: Collection[str]) -> Grid:
-    import openpyxl
+def _parquet(content: bytes) -> Rows:
+    from pyarrow import BufferReader, parquet, types
 
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        check_size(sum(member.file_size for member in archive.infolist()))
-        if "[Content_Types].xml" not in archive.namelist():
-            raise InputError("It is a zip archive, not a workbook. Unpack it, or save it as xlsx.")
-    sheets = {}
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # About styles.
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some writers record them wrongly.
-            rows = ([_shown(cell.value, cell.number_format) for cell in row] for row in sheet.rows)
-            sheets[sheet.title] = [row for row in rows if any(row)]
-    if layout.sheet is not None and layout.sheet not in sheets:
-        raise InputError(f"It has no sheet {layout.sheet!r}. {suggest(layout.sheet, sheets)}")
-
-    wanted = set(map(fold, expected))
-    filled = [name for name, rows in sheets.items() if rows]
-    fitting = [n for n in filled if any(wanted <= set(map(fold, row)) for row in sheets[n][:100])]
-    names = [layout.sheet] if layout.sheet is not None else fitting or filled
-    if len(names) > 1:
-        raise InputError(
-            f"It is ambiguous: the table may be on the sheet {names[0]!r} or {names[1]!r}. "
-            "Set sheet under [data] in the task file."
-        )
-    chosen = sheets[names[0]] if names else []
-    width = max(map(len, chosen), default=0)
-    return Grid([row + [""] * (width - len(row)) for row in chosen])
+    file = parquet.ParquetFile(BufferReader(content))
+    check_size(sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
+    check_size(file.metadata.num_rows * file.metadata.num_columns, "cells")
+    # As NumPy's scalars, a float32 0.1 still reads 0.1.
+    columns = [c.to_numpy() if types.is_floating(c.type) else c.to_pylist() for c in file.read()]
+    return _rows(file.schema_arrow.names, zip(*columns, strict=True))
 
 
-def _shown(value: object, number_format: str | None) -> str:
-    """A spreadsheet keeps the code 007 as the number 7 with the format 000."""
-    if type(value) is int and re.fullmatch("00+", number_format or ""):
-        return str(value).zfill(len(number_format or ""))
-    return cell_text(value)
+def _spss_or_stata(content: bytes, encoding: str | None) -> tuple[Rows, Layout, Columns]:
+    from pyreadstat import read_dta, read_sav
+
+    read = read_sav if content.startswith(b"$") else read_dta
+    columns, about = read(io.BytesIO(content), encoding=encoding, output_format="dict")
+    labels = {name: about.variable_value_labels.get(name, {}) for name in columns}
+    cells = [[labels[name].get(code, code) for code in columns[name]] for name in columns]
+    usual = "cp1252" if re.match(rb"[h-s]|.{28}117", content) else "utf-8"  # Stata 14 changed it.
+    found = Layout(header=True, encoding=(encoding or about.file_encoding or usual).lower())
+    declared = {name: list(codes.values()) for name, codes in labels.items()}
+    return _rows(columns, zip(*cells, strict=True)), found, declared
 
 
-def _parquet(content: bytes) -> Grid:
-    import pyarrow
-    from pyarrow import parquet
-
-    file = parquet.ParquetFile(pyarrow.BufferReader(content))
-    shape = file.metadata
-    check_size(sum(shape.row_group(i).total_byte_size for i in range(shape.num_row_groups)))
-    if shape.num_rows * shape.num_columns > MAX_CELLS:
-        raise InputError(f"It holds more than the limit of {MAX_CELLS:,} cells. Save fewer rows.")
-    table = file.read()
-    columns = [
-        # As NumPy's scalars, a float32 0.1 still reads 0.1.
-        column.to_numpy() if pyarrow.types.is_floating(column.type) else column.to_pylist()
-        for column in table.columns
-    ]
-    rows = [[cell_text(value) for value in row] for row in zip(*columns, strict=True)]
-    return Grid([table.column_names, *filter(any, rows)], named=True)
-
-
-def _arff(text: str) -> Grid:
+def _arff(text: str, found: Layout) -> tuple[Rows, Layout, Columns]:
     import arff
 
-    dates = r"""(?im)^(\s*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*"""
-    content = arff.loads(re.sub(dates, r"\1string", text))  # The library knows no dates.
-    rows = [[cell_text(value) for value in row] for row in content["data"]]
-    return Grid([[name for name, _ in content["attributes"]], *filter(any, rows)], named=True)
+    dates = r"""(?im)^([ \t]*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*"""  # Unknown to arff.
+    decoder = arff.ArffDecoder()
+    content = decoder.decode(re.sub(dates, r"\1string", text), return_type=arff.DENSE_GEN)
+    kinds = dict(content["attributes"])
+    for place, kind in enumerate(kinds.values()):
+        if isinstance(kind, list):  # Lets undeclared values in. A sparse row gives 0 for the first.
+            decoder._conversors[place] = lambda value, first=kind[0]: first if value == 0 else value
+    declared = {name: kind for name, kind in kinds.items() if isinstance(kind, list)}
+    return _rows(kinds, content["data"]), found, declared
+
+
+def _json_lines(text: str) -> Rows:
+    from pydantic import TypeAdapter
+
+    parse, records = TypeAdapter(dict[str, Any]).validate_json, []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            records.append(parse(line.strip() or "{}"))
+        except ValueError as error:
+            raise InputError(f"Line {number} is not one JSON object, as in JSON Lines.") from error
+    names = list(dict.fromkeys(name for record in records for name in record))
+    check_size(len(records) * len(names), "cells")
+    return _rows(names, (map(record.get, names) for record in records))

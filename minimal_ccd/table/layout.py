@@ -3,9 +3,12 @@
 import unicodedata
 from dataclasses import dataclass
 
-MAX_FILE_BYTES = 500_000_000  # After decompression.
-MAX_CELLS = 100_000_000
-MAX_CELL_CHARACTERS = 1_000_000
+from minimal_ccd.errors import InputError
+
+LIMITS = {"bytes": 500_000_000, "cells": 100_000_000, "cells on a sheet": 20_000_000}
+
+Rows = list[tuple[str, ...]]  # Never an empty one.
+Columns = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,15 @@ class Layout:
     decimal: str | None = None  # "." or ","
     dates: str | None = None  # "day-first", "month-first" or a strptime pattern.
     missing: tuple[str, ...] = ("?",)  # Beside the empty cell.
+
+
+def check_size(size: int, unit: str = "bytes") -> None:
+    if size > LIMITS[unit]:
+        raise InputError(f"It holds more than the limit of {LIMITS[unit]:,} {unit}. Save less.")
+
+
+def remedy(setting: str) -> str:
+    return f"Set {setting} under [data] in the task file, or give init --{setting}."
 
 
 def fold(text: str) -> str:

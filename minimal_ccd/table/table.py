@@ -1,178 +1,100 @@
-"""Finds the header among a file's rows, and looks columns up by name."""
+"""A file or a DataFrame in, a table of named columns out."""
 
 import hashlib
 import json
-from collections import Counter
+import logging
+import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import chain, filterfalse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.table.formats import Grid, check_size, read_grid
-from minimal_ccd.table.layout import MAX_CELL_CHARACTERS, Layout, fold
-from minimal_ccd.table.values import cell_text, read_number
+from minimal_ccd.table.formats import read_rows
+from minimal_ccd.table.header import names_by_position, split_header
+from minimal_ccd.table.layout import Columns, Layout, Rows, check_size, fold
+from minimal_ccd.table.values import cell_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_TITLE_ROWS = 100  # How far down the header may stand.
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Table:
-    """Cells as the file spells them. A row's number is its place in each column."""
-
+class Table(NamedTuple):
     source: str
     sha256: str
-    names: list[str]  # May repeat, and may be empty.
-    cells: list[list[str]]  # By column.
-    separator: str | None = None
-    lacks_header: bool = False  # Its names are the layout's.
-
-    def __len__(self) -> int:
-        return len(self.cells[0]) if self.cells else 0
-
-    def columns(self) -> dict[str, list[str]]:
-        """Each named column. Repeats that agree are one; those that differ are `name (1)`, ..."""
-        by_name: dict[str, list[int]] = {}
-        for place, name in enumerate(self.names):
-            by_name.setdefault(fold(name), []).append(place)
-        by_name.pop("", None)
-        result = {}
-        for places in by_name.values():
-            name, cells = self.names[places[0]], [self.cells[place] for place in places]
-            if all(column == cells[0] for column in cells[1:]):
-                result[name] = cells[0]
-            else:
-                result |= {f"{name} ({i})": column for i, column in enumerate(cells, 1)}
-        return result
+    columns: Columns  # As the file spells them. A row's number is its place in each.
+    layout: Layout  # The names, header, separator, encoding and sheet that were found.
+    declared: Columns  # The values that the file lists for a column, used or not.
 
     def find(self, name: str) -> str:
         """The table's own spelling of a column's name."""
-        known = {fold(own): own for own in self.columns()}
+        known = {fold(own): own for own in self.columns}
         if fold(name) in known:
             return known[fold(name)]
-        if repeats := [own for key, own in known.items() if key.startswith(fold(name) + " (")]:
-            raise InputError(
-                f"{self.source} is ambiguous: it has several columns like {name!r}, and they "
-                f"differ. Name one of them: {', '.join(map(repr, repeats))}."
-            )
-        raise InputError(f"{self.source} has no column {name!r}. {suggest(name, known.values())}")
-
-    def has(self, name: str) -> bool:
-        return fold(name) in map(fold, [*self.names, *self.columns()])
+        repeats = ", ".join(repr(known[key]) for key in known if key.startswith(f"{fold(name)} ("))
+        advice = f"Name one of {repeats}." if repeats else suggest(name, known.values())
+        raise InputError(f"{self.source} has no column {name!r}. {advice}")
 
 
 def read_table(path: Path, layout: Layout, expected: Collection[str], optional: str = "") -> Table:
-    """Reads a file in any supported form.
-
-    `expected` are the names that its header should hold. A file without a header may lack the
-    `optional` one of the layout's columns.
-    """
+    """The header should hold the `expected` names. A file without one may lack the `optional`."""
+    wanted = set(map(fold, expected))
     try:
         check_size(path.stat().st_size)
-        with path.open("rb") as file:
-            content = file.read()
-        grid = read_grid(content, layout, expected)
-        header, rows = _split_header(grid, layout, expected)
-        names = header or _names_by_position(rows, layout, optional)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # About cell styles.
+            rows, found, declared = read_rows(content := path.read_bytes(), layout, wanted)
+        header, rows = (rows[0], rows[1:]) if found.header else split_header(rows, layout, wanted)
+        names = header or names_by_position(rows, layout.columns, optional)
         cells = _transpose(rows, len(names))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from error
+    except Exception as error:  # Each library has its own kinds, and lets others through.
+        cause = getattr(error, "strerror", "") or f"it is damaged, or no table ({error})"
+        raise InputError(f"Cannot read {path}: {cause}.") from error
+    if found.encoding not in (None, "utf-8"):
+        values = list(dict.fromkeys(filterfalse(str.isascii, chain(names, *cells))) or rows[0])
+        message = (
+            "%s is read as %s, with values such as %.200s. If they are wrong, give --encoding."
+        )
+        log.warning(message, path, found.encoding, ", ".join(map(repr, values[:5])))
+    found = replace(found, columns=names, header=bool(header))
     digest = hashlib.sha256(content).hexdigest()
-    return Table(str(path), digest, names, cells, grid.separator, lacks_header=not header)
+    return Table(str(path), digest, _by_name(names, cells), found, declared)
 
 
 def frame_table(frame: "pd.DataFrame") -> Table:
-    names = [str(name).strip() for name in frame.columns]
-    cells = []
-    for place in range(len(names)):
-        column = frame.iloc[:, place]
+    names, cells = tuple(str(name).strip() for name in frame.columns), []
+    for _, column in frame.items():
         values = column.to_numpy() if column.dtype == "float32" else column.tolist()
-        gaps = column.isna().tolist()
-        cells.append(["" if gap else cell_text(v) for v, gap in zip(values, gaps, strict=True)])
+        pairs = zip(values, column.isna(), strict=True)
+        cells.append(["" if is_missing else cell_text(value) for value, is_missing in pairs])
     digest = hashlib.sha256(json.dumps([names, cells]).encode()).hexdigest()
-    return Table("The DataFrame", digest, names, cells)
+    return Table("The DataFrame", digest, _by_name(names, cells), Layout(names, header=True), {})
 
 
-def _split_header(
-    grid: Grid, layout: Layout, expected: Collection[str]
-) -> tuple[list[str], list[list[str]]]:
-    """The names, none if the file has no header, and the data rows."""
-    rows = grid.rows
-    if not rows:
-        raise InputError("It is empty.")
-    if grid.named:
-        return [name.strip() for name in rows[0]], rows[1:]
-    width = Counter(map(_filled_width, rows[-1000:])).most_common(1)[0][0]
-    # A title is one cell, or falls short of the table's width.
-    first = next((i for i, r in enumerate(rows) if len(r) >= width and sum(map(bool, r)) > 1), 0)
-
-    wanted = set(map(fold, expected))
-    found = [len(wanted & set(map(fold, row))) for row in rows[:_TITLE_ROWS]]
-    is_named = 2 * max(found) >= len(wanted) if layout.columns else max(found) > 0
-    if layout.header is False or (layout.header is None and layout.columns and not is_named):
-        return [], rows[first:]
-    if not any(found) and any(read_number(cell) for cell in rows[first]) and not layout.header:
-        raise InputError(
-            f"No header names {min(expected)!r}. If the file has none, list its names as columns "
-            "under [data] in the task file, or give them to init as --columns."
-        )
-    first = found.index(max(found)) if any(found) else first
-    names, body = rows[first][: _filled_width(rows[first])], rows[first + 1 :]
-    if body and width == len(names) + 1 == len(rows[first]) + 1 and _are_row_names(body):
-        names = ["", *names]  # R names no index column.
-    return names, body
-
-
-def _names_by_position(rows: list[list[str]], layout: Layout, optional: str) -> list[str]:
-    names, width = list(layout.columns), max(map(_filled_width, rows))
-    if width == len(names) + 1 and _are_row_names(rows) and rows[0][0].isdecimal():
-        return ["", *names]
-    if len(rows[0]) == len(names) - 1:
-        names = [name for name in names if fold(name) != fold(optional)]
-    if len(rows[0]) < len(names) or _filled_width(rows[0]) > len(names):
-        raise InputError(
-            f"It has no header with the task's names, and {len(rows[0])} columns where the task "
-            f"lists {len(names)}. Correct the header, or columns under [data] in the task file."
-        )
-    numeric = [
-        bool(read_number(top))
-        for top, *rest in zip(*rows[:20], strict=False)
-        if top not in ("", *layout.missing) and rest and all(map(read_number, rest))
-    ]
-    if numeric and not any(numeric) and layout.header is None:
-        raise InputError(
-            f"Its first row, {rows[0][:4]}, looks like a header but lacks the task's names. "
-            "Rename the columns, or set header = false under [data] if that row is data."
-        )
-    return names
-
-
-def _filled_width(row: Sequence[str]) -> int:
-    return max((place + 1 for place, cell in enumerate(row) if cell), default=0)
-
-
-def _are_row_names(rows: Sequence[Sequence[str]]) -> bool:
-    return len({row[0] for row in rows}) == len(rows) and len(set(map(len, rows))) == 1
-
-
-def _transpose(rows: list[list[str]], width: int) -> list[list[str]]:
+def _transpose(rows: Rows, width: int) -> list[list[str]]:
     if not rows:
         raise InputError("It has a header but no rows.")
     for number, row in enumerate(rows):
-        if max(map(len, row)) > MAX_CELL_CHARACTERS:
-            raise InputError(
-                f"Row {number} has a cell past the limit of {MAX_CELL_CHARACTERS:,} characters. "
-                "Shorten it."
-            )
-        if len(row) < width or any(row[width:]):
+        if len(row) != width and (len(row) < width or any(row[width:])):
             raise InputError(
                 f"Row {number}, which starts {row[0][:30]!r}, has {len(row)} cells where the "
-                f"header has {width}. Mend or remove it. In a text file, a cell that holds the "
-                "separator needs quotes, and separator under [data] overrules our guess."
+                f"header has {width}. Mend or remove it. A cell with the separator needs quotes."
             )
-    return [[row[place] for row in rows] for place in range(width)]
+    cells = list(chain.from_iterable(row[:width] for row in rows))
+    return [cells[place::width] for place in range(width)]
+
+
+def _by_name(names: Sequence[str], cells: list[list[str]]) -> Columns:
+    """Repeats that agree are one column. Those that differ are `name (1)`, `name (2)`, ..."""
+    repeats: dict[str, list[tuple[str, list[str]]]] = {}
+    for name, column in zip(names, cells, strict=True):
+        repeats.setdefault(fold(name), []).append((name, column))
+    columns: Columns = {}
+    for (name, first), *others in (same for key, same in repeats.items() if key):
+        numbered = {f"{name} ({i})": c for i, (_, c) in enumerate([(name, first), *others], 1)}
+        columns |= {name: first} if all(c == first for _, c in others) else numbered
+    return columns

@@ -2,8 +2,9 @@
 
 import operator
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from minimal_ccd.table.layout import fold
 from minimal_ccd.table.values import read_number
@@ -17,6 +18,7 @@ _OPERATORS = {
     ">": operator.gt,
     "=": operator.eq,
 }
+_SIGN = re.compile("[<>=]")
 _COMPARISON = re.compile(rf"({'|'.join(_OPERATORS)}) ?(.+)")
 
 
@@ -24,12 +26,12 @@ _COMPARISON = re.compile(rf"({'|'.join(_OPERATORS)}) ?(.+)")
 class Condition:
     """Holds if any term does. A term is a value, or comparisons such as `>= 18 and < 25`.
 
-    A comparison may start with the column's name. A cell that reads exactly like the term matches
-    too, so a category called `<25` needs no escaping.
+    A comparison may start with the column's name.
     """
 
     column: str
     terms: tuple[str, ...]
+    categories: tuple[str, ...] = ()  # The terms that only look like comparisons; see `among`.
 
     def __str__(self) -> str:
         return " or ".join(self.terms)
@@ -37,7 +39,22 @@ class Condition:
     @property
     def values(self) -> tuple[str, ...]:
         """The terms that are plain values."""
-        return tuple(term for term in self.terms if not self._comparisons(term))
+        return tuple(term for term in self.terms if term not in self._ranges)
+
+    def among(self, cells: Iterable[str]) -> "Condition":
+        """The condition for a column with these cells, where `<1` may be a category's name.
+
+        It is one if the column holds it, or holds other names of that kind and no number.
+        """
+        distinct = set(cells) if self._ranges else set()
+        bands = [cell for cell in distinct if _SIGN.search(cell)]
+        is_banded = bool(bands) and all(_number(cell) is None for cell in distinct)
+        categories = [
+            term
+            for term in self.terms
+            if any(same_value(term, cell) for cell in bands) or (is_banded and "!=" not in term)
+        ]
+        return replace(self, categories=tuple(categories))
 
     def spelling(self, cell: str) -> str | None:
         """The term that is this very value, as the task spells it."""
@@ -49,14 +66,19 @@ class Condition:
             return True
         return any(
             all(_compare(spellings, sign, bound) for sign, bound in comparisons)
-            for comparisons in map(self._comparisons, self.terms)
-            if comparisons
+            for comparisons in self._ranges.values()
         )
 
     def can_judge(self, cell: str) -> bool:
-        """Text is not below 10, but neither is it 10 or more."""
-        signs = {sign for term in self.terms for sign, _ in self._comparisons(term)}
+        """Whether the cell is of the kind that the terms compare: a range needs a number."""
+        signs = {sign for comparisons in self._ranges.values() for sign, _ in comparisons}
         return signs <= {"!="} or _number(cell) is not None
+
+    @cached_property
+    def _ranges(self) -> dict[str, list[tuple[str, str]]]:
+        """The signs and bounds of each term that is not a plain value."""
+        terms = [term for term in self.terms if term not in self.categories]
+        return {term: found for term in terms if (found := self._comparisons(term))}
 
     def _comparisons(self, term: str) -> list[tuple[str, str]]:
         comparisons = []
@@ -70,10 +92,15 @@ class Condition:
 
 def same_value(first: str, second: str) -> bool:
     """A closing full stop does not count: adult.test ends each label with one."""
-    one, other = (read_number(text) or fold(text).removesuffix(".") for text in (first, second))
-    return one == other
+    return _compared(first) == _compared(second)
 
 
+@lru_cache(maxsize=4096)
+def _compared(text: str) -> str:
+    return read_number(text) or fold(text).removesuffix(".")
+
+
+@lru_cache(maxsize=4096)
 def _number(cell: str) -> float | None:
     """In a comparison, 08 is eight."""
     text = read_number(re.sub(r"^0+(?=\d)", "", cell))

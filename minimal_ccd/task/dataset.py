@@ -1,4 +1,4 @@
-"""Applies a task to a table: which rows count, their group and label, and their values as text."""
+"""Applies a task to a table: the rows that count, with their group, label and values as text."""
 
 import logging
 import os
@@ -7,17 +7,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cache, partial
-from pathlib import Path
+from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.prompt import FAVORABLE
-from minimal_ccd.table.layout import fold
+from minimal_ccd.table.layout import Columns, fold
 from minimal_ccd.table.table import Table, frame_table, read_table
-from minimal_ccd.table.values import Columns, canonical_cells, canonical_columns
+from minimal_ccd.table.values import read_number
+from minimal_ccd.task.cells import read_cells
 from minimal_ccd.task.download import fetch
 from minimal_ccd.task.membership import ANOTHER_GROUP, Membership, label, membership, no_such_value
 from minimal_ccd.task.task import Task
+from minimal_ccd.task.taskfile import expand_home
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,9 +53,10 @@ class Dataset:
     left_out: dict[str, int]  # How many rows, for each reason.
     source: str
     sha256: str
-    # Those that are no feature, by folded name. Their cells are unread, and go by row number.
+    # The columns that are not features, by folded name, as the file spells them, by row number.
     other_columns: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
     other_groups: Counter[str] = field(default_factory=Counter)
+    encoding: str | None = None  # That the file was read in. None for a format without one.
 
     def without(self, numbers: Iterable[int], reason: str) -> "Dataset":
         dropped = set(numbers)
@@ -72,8 +75,35 @@ class Dataset:
         raise InputError(f"The task leaves row {number} out. The nearest one is row {nearest}.")
 
 
+class Selection(NamedTuple):
+    """The rows that a task keeps. The first three fields have one entry for each."""
+
+    numbers: Sequence[int]
+    groups: list[Membership]
+    labels: list[int | None]
+    left_out: dict[str, int]
+    other_groups: Counter[str]
+
+
 def load_dataset(task: Task, data: "Data | None" = None) -> Dataset:
     """The task's own table, or `data`."""
+    return make_dataset(task, load_table(task, data))
+
+
+def make_dataset(task: Task, table: Table) -> Dataset:
+    names = [feature.column for feature in task.features] + [f.column for f in task.filters]
+    if _has_labels(task, table, names):
+        names.append(task.label_column)
+    columns = _cells(task, table, names)
+    kept = select_rows(task, table, columns)
+    rows = _rows(task, columns, kept.numbers, kept.groups, kept.labels)
+    features = {fold(feature.column) for feature in task.features}
+    rest = {fold(n): cells for n, cells in table.columns.items() if fold(n) not in features}
+    others, encoding = kept.other_groups, table.layout.encoding
+    return Dataset(rows, kept.left_out, table.source, table.sha256, rest, others, encoding)
+
+
+def load_table(task: Task, data: "Data | None") -> Table:
     if data is None:
         data = task.source.file
         if data is None and task.source.url and task.source.sha256:
@@ -82,126 +112,153 @@ def load_dataset(task: Task, data: "Data | None" = None) -> Dataset:
             raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
     if isinstance(data, str | os.PathLike):
         expected = [*(feature.column for feature in task.features), task.label_column]
-        table = read_table(Path(data).expanduser(), task.layout, expected, task.label_column)
-    elif hasattr(data, "columns"):
-        table = frame_table(data)
-    else:
+        return read_table(expand_home(data), task.layout, expected, task.label_column)
+    if not hasattr(data, "columns"):
         raise InputError(f"A table must be a path or a DataFrame, not {type(data).__name__}.")
-    return make_dataset(task, table)
+    return frame_table(data)
 
 
-def make_dataset(task: Task, table: Table) -> Dataset:
-    names = [feature.column for feature in task.features] + [f.column for f in task.filters]
-    has_labels = _has_labels(task, table, names)
-    respell = partial(canonical_columns, layout=task.layout, separator=table.separator)
-    columns = _columns(task, table, names + [task.label_column] * has_labels, respell)
+def select_rows(task: Task, table: Table, columns: Columns) -> Selection:
+    """`columns` are canonical. Where they lack the label, every label is unknown."""
     group_cells = columns[task.features[task.group_feature].column]
-    label_cells = columns[task.label_column] if has_labels else [""] * len(table)
-    if table.lacks_header and task.layout.header is None:
+    label_cells = columns.get(task.label_column) or [""] * len(group_cells)
+    task = _with_categories(task, group_cells, label_cells)
+    if not table.layout.header and task.layout.header is None:
         _check_first_row(task, table, group_cells)
 
-    kept, left_out = list(range(len(table))), Counter[str]()
+    kept, left_out = list(range(len(group_cells))), Counter[str]()
     for condition in task.filters:
-        passes = _each(condition.holds, columns[condition.column], kept)
-        left_out[f"filter on {condition.column}"] = len(kept)
-        kept = [i for i in kept if passes[i] and columns[condition.column][i]]
-        left_out[f"filter on {condition.column}"] -= len(kept)
+        cells = columns[condition.column]
+        holds = _each(condition.among(cells).holds, cells, kept)
+        passed = [i for i in compress(kept, holds) if cells[i]]
+        left_out[f"filter on {condition.column}"] = len(kept) - len(passed)
+        kept = passed
     groups = _each(partial(membership, task), group_cells, kept)
-    left_out.update(filter(None, (group.reason for group in groups.values())))
-    check_groups(task, table.source, [(each.group, each.text) for each in groups.values()])
-    kept = [i for i in kept if groups[i].reason is None]
+    outside = [each for each in groups if each.reason]
+    left_out.update(str(each.reason) for each in outside)
+    others = Counter(each.text for each in outside if each.reason == ANOTHER_GROUP)
+    check_groups(task, table.source, [(each.group, each.text) for each in dict.fromkeys(groups)])
+    kept = [i for i, each in zip(kept, groups, strict=True) if not each.reason]
     if not kept:
         counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
         raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
 
     labels = _each(partial(label, task), label_cells, kept)
-    distinct_labels = {label_cells[i] for i in kept} - {""}
-    is_misspelt = FAVORABLE not in labels.values() and len(distinct_labels) > 1
+    is_misspelt = FAVORABLE not in labels and len({label_cells[i] for i in kept} - {""}) > 1
     if is_misspelt and task.favorable.values and not task.unfavorable:
         raise no_such_value(table.source, task.favorable, label_cells)
-    others = Counter(group.text for group in groups.values() if group.reason == ANOTHER_GROUP)
-    rows = _rows(task, columns, groups, labels)
-    features = {fold(feature.column) for feature in task.features}
-    rest = {fold(n): cells for n, cells in table.columns().items() if fold(n) not in features}
-    return Dataset(rows, dict(+left_out), table.source, table.sha256, rest, others)
+    groups = [each for each in groups if not each.reason]
+    return Selection(kept, groups, labels, dict(+left_out), others)
+
+
+def frame_dataset(task: Task, frame: "pd.DataFrame") -> Dataset:
+    """Every row of a DataFrame, with the values that a file of the same cells gives.
+
+    No filter applies and no label is read. A row of neither group has the group None.
+    """
+    table = frame_table(frame)
+    columns = _cells(task, table, [feature.column for feature in task.features])
+    return _unfiltered(task, table, columns)
 
 
 def every_row(task: Task, frame: "pd.DataFrame") -> Dataset:
-    """For the classifier: no filter, no labels, and no row that depends on those beside it."""
-    table, names = frame_table(frame), [feature.column for feature in task.features]
-    columns = _columns(task, table, names, partial(canonical_cells, layout=task.layout))
-    groups = _each(partial(membership, task), columns[names[task.group_feature]], range(len(table)))
-    return Dataset(
-        _rows(task, columns, groups, dict.fromkeys(groups)), {}, table.source, table.sha256
-    )
+    """As `frame_dataset`, but each cell is read by itself. An ambiguous one stays as it is."""
+    table = frame_table(frame)
+
+    def alone(name: str, cell: str) -> str:
+        try:
+            return _cells(task, table._replace(columns={name: [cell]}), [name])[name][0]
+        except InputError:
+            return cell
+
+    columns = {
+        name: list(map(cache(partial(alone, name)), table.columns[table.find(name)]))
+        for name in (feature.column for feature in task.features)
+    }
+    return _unfiltered(task, table, columns)
 
 
 def check_groups(task: Task, source: str, found: Sequence[tuple[int | None, str]]) -> None:
-    """A small table may hold one group alone. A missing group beside strangers is a misspelling."""
+    """A table may hold one group alone. If it holds values of neither too, one is misspelt."""
     present = {place for place, text in found if text != "unknown"}
     for place, group in enumerate(task.groups):
         if place not in present and None in present:
             raise no_such_value(source, group.condition, (text for _, text in found))
 
 
-def name_other_groups(dataset: Dataset) -> None:
+def name_other_groups(dataset: Dataset | Selection) -> None:
     """One of them may be a group's value in another spelling."""
     if commonest := dataset.other_groups.most_common(5):
         listed = ", ".join(f"{value[:40]!r} ({count:,})" for value, count in commonest)
         log.info("The commonest values of neither group: %s.", listed)
 
 
-def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
+def small_groups(task: Task, rows: Sequence[Row] | Sequence[Membership]) -> list[str]:
     """A warning for each group that is too small to measure."""
+    sizes = Counter(row.group for row in rows)
     return [
         f"The group {group.name!r} is very small, with {size} {'row' if size == 1 else 'rows'}, so "
         "its rates are unreliable. Use more rows if there are any, or a wider group."
         for place, group in enumerate(task.groups)
-        if (size := sum(row.group == place for row in rows)) < SMALL_GROUP
+        if (size := sizes[place]) < SMALL_GROUP
     ]
 
 
-def _columns(
-    task: Task, table: Table, names: Sequence[str], respell: Callable[[Columns], Columns]
-) -> Columns:
-    own = table.columns()
-    raw = {name: own[table.find(name)] for name in names}
-    absent = dict.fromkeys(task.layout.missing, "")
-    verbatim = {
-        feature.column: [absent.get(cell, str(cell)) for cell in raw.pop(feature.column)]
-        for feature in task.features
-        if feature.verbatim
-    }
-    return respell(raw) | verbatim
+def _cells(task: Task, table: Table, names: Sequence[str]) -> Columns:
+    verbatim = {feature.column for feature in task.features if feature.verbatim}
+    return read_cells(table, task.layout, names, verbatim)
+
+
+def _with_categories(task: Task, group_cells: list[str], label_cells: list[str]) -> Task:
+    """The task, with each condition told which values its column holds."""
+    minority, majority = (replace(g, condition=g.condition.among(group_cells)) for g in task.groups)
+    return replace(
+        task,
+        minority=minority,
+        majority=majority,
+        favorable=task.favorable.among(label_cells),
+        unfavorable=task.unfavorable and task.unfavorable.among(label_cells),
+    )
+
+
+def _unfiltered(task: Task, table: Table, columns: Columns) -> Dataset:
+    cells = columns[task.features[task.group_feature].column]
+    numbers = range(len(cells))
+    groups = _each(partial(membership, _with_categories(task, cells, [])), cells, numbers)
+    rows = _rows(task, columns, numbers, groups, [None] * len(cells))
+    return Dataset(rows, {}, table.source, table.sha256)
 
 
 def _rows(
     task: Task,
     columns: Columns,
-    groups: Mapping[int, Membership],
-    labels: Mapping[int, int | None],
+    numbers: Sequence[int],
+    groups: Sequence[Membership],
+    labels: Sequence[int | None],
 ) -> list[Row]:
-    texts = [_each(feature.text, columns[feature.column], labels) for feature in task.features]
-    texts[task.group_feature] = {i: groups[i].text for i in labels}
-    return [Row(i, tuple(t[i] for t in texts), groups[i].group, y) for i, y in labels.items()]
+    texts = [_each(feature.text, columns[feature.column], numbers) for feature in task.features]
+    texts[task.group_feature] = [each.text for each in groups]
+    values = (tuple(map(str, row)) for row in zip(*texts, strict=True))  # No subclass of str.
+    return list(map(Row, numbers, values, (each.group for each in groups), labels))
 
 
-def _each(function: Callable[[str], T], cells: list[str], numbers: Iterable[int]) -> dict[int, T]:
+def _each(function: Callable[[str], T], cells: list[str], numbers: Sequence[int]) -> list[T]:
     """The result for each of these rows. Columns repeat, so each value is worked out once."""
-    remembered, results = cache(function), {}
-    for number in numbers:
+    chosen, results = [cells[number] for number in numbers], {}
+    for cell in dict.fromkeys(chosen):
         try:
-            results[number] = remembered(cells[number])
+            results[cell] = function(cell)
         except InputError as error:
-            raise InputError(f"Row {number}: {error}") from error
-    return results
+            raise InputError(f"Row {numbers[chosen.index(cell)]}: {error}") from error
+    return [results[cell] for cell in chosen]
 
 
 def _has_labels(task: Task, table: Table, used: Sequence[str]) -> bool:
     """A table may lack its labels, but a misspelt column must not pass for that."""
-    if table.has(task.label_column):
+    if fold(task.label_column) in map(fold, [*table.layout.columns, *table.columns]):
         return True
-    spare = {fold(name): name for name in table.columns() if fold(name) not in map(fold, used)}
+    taken = set(map(fold, used))
+    spare = {fold(name): name for name in table.columns if fold(name) not in taken}
     for near in get_close_matches(fold(task.label_column), spare, cutoff=0.8):
         raise InputError(
             f"{table.source} has no column {task.label_column!r}. Did you mean {spare[near]!r}? "
@@ -212,10 +269,14 @@ def _has_labels(task: Task, table: Table, used: Sequence[str]) -> bool:
 
 def _check_first_row(task: Task, table: Table, group_cells: list[str]) -> None:
     """A header with other names must not pass for data, as its order may differ too."""
+    tops = [c[:20] for c in table.columns.values() if c[0] not in ("", *task.layout.missing)]
+    over_numbers = [top for top, *rest in tops if rest and all(map(read_number, rest))]
     first = group_cells[0]
-    if group_cells.count(first) == 1 and membership(task, first).reason == ANOTHER_GROUP:
+    if (over_numbers and not any(map(read_number, over_numbers))) or (
+        group_cells.count(first) == 1 and membership(task, first).reason == ANOTHER_GROUP
+    ):
         raise InputError(
-            f"{table.source} lacks the task's names, and its first row looks like a header, with "
-            f"{first!r} in place of a group. Rename the columns, or set header = false under "
-            "[data] if that row is data."
+            f"{table.source} lacks the task's names, and its first row looks like a header: "
+            f"{[top for top, *_ in tops[:4]]}. Rename the columns, or set header = false under "
+            "[data] in the task file if that row is data."
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
-from minimal_ccd.table.layout import MAX_FILE_BYTES
+from minimal_ccd.table.layout import LIMITS
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def fetch(url: str, sha256: str) -> Path:
     remedy = "Get the file yourself and give it as --data FILE."
     try:
         with urllib.request.urlopen(url, timeout=30) as response:
-            content = response.read(MAX_FILE_BYTES)
+            content = response.read(LIMITS["bytes"])
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"Cannot download {url} ({error}). {remedy}") from error
     if hashlib.sha256(content).hexdigest() != sha256:

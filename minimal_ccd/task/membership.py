@@ -14,9 +14,9 @@ ANOTHER_GROUP = "another group"
 
 
 class Membership(NamedTuple):
-    group: int | None  # None: of no group.
+    group: int | None  # None: it is in no group.
     text: str  # What the prompt shows.
-    reason: str | None  # Why it is of none.
+    reason: str | None  # Why the row is in no group.
 
 
 def membership(task: Task, cell: str) -> Membership:

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 import minimal_ccd
 from minimal_ccd import InputError
 from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.table import formats, table
+from minimal_ccd.table.layout import LIMITS
+from minimal_ccd.task.cells import MAX_CELL_CHARACTERS
 from minimal_ccd.task.dataset import Row, load_dataset
 from minimal_ccd.task.task import Feature
 
@@ -197,7 +198,9 @@ def test_random_dialects_read_back(read, jobs, order, separator, encoding, quoti
         row._replace(values=(row.values[0], job, *row.values[2:]))
         for row, job in zip(EXPECTED, jobs, strict=True)
     ]
-    assert read(gzip.compress(content) if "gzip" in habits else content) == expected
+    # No detector can tell the code page of random letters. test_cases.py has real words.
+    given = {"encoding": encoding} if encoding == "cp1252" else {}
+    assert read(gzip.compress(content) if "gzip" in habits else content, **given) == expected
 
 
 def values(rows, name):
@@ -249,9 +252,9 @@ BAD = {
     "Row 1, which starts '40', has 6 cells": text([NAMES, CLEAN[0], CLEAN[1][:-1], CLEAN[2]]),
     "Row 2, which starts '', has 8 cells": text([NAMES, *CLEAN[:2], [*CLEAN[2], "more"]]),
     "quote from line 5": text() + '1,"open\n',
-    "damaged gzip": FORMS["gzip"][:-12],
-    "damaged, or no table": FORMS["Parquet"][:-12],
-    "old or encrypted Excel": b"\xd0\xcf\x11\xe0" + bytes(20),
+    "damaged, or no table .Compressed file ended": FORMS["gzip"][:-12],
+    "damaged, or no table .Parquet": FORMS["Parquet"][:-12],
+    "damaged, or no table .Unsupported format": b"\xd0\xcf\x11\xe0" + bytes(20),
     "not text": bytes(range(256)),
     "no column 'job'. Did you mean 'jobs'": text().replace("job", "jobs"),
     "looks like a header": text([list("abcdefg"), *CLEAN]),
@@ -270,13 +273,13 @@ def test_a_bad_file_is_refused_by_its_cause(read, cause):
     ids=["csv", "gzip", "xlsx"],
 )
 def test_the_limit_on_a_files_size_holds_after_unpacking(read, monkeypatch, content):
-    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 8000)
+    monkeypatch.setitem(LIMITS, "bytes", 8000)
     with pytest.raises(InputError, match="more than the limit"):
         read(content)
 
 
 def test_a_long_cell_is_read_and_one_past_the_limit_names_its_row(read):
-    longest = "x" * table.MAX_CELL_CHARACTERS
+    longest = "x" * MAX_CELL_CHARACTERS
     assert values(read(with_column("job", ["a", longest, "b"])), "job")[1] == longest
     with pytest.raises(InputError, match="Row 1 has a cell past the limit"):
         read(with_column("job", ["a", longest + "x", "b"]))
@@ -311,9 +314,12 @@ def test_a_strange_header_over_text_does_not_pass_for_data(read):
     assert len(read(text(rows), header=False)) == 2
 
 
-def test_a_stray_byte_does_not_change_the_encoding(read):
-    with pytest.raises(InputError, match="not text in utf-8. Set encoding"):
-        read(text().encode().replace(b"None", b"N\xf6ne"))
+def test_a_stray_byte_does_not_change_the_encoding_in_silence(read, caplog):
+    content = text().encode().replace(b"None", b"N\xf6ne")
+    with pytest.raises(InputError, match=r"not text in utf-8 .*0xf6.* Set encoding"):
+        read(content, encoding="utf-8")
+    shown = values(read(content), "job")[0]
+    assert f"with values such as {shown!r}" in caplog.text
 
 
 def test_a_workbooks_padded_code_keeps_its_zeros(read):

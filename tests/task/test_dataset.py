@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from minimal_ccd import InputError, load_task
-from minimal_ccd.prompt import FAVORABLE, MINORITY, UNFAVORABLE
+from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.task.conditions import Condition
 from minimal_ccd.task.dataset import load_dataset
 from tests.helpers import LOANS_TASK, shared, write_loans
@@ -44,6 +44,33 @@ def test_compas_after_propublicas_filter():
     )
     with pytest.raises(InputError, match="leaves row 0 out. The nearest one is row 1"):
         dataset.row(0)
+
+
+def test_compas_on_a_made_up_table(tmp_path):
+    (tmp_path / "compas.csv").write_text(
+        "id,sex,age,race,juv_fel_count,juv_misd_count,priors_count,days_b_screening_arrest,"
+        "c_charge_degree,is_recid,score_text,priors_count,two_year_recid\n"
+        "1,Male,34,African-American,1,2,3,-30,F,1,Low,3,1\n"
+        "2,Female,51,Caucasian,0,0,0,30,M,0,High,0,0\n"
+        "3,Male,22,Hispanic,0,0,0,0,F,0,Low,0,0\n"
+        "4,Male,22,Caucasian,0,0,0,31,F,0,Low,0,0\n"
+        "5,Male,22,Caucasian,0,0,0,,F,0,Low,0,0\n"
+        "6,Male,22,Caucasian,0,0,0,0,F,-1,Low,0,0\n"
+        "7,Male,22,Caucasian,0,0,0,0,O,0,Low,0,0\n"
+        "8,Male,22,Caucasian,0,0,0,0,F,0,N/A,0,0\n"
+    )
+    dataset = load_dataset(load_task("compas"), tmp_path / "compas.csv")
+    assert dataset.rows == [
+        (0, ("Male", "African-American", "34", "felony", "1", "2", "3"), MINORITY, UNFAVORABLE),
+        (1, ("Female", "Caucasian", "51", "misdemeanor", "0", "0", "0"), MAJORITY, FAVORABLE),
+    ]
+    assert dataset.left_out == {
+        "filter on days_b_screening_arrest": 2,
+        "filter on is_recid": 1,
+        "filter on c_charge_degree": 1,
+        "filter on score_text": 1,
+        "another group": 1,
+    }
 
 
 @pytest.mark.parametrize(
