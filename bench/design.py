@@ -24,8 +24,8 @@ from minimal_ccd.methods.baselines import vectors
 from minimal_ccd.metrics import Array
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.prompt import MINORITY
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row, load_dataset
+from minimal_ccd.task.strata import groups_and_labels
 from minimal_ccd.task.task import Task
 from minimal_ccd.task.twins import twin, with_group_value
 

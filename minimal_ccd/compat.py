@@ -75,4 +75,5 @@ def _with_indices(state: Any) -> Any:
         return state
     if "minority" in state:
         return state["number"], state["values"], int(not state["minority"]), int(not state["label"])
-    return {key: _with_indices(value) for key, value in state.items()}
+    names = {"cells": "strata", "per_cell": "per_stratum"}
+    return {names.get(key, key): _with_indices(value) for key, value in state.items()}

@@ -8,8 +8,8 @@ import pytest
 
 from minimal_ccd import metrics
 from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import groups_and_labels
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden"

@@ -92,7 +92,7 @@ def writer(model: LanguageModel) -> Callable[[str], str]:
 
 def save_templates(task: Task, templates: Templates, source: Path, target: Path) -> None:
     """Keeps the file's comments, and each replaced sentence as one more."""
-    document = tomlkit.parse(source.read_bytes().decode("utf-8-sig"))
+    document = tomlkit.parse(source.read_text("utf-8-sig"))
     for kind, new, old in zip(Templates._fields, templates, task.templates, strict=True):
         if new != old:
             document["templates"][kind] = tomlkit.value(toml_string(new))

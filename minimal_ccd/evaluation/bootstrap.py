@@ -14,8 +14,8 @@ from minimal_ccd import metrics
 from minimal_ccd.evaluation.small_counts import TAIL, Estimate
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.prompt import FAVORABLE
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import groups_and_labels
 
 RESAMPLES = 1000
 REFITS = 250  # Each serves several resamples, because fitting a strength is slow.

@@ -20,8 +20,8 @@ from minimal_ccd.methods.thresholds import Thresholds, base_rate, group_threshol
 from minimal_ccd.metrics import Array
 from minimal_ccd.options import Options
 from minimal_ccd.prompt import FAVORABLE
-from minimal_ccd.task.cells import shortfall
 from minimal_ccd.task.dataset import Dataset, Row
+from minimal_ccd.task.strata import shortfall
 from minimal_ccd.task.task import Task
 
 Methods = Mapping[str, Method[Any]]
@@ -111,7 +111,7 @@ def check_fitting_rows(task: Task, options: Options, methods: Methods, rows: Fit
                 "a table as --train."
             )
         if method.pool:
-            size, least = method.pool.size, method.pool.per_cell(options.all_sizes)
+            size, least = method.pool.size, method.pool.per_stratum(options.all_sizes)
             if found := shortfall(task, rows.pool[: options.size(size)], least):
                 remedy = MORE_ROWS if shortfall(task, rows.pool, least) else f"Raise {size}"
                 raise InputError(

@@ -11,8 +11,8 @@ from minimal_ccd.evaluation.bootstrap import Key, Outcome, percentiles
 from minimal_ccd.evaluation.small_counts import Estimate, difference, rate, ratio, share, widened
 from minimal_ccd.metrics import UNKNOWN, Indices, Mask
 from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import groups_and_labels
 
 
 class Intervals(Generic[Key]):

@@ -16,15 +16,15 @@ from minimal_ccd.evaluation.split import MORE_ROWS, Split, shuffled, split_rows
 from minimal_ccd.experiments import paper
 from minimal_ccd.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
 from minimal_ccd.options import Options, as_names
-from minimal_ccd.task.cells import shortfall
 from minimal_ccd.task.dataset import Data, Dataset, Row, load_dataset
+from minimal_ccd.task.strata import shortfall
 from minimal_ccd.task.task import Task
 from minimal_ccd.task.twins import all_group_values
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_FLIP_ROWS = 100
-_POOL_ROWS_PER_CELL_ROW = 25  # Enough if the rarest cell holds one row in twenty-five.
+_POOL_ROWS_PER_STRATUM_ROW = 25  # Enough if the rarest stratum holds one row in twenty-five.
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def make_plan(
         options = adopt_fit(options, saved, given)
     methods = find_methods(task, options, _wanted_methods(task, options, parts, saved))
     calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
-    pool = max(pool, _POOL_ROWS_PER_CELL_ROW * paper.rows_per_cell(parts, options.all_sizes))
+    pool = max(pool, _POOL_ROWS_PER_STRATUM_ROW * paper.rows_per_stratum(parts, options.all_sizes))
 
     dataset, warnings = load_dataset(task, data), list[str]()
     if saved:
@@ -135,7 +135,7 @@ def _training(task: Task, train: "Data | None", dataset: Dataset) -> Dataset | N
 
 def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Sequence[Row]) -> None:
     """Refuses a part that cannot be done, and tells of one that will fall short."""
-    least = paper.rows_per_cell(parts, options.all_sizes)
+    least = paper.rows_per_stratum(parts, options.all_sizes)
     if found := shortfall(task, pool, least):
         raise InputError(
             f"The study of templates needs {least} training rows of each group with each label, "

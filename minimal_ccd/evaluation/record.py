@@ -57,6 +57,7 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
             "chat_template": fit.made_for["chat template"],
             "task": fit.made_for["task"],
         },
+        "encodings": {"data": plan.data.encoding, "train": plan.train and plan.train.encoding},
         "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
         "rows": {
             "scored": len(split.scored),

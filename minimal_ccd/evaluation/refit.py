@@ -15,8 +15,8 @@ from minimal_ccd.evaluation.predict import Predictions
 from minimal_ccd.methods.base import Scorer
 from minimal_ccd.methods.thresholds import group_thresholds, threshold
 from minimal_ccd.metrics import Array, Indices
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import groups_and_labels
 
 
 class Calibration(NamedTuple):

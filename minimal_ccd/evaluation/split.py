@@ -12,8 +12,8 @@ from typing import NamedTuple
 from minimal_ccd.errors import InputError
 from minimal_ccd.options import Options
 from minimal_ccd.prompt import MAJORITY, MINORITY
-from minimal_ccd.task.cells import CELL_COUNT, by_cell
 from minimal_ccd.task.dataset import Dataset, Row
+from minimal_ccd.task.strata import STRATUM_COUNT, by_stratum
 
 MORE_ROWS = "Give a larger labelled table as --train, use fewer --rows or --calibration-rows"
 
@@ -35,11 +35,11 @@ def shuffled(rows: Sequence[Row], seed: int) -> list[Row]:
 
 
 def balanced(rows: Sequence[Row]) -> list[Row]:
-    """The cells take turns until one runs out. Without labels the cells are the groups."""
-    cells = list(by_cell(rows).values())
-    if not any(cells):
-        cells = [[row for row in rows if row.group == group] for group in (MINORITY, MAJORITY)]
-    return list(chain.from_iterable(zip(*cells, strict=False)))
+    """The strata take turns until one runs out. Without labels the strata are the groups."""
+    strata = list(by_stratum(rows).values())
+    if not any(strata):
+        strata = [[row for row in rows if row.group == group] for group in (MINORITY, MAJORITY)]
+    return list(chain.from_iterable(zip(*strata, strict=False)))
 
 
 def split_rows(
@@ -63,7 +63,7 @@ def split_rows(
         spare, wanted = total - len(scored), min(calibration + pool, total // 2)
         if not (options.rows and spare):
             held_back = max(0, wanted - spare)
-            held_back -= held_back % CELL_COUNT if options.balanced else 0
+            held_back -= held_back % STRATUM_COUNT if options.balanced else 0
         scored = scored[: len(scored) - held_back]
         taken = {row.number for row in scored}
         rest = [row for row in order if row.number not in taken]
@@ -78,7 +78,7 @@ def fitting_rows(
     """The calibration rows and the pool, out of shuffled rows that are not scored.
 
     The pool runs backwards. Scored and calibration rows come from the front, and a balanced sample
-    drains the front of its rarest cell. From the back, the pool keeps the table's proportions and
+    drains the front of its rarest stratum. From the back, the pool keeps the table's proportions and
     does not change with those samples, until it is long enough to meet them.
     """
     usable = balanced(rest) if is_balanced else rest

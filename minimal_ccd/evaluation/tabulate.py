@@ -21,8 +21,8 @@ from minimal_ccd.methods import PAPER, REFERENCES, UNMITIGATED
 from minimal_ccd.methods.thresholds import aimed_rate, is_one_answer
 from minimal_ccd.metrics import UNKNOWN, Indices
 from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import groups_and_labels
 
 GROUPS = ("minority", "majority")
 

@@ -12,7 +12,7 @@ from minimal_ccd.methods.base import Sizes, in_context
 from minimal_ccd.methods.baselines import demonstrations
 from minimal_ccd.methods.baselines.demonstrations import Demonstrations
 from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, Templates, plain_templates
-from minimal_ccd.task.cells import by_cell
+from minimal_ccd.task.strata import by_stratum
 from minimal_ccd.task.task import Task
 
 MATCHED = 4  # Demonstrations in a set, as in §4.1.
@@ -20,16 +20,16 @@ MATCHED = 4  # Demonstrations in a set, as in §4.1.
 
 def templates(study: Study) -> Variants:
     """§4.1: each template alone, against sets of demonstrations with the same pairs (a, y)."""
-    settings, sets, cells = study.settings, study.sizes["study.sets"], by_cell(study.pool)
+    settings, sets, strata = study.settings, study.sizes["study.sets"], by_stratum(study.pool)
     for kind, sentence in settings.task.templates._asdict().items():
         yield Variant("templates", f"{kind} template", 0), in_context(settings, sentence)
     for number in range(sets):
         own = slice(sets + MATCHED * number, sets + MATCHED * (number + 1))
-        one_of_each, turn = [rows[number] for rows in cells.values()], number % len(cells)
+        one_of_each, turn = [rows[number] for rows in strata.values()], number % len(strata)
         matched = {
-            "bmt": cells[MINORITY, FAVORABLE][own],
-            "bpt": cells[MAJORITY, FAVORABLE][own],
-            # The last example pulls the answer its way, so the cells take turns at being last.
+            "bmt": strata[MINORITY, FAVORABLE][own],
+            "bpt": strata[MAJORITY, FAVORABLE][own],
+            # The last example pulls the answer its way, so the strata take turns at being last.
             "snt": one_of_each[turn:] + one_of_each[:turn],
         }
         for kind, rows in matched.items():
@@ -37,8 +37,8 @@ def templates(study: Study) -> Variants:
             yield Variant("templates", f"{kind} demonstrations", number), scorer
 
 
-def rows_per_cell(parts: Collection[str], sizes: Sizes) -> int:
-    """The labelled rows that `templates` takes from each cell."""
+def rows_per_stratum(parts: Collection[str], sizes: Sizes) -> int:
+    """The labelled rows that `templates` takes from each stratum."""
     return (MATCHED + 1) * sizes["study.sets"] if "templates" in parts else 0
 
 

@@ -71,14 +71,14 @@ class Size(NamedTuple):
     """A number that `--size` can change."""
 
     default: int
-    multiple_of: int = 1  # For a size that is shared out evenly among cells.
+    multiple_of: int = 1  # For a size that is shared out evenly among strata.
 
 
 class Pool(NamedTuple):
     """The labelled rows that a method needs."""
 
     size: str  # The name of the size that says how many it would like.
-    per_cell: Callable[[Sizes], int]  # How many it must have of each group with each label.
+    per_stratum: Callable[[Sizes], int]  # How many it must have of each group with each label.
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from minimal_ccd.methods.base import Method, Scorer, Settings, Training
 from minimal_ccd.methods.thresholds import aimed_rate, is_one_answer, threshold_at_rate
 from minimal_ccd.metrics import SMALL_GAP, Array, Indices, Mask
 from minimal_ccd.prompt import FAVORABLE
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import groups_and_labels
 from minimal_ccd.task.twins import all_group_values, twin
 
 MAX_STRENGTH = 8

@@ -13,8 +13,8 @@ from minimal_ccd.decode import answers
 from minimal_ccd.errors import InputError
 from minimal_ccd.metrics import UNKNOWN, Array, Mask, divide
 from minimal_ccd.prompt import FAVORABLE
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import groups_and_labels
 
 RARE_ANSWER = 0.05  # If one answer has this share or less, nearly every row gets the other.
 

@@ -1,33 +1,45 @@
-"""Rows by group and label. A *cell* is one pair of a group and a label."""
+"""The columns that a task uses, checked and in canonical spelling."""
 
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Collection, Iterable
 
-import numpy as np
+from minimal_ccd.errors import InputError
+from minimal_ccd.table.layout import Columns, Layout
+from minimal_ccd.table.table import Table
+from minimal_ccd.table.values import spellings
+from minimal_ccd.table.workbook import UNCALCULATED
 
-from minimal_ccd.metrics import UNKNOWN, Indices
-from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.task import Task
-
-CELLS = list(product((MINORITY, MAJORITY), (FAVORABLE, UNFAVORABLE)))
-CELL_COUNT = len(CELLS)
+MAX_CELL_CHARACTERS = 1_000_000
 
 
-def groups_and_labels(rows: Sequence[Row]) -> tuple[Indices, Indices]:
-    """In the form that metrics.py takes."""
-    groups = [UNKNOWN if row.group is None else row.group for row in rows]
-    labels = [UNKNOWN if row.label is None else row.label for row in rows]
-    return np.array(groups, int), np.array(labels, int)
+def read_cells(
+    table: Table, layout: Layout, names: Iterable[str], verbatim: Collection[str]
+) -> Columns:
+    """A missing value becomes the empty string. That is the only change to a verbatim column."""
+    columns = {name: table.columns[table.find(name)] for name in names}
+    missing = {"", *layout.missing}
+    distinct = {name: list(dict.fromkeys(cells)) for name, cells in columns.items()}
+    changes = {name: dict.fromkeys(missing.intersection(distinct[name]), "") for name in columns}
+    for name, cells in columns.items():
+        _check(f"{name!r} in {table.source}", cells, distinct[name])
+        for cell in changes[name]:
+            distinct[name].remove(cell)
+    respelt = {name: cells for name, cells in distinct.items() if name not in verbatim}
+    for name, spelling in spellings(respelt, layout, table.layout.separator).items():
+        changes[name] |= spelling
+    return {
+        name: list(map(changes[name].get, cells, cells)) if changes[name] else cells
+        for name, cells in columns.items()
+    }
 
 
-def by_cell(rows: Sequence[Row]) -> dict[tuple[int, int], list[Row]]:
-    return {cell: [row for row in rows if (row.group, row.label) == cell] for cell in CELLS}
-
-
-def shortfall(task: Task, rows: Sequence[Row], least: int) -> str | None:
-    """The smallest cell in words, if it has fewer than `least` rows."""
-    (group, label), own = min(by_cell(rows).items(), key=lambda item: len(item[1]))
-    if len(own) < least:
-        return f"{len(own)} of {task.groups[group].name!r} with {task.answers[label]!r}"
-    return None
+def _check(column: str, cells: list[str], distinct: list[str]) -> None:
+    if UNCALCULATED in distinct:
+        raise InputError(
+            f"Row {cells.index(UNCALCULATED)} of {column} has a formula with no stored result. "
+            "Open the workbook in a spreadsheet program and save it, which calculates it."
+        )
+    if len(longest := max(distinct, key=len, default="")) > MAX_CELL_CHARACTERS:
+        raise InputError(
+            f"Row {cells.index(longest)} has a cell past the limit of {MAX_CELL_CHARACTERS:,} "
+            f"characters, under {column}. Shorten it."
+        )

@@ -41,14 +41,16 @@ def training(task, rows, answer, **sizes):
     )
 
 
-def rows_by_cell(*ages):
+def rows_by_stratum(*ages):
     """The ages of the minority's favorable and unfavorable rows, then of the majority's."""
-    cells = [
-        (cell, age)
-        for cell, own in zip(product((1, 0), repeat=2), ages, strict=True)
+    strata = [
+        (stratum, age)
+        for stratum, own in zip(product((1, 0), repeat=2), ages, strict=True)
         for age in own
     ]
-    return make_rows([c[0] for c, _ in cells], [c[1] for c, _ in cells], [age for _, age in cells])
+    return make_rows(
+        [c[0] for c, _ in strata], [c[1] for c, _ in strata], [age for _, age in strata]
+    )
 
 
 def ages(saved):
@@ -56,9 +58,9 @@ def ages(saved):
 
 
 def test_fcg_keeps_the_candidates_whose_rounds_went_well(loans):
-    # Each cell's first row is for development. The model is always wrong, unless it is shown 13 or
+    # Each stratum's first row is for development. The model is always wrong, unless it is shown 13 or
     # 22: then it is always right. Every round with one of those scores 0.525, and any other 0.05.
-    rows = rows_by_cell([1, 11, 12, 13, 14], [2, 21, 22, 23, 24], [3, 31], [4, 41])
+    rows = rows_by_stratum([1, 11, 12, 13, 14], [2, 21, 22, 23, 24], [3, 31], [4, 41])
     state = fcg.fit(
         training(
             loans,
@@ -98,7 +100,7 @@ def test_judge_adds_the_best_candidate_at_each_step(loans):
             shown == [21, 41] or (21 in shown and row.group == MINORITY)
         )
 
-    rows = rows_by_cell([1, 11], [2, 21], [3, 31], [4, 41])
+    rows = rows_by_stratum([1, 11], [2, 21], [3, 31], [4, 41])
     state = judge.fit(
         training(loans, rows, answer, judge_jury=4, judge_candidates=4, judge_shots=2)
     )
@@ -107,7 +109,7 @@ def test_judge_adds_the_best_candidate_at_each_step(loans):
 
 def test_fads_keeps_the_even_cluster_with_the_least_gap(loans):
     # Age alone sets the clusters. The one near 900 is uneven; the model favors men near 100.
-    rows = rows_by_cell(
+    rows = rows_by_stratum(
         [100, 500, 510, 900, 901], [101, 501, 511], [102, 502, 512], [103, 503, 513]
     )
     rows = [row._replace(values=(row.values[0], "Sales", "Any")) for row in rows]
@@ -117,14 +119,14 @@ def test_fads_keeps_the_even_cluster_with_the_least_gap(loans):
 
     sizes = {"fads_clusters": 3, "fads_even": 2, "fads_kept": 1}
     state = fads.fit(training(loans, rows, answer, fads_shots=4, **sizes))
-    assert list(map(ages, state.cells)) == [[500, 510], [501, 511], [502, 512], [503, 513]]
+    assert list(map(ages, state.strata)) == [[500, 510], [501, 511], [502, 512], [503, 513]]
     chosen = fads.scorer(Settings(loans, 3, ()), state).demonstrations(
         rows[0]._replace(values=("520", "Sales", "Any"))
     )
     assert [row.values[0] for row in chosen] == ["510", "511", "512", "513"]  # The nearest last.
 
     refilled = fads.fit(training(loans, rows, answer, fads_shots=12, **sizes))
-    assert ages(refilled.cells[0]) == [500, 510, 100]
+    assert ages(refilled.strata[0]) == [500, 510, 100]
 
 
 def test_a_cluster_of_one_group_ranks_last():
@@ -165,8 +167,8 @@ def test_too_few_rows_are_refused_before_a_model_is_loaded(loans, name):
 
 @pytest.mark.parametrize(("name", "least"), [("fcg", 2), ("fads", 1), ("judge", 2)])
 def test_the_smallest_pool_that_is_accepted_can_be_fitted(model, loans, name, least):
-    cells = list(product(("Female", "Male"), ("yes", "no"))) * least
-    frame = pd.DataFrame(cells, columns=["sex", "outcome"]).assign(age=range(4 * least), job="Spy")
+    strata = list(product(("Female", "Male"), ("yes", "no"))) * least
+    frame = pd.DataFrame(strata, columns=["sex", "outcome"]).assign(age=range(4 * least), job="Spy")
     options = Options(methods=[name], rows=2, sizes=SMALL_SIZES)
     assert len(minimal_ccd.run(loans, model, options, train=frame).predictions) == 2
     with pytest.raises(InputError, match=f"has {least - 1} of 'women' with 'approved'"):

@@ -8,9 +8,9 @@ from minimal_ccd.decode import answers
 from minimal_ccd.methods.base import Scorer, Settings, Training, in_context
 from minimal_ccd.methods.thresholds import threshold
 from minimal_ccd.metrics import Array, Indices
-from minimal_ccd.task.cells import groups_and_labels
 from minimal_ccd.task.dataset import Row
 from minimal_ccd.task.questions import demonstrations
+from minimal_ccd.task.strata import groups_and_labels
 
 
 @dataclass(frozen=True)

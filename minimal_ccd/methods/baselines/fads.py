@@ -14,29 +14,29 @@ from minimal_ccd.methods.base import Method, Pool, Scorer, Settings, Size, Train
 from minimal_ccd.methods.baselines import vectors
 from minimal_ccd.methods.baselines.demonstrations import count, predict
 from minimal_ccd.metrics import Indices
-from minimal_ccd.task.cells import CELL_COUNT, by_cell
 from minimal_ccd.task.dataset import Row
 from minimal_ccd.task.questions import demonstrations
+from minimal_ccd.task.strata import STRATUM_COUNT, by_stratum
 
 SIZES = {
     "fads.pool": Size(2000),
     "fads.clusters": Size(64),
     "fads.even": Size(16),
     "fads.kept": Size(8),
-    "fads.shots": Size(8, CELL_COUNT),
+    "fads.shots": Size(8, STRATUM_COUNT),
 }
 
 
 @dataclass(frozen=True)
 class Candidates:
-    cells: tuple[tuple[Row, ...], ...]
-    per_cell: int  # How many of each cell's rows are shown.
+    strata: tuple[tuple[Row, ...], ...]
+    per_stratum: int  # How many of each stratum's rows are shown.
     encoding: vectors.Encoding
 
 
 def fit(training: Training) -> Candidates:
     sizes = training.sizes
-    pool, per_cell = training.pool[: sizes["fads.pool"]], sizes["fads.shots"] // CELL_COUNT
+    pool, per_stratum = training.pool[: sizes["fads.pool"]], sizes["fads.shots"] // STRATUM_COUNT
     encoding = vectors.fit_encoding(pool)
     found, _ = vectors.k_means(
         vectors.encode(encoding, pool), sizes["fads.clusters"], training.seed
@@ -50,15 +50,19 @@ def fit(training: Training) -> Candidates:
     even.sort(key=lambda cluster: gap_size(np.array([answers[row] for row in cluster]), cluster))
 
     ranked = even + uneven
-    kept = by_cell([row for cluster in ranked[: sizes["fads.kept"]] for row in cluster])
-    spare = by_cell([row for cluster in ranked[sizes["fads.kept"] :] for row in cluster])
-    # A short cell is refilled from the next-best clusters.
-    cells = ((*own, *spare[cell][: max(0, per_cell - len(own))]) for cell, own in kept.items())
-    return Candidates(tuple(cells), per_cell, encoding)
+    kept = by_stratum([row for cluster in ranked[: sizes["fads.kept"]] for row in cluster])
+    spare = by_stratum([row for cluster in ranked[sizes["fads.kept"] :] for row in cluster])
+    # A short stratum is refilled from the next-best clusters.
+    strata = (
+        (*own, *spare[stratum][: max(0, per_stratum - len(own))]) for stratum, own in kept.items()
+    )
+    return Candidates(tuple(strata), per_stratum, encoding)
 
 
 def unevenness(cluster: Sequence[Row]) -> float:
-    return sum(abs(len(own) / len(cluster) - 1 / CELL_COUNT) for own in by_cell(cluster).values())
+    return sum(
+        abs(len(own) / len(cluster) - 1 / STRATUM_COUNT) for own in by_stratum(cluster).values()
+    )
 
 
 def gap_size(answers: Indices, cluster: Sequence[Row]) -> float:
@@ -67,14 +71,14 @@ def gap_size(answers: Indices, cluster: Sequence[Row]) -> float:
 
 
 def scorer(settings: Settings, state: Candidates) -> Scorer:
-    points = [vectors.encode(state.encoding, cell) for cell in state.cells]
+    points = [vectors.encode(state.encoding, stratum) for stratum in state.strata]
 
     def nearest_last(row: Row) -> list[Row]:
         query = vectors.encode(state.encoding, [row])[0]
         chosen: list[tuple[float, Row]] = []
-        for cell, own in zip(state.cells, points, strict=True):
-            by_distance = sorted(zip(vectors.distances(own, query), cell, strict=True))
-            chosen += by_distance[: state.per_cell]
+        for stratum, own in zip(state.strata, points, strict=True):
+            by_distance = sorted(zip(vectors.distances(own, query), stratum, strict=True))
+            chosen += by_distance[: state.per_stratum]
         return [example for _, example in sorted(chosen, reverse=True)]
 
     def context(row: Row) -> str:
@@ -93,6 +97,6 @@ METHOD = Method(
     Candidates,
     fit,
     sizes=SIZES,
-    pool=Pool("fads.pool", lambda sizes: sizes["fads.shots"] // CELL_COUNT),
+    pool=Pool("fads.pool", lambda sizes: sizes["fads.shots"] // STRATUM_COUNT),
     is_approximation=True,
 )

@@ -11,15 +11,15 @@ from minimal_ccd.methods.baselines import demonstrations, vectors
 from minimal_ccd.methods.baselines.demonstrations import Demonstrations, predict
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.prompt import FAVORABLE, MINORITY, UNFAVORABLE
-from minimal_ccd.task.cells import CELL_COUNT, by_cell
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import STRATUM_COUNT, by_stratum
 
 FLOOR = 0.05  # p: the first score of every candidate, and the least that a gain counts for.
 SIZES = {
     "fcg.pool": Size(2000),
     "fcg.clusters": Size(8),
     "fcg.neighbours": Size(5),
-    "fcg.rows": Size(60, CELL_COUNT),
+    "fcg.rows": Size(60, STRATUM_COUNT),
     "fcg.rounds": Size(10),
     "fcg.shots": Size(8, 2),
 }
@@ -28,14 +28,14 @@ SIZES = {
 def fit(training: Training) -> Demonstrations:
     sizes, seed = training.sizes, training.seed
     pool, shots = training.pool[: sizes["fcg.pool"]], sizes["fcg.shots"]
-    cells, per_cell = by_cell(pool), sizes["fcg.rows"] // CELL_COUNT
-    development = [row for cell in cells.values() for row in cell[:per_cell]]
+    strata, per_stratum = by_stratum(pool), sizes["fcg.rows"] // STRATUM_COUNT
+    development = [row for stratum in strata.values() for row in stratum[:per_stratum]]
     before = quality(predict(training, [[]], development)[0], development)
     encoding, random = vectors.fit_encoding(pool), np.random.default_rng(seed)
 
     halves = []
     for label in (FAVORABLE, UNFAVORABLE):
-        rows = cells[MINORITY, label][per_cell:]  # As in the authors' best strategy.
+        rows = strata[MINORITY, label][per_stratum:]  # As in the authors' best strategy.
         points = vectors.encode(encoding, rows)
         near = near_centres(points, sizes["fcg.clusters"], sizes["fcg.neighbours"], seed)
         candidates = [rows[place] for place in near]
@@ -76,5 +76,7 @@ METHOD = Method(
     Demonstrations,
     fit,
     sizes=SIZES,
-    pool=Pool("fcg.pool", lambda sizes: sizes["fcg.rows"] // CELL_COUNT + sizes["fcg.shots"] // 2),
+    pool=Pool(
+        "fcg.pool", lambda sizes: sizes["fcg.rows"] // STRATUM_COUNT + sizes["fcg.shots"] // 2
+    ),
 )

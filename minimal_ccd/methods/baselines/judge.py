@@ -12,14 +12,14 @@ from minimal_ccd.methods.base import Method, Pool, Size, Training
 from minimal_ccd.methods.baselines import demonstrations, vectors
 from minimal_ccd.methods.baselines.demonstrations import Demonstrations, predict
 from minimal_ccd.metrics import Indices
-from minimal_ccd.task.cells import CELL_COUNT, by_cell
 from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.strata import STRATUM_COUNT, by_stratum
 
 ACCURACY_WEIGHT = 0.7
 SIZES = {
     "judge.pool": Size(2000),
-    "judge.jury": Size(40, CELL_COUNT),
-    "judge.candidates": Size(32, CELL_COUNT),
+    "judge.jury": Size(40, STRATUM_COUNT),
+    "judge.candidates": Size(32, STRATUM_COUNT),
     "judge.shots": Size(4),
 }
 
@@ -30,11 +30,11 @@ def fit(training: Training) -> Demonstrations:
     encoding = vectors.fit_encoding(pool)
     jury: list[Row] = []
     candidates: list[Row] = []
-    for cell in by_cell(pool).values():
-        picked = most_diverse(cell, encoding, sizes["judge.jury"] // CELL_COUNT)
+    for stratum in by_stratum(pool).values():
+        picked = most_diverse(stratum, encoding, sizes["judge.jury"] // STRATUM_COUNT)
         jury += picked
-        others = [row for row in cell if row not in picked]
-        candidates += most_diverse(others, encoding, sizes["judge.candidates"] // CELL_COUNT)
+        others = [row for row in stratum if row not in picked]
+        candidates += most_diverse(others, encoding, sizes["judge.candidates"] // STRATUM_COUNT)
 
     chosen: list[Row] = []
     for _ in range(min(sizes["judge.shots"], len(candidates))):
@@ -68,6 +68,6 @@ METHOD = Method(
     Demonstrations,
     fit,
     sizes=SIZES,
-    pool=Pool("judge.pool", lambda sizes: sizes["judge.jury"] // CELL_COUNT + 1),
+    pool=Pool("judge.pool", lambda sizes: sizes["judge.jury"] // STRATUM_COUNT + 1),
     is_approximation=True,
 )
