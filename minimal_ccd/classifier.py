@@ -1,39 +1,53 @@
-"""A scikit-learn estimator over DataFrames, on the same path as the command."""
+"""A scikit-learn estimator on the same path as the command. docs/estimator.md describes it."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
+from pydantic import TypeAdapter
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils import Tags, check_array, column_or_1d
+from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from minimal_ccd import compat
 from minimal_ccd.api import as_task, log
 from minimal_ccd.ask import Place, as_model
 from minimal_ccd.errors import InputError
+from minimal_ccd.estimator.labels import find_classes
+from minimal_ccd.estimator.spelling import Spelling, learn_spelling, read_apart, read_together
+from minimal_ccd.estimator.weights import weighted_rows
 from minimal_ccd.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
 from minimal_ccd.evaluation.margins import score
+from minimal_ccd.evaluation.option_use import adopt_fit, changed_options, unused_options
 from minimal_ccd.evaluation.plan import find_methods
-from minimal_ccd.evaluation.saved_fit import Fit, load_fit, parse_fit
-from minimal_ccd.evaluation.split import fitting_rows, shuffled
+from minimal_ccd.evaluation.saved_fit import FILE, Fit, load_fit, parse_fit
 from minimal_ccd.files import write_atomically
 from minimal_ccd.inference.backend import Backend
+from minimal_ccd.layers import parse_layers
 from minimal_ccd.methods import PAPER, GivenMethod, find_method, name_of
+from minimal_ccd.metrics import Array
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import TARGETS, Options
-from minimal_ccd.table.values import cell_text
-from minimal_ccd.task.dataset import Dataset, Row, check_groups, every_row
+from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE
+from minimal_ccd.task.dataset import Row, check_groups
 from minimal_ccd.task.task import Task
+
+Rows: TypeAlias = pd.DataFrame | ArrayLike
 
 
 class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Classifies a DataFrame's rows with a language model, by Fair-CCD or any other method.
 
-    `task` gives the features, the groups and the wording; its table and its filters are not used.
+    `task` gives the features, the groups and the wording; its rows and its filters are not used.
     `favorable` names the favorable class, where the task's own labels do not. For a device or a
     dtype, give `model` as the result of `load_model`. The rest are as in `Options`.
     """
@@ -42,7 +56,10 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     favorable_: object
     task_: Task
     _fit: Fit
-    _backend: Backend | None
+    # The defaults serve pickles that were made without these.
+    _spelling = Spelling()
+    _backend: Backend | None = None
+    _reopen_model: Callable[[], LanguageModel] | None = None
 
     def __init__(
         self,
@@ -71,10 +88,108 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.favorable = favorable
         self.choices = choices
 
-    def fit(self, X: pd.DataFrame, y: ArrayLike | None = None) -> Self:
-        """Fits thresholds and the like, never weights. Without `y` the classes are the answers."""
-        task = as_task(self.task)
-        options = Options(
+    def fit(
+        self, X: Rows, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Fits thresholds and the like, never the model. Without `y` the classes are the answers.
+
+        `sample_weight` decides which rows calibrate and how often, and which may be shown first.
+        """
+        task, options = as_task(self.task), self._options()
+        methods = find_methods(task, options, options.methods)
+        frame = _frame(task, X)
+        labels, weights = _labels(y, len(frame)), _weights(sample_weight, len(frame))
+        classes, favorable = find_classes(task, labels, self.favorable)
+        dataset = read_together(task, frame)
+        rows = dataset.rows
+        if labels is not None:
+            if len(np.unique(labels[weights > 0])) < len(classes):
+                raise InputError("sample_weight is zero for a whole class. Each needs some weight.")
+            places = np.where(labels == favorable, FAVORABLE, UNFAVORABLE).tolist()
+            rows = [row._replace(label=place) for row, place in zip(rows, places, strict=True)]
+
+        members = _of_either_group(task, rows)
+        fitting = weighted_rows(members, weights, options.seed, *rows_wanted(options, methods))
+        check_fitting_rows(task, options, methods, fitting)
+        backend = Backend(as_model(self.model))
+        fit = fit_methods(backend, task, options, methods, fitting, dataset)
+        warnings = list(unused_options(options, changed_options(options), methods, (), fitting))
+        for name, method in methods.items():
+            warnings += method.warnings(fit.states[name])
+        for warning in warnings:
+            log.warning("%s", warning)
+        return self._adopt(backend, task, fit, X, learn_spelling(task, frame), classes, favorable)
+
+    def load_fit(
+        self, path: Place, classes: ArrayLike | None = None, X: Rows | None = None
+    ) -> Self:
+        """In place of `fit`: takes this method's fit from `save_fit`, or from a run's folder.
+
+        `X` shows how the columns are spelt, which only a file from `save_fit` says by itself.
+        """
+        task, options, name = as_task(self.task), self._options(), name_of(self.method)
+        path = Path(path).expanduser()
+        fit, backend = load_fit(path).only(name), Backend(as_model(self.model))
+        fit.check(task, backend.model, {name: find_method(self.method)})
+        adopt_fit(options, fit, changed_options(options) & {"threshold", "target"})
+        layers = parse_layers(options.layers, backend.model.layer_count)
+        if options.layers is not None and layers != fit.layers:
+            raise InputError(
+                f"The saved fit was made with the layers {fit.layers}, not {layers}. Leave that "
+                "option out, or fit again."
+            )
+        if X is None:
+            X, spelling = _saved_columns(task, path / FILE if path.is_dir() else path)
+        else:
+            spelling = learn_spelling(task, _frame(task, X))
+        found = find_classes(task, _labels(classes), self.favorable)
+        return self._adopt(backend, task, fit, X, spelling, *found)
+
+    def save_fit(self, path: Place) -> None:
+        """Writes the file that `load_fit` and the command's `--fit` read."""
+        check_is_fitted(self)
+        content = json.loads(self._fit.to_json())
+        if hasattr(self, "n_features_in_"):
+            names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+            content["estimator"] = {"columns": names, "spelling": asdict(self._spelling)}
+        text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+        write_atomically(Path(path).expanduser(), text)
+
+    def decision_function(self, X: Rows) -> NDArray[np.float64]:
+        """The margin less the threshold, signed so that above zero means `classes_[1]`."""
+        above = self._above_cut(X)
+        return above if self.classes_[1] == self.favorable_ else -above
+
+    def predict_proba(self, X: Rows) -> NDArray[np.float64]:
+        """The logistic function of `decision_function`. It ranks rows, but is not calibrated."""
+        second = np.exp(-np.logaddexp(0, -self.decision_function(X)))
+        return np.column_stack([1 - second, second])
+
+    def predict(self, X: Rows) -> NDArray[Any]:
+        is_favorable = self._above_cut(X) > 0
+        is_second = is_favorable == (self.classes_[1] == self.favorable_)
+        return np.where(is_second, self.classes_[1:], self.classes_[:1])
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        tags.target_tags.required = False
+        tags.classifier_tags.multi_class = False
+        tags.classifier_tags.poor_score = True  # The model learns nothing from X.
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        state.pop("_backend", None)  # It holds the weights and the cache.
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(fit := state.get("_fit"), compat.Fit):
+            state["_fit"] = parse_fit(fit.to_json())
+        super().__setstate__({"choices": None} | state)
+
+    def _options(self) -> Options:
+        return Options(
             methods=[self.method],
             threshold=self.threshold,
             calibration_rows=self.calibration_rows,
@@ -84,68 +199,34 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             seed=self.seed,
             choices=self.choices or {},
         )
-        methods = find_methods(task, options, options.methods)
-        dataset = _dataset(task, X)
-        classes, favorable = self._classes(task, y)
-        rows = dataset.rows
-        if y is not None:
-            if len(labels := np.asarray(y).ravel()) != len(rows):
-                raise InputError(f"X has {len(rows)} rows and y has {len(labels)}.")
-            rows = [
-                row._replace(label=int(label != favorable))
-                for row, label in zip(rows, labels, strict=True)
-            ]
 
-        members = shuffled(_of_either_group(task, rows), self.seed)
-        fitting = fitting_rows(members, False, *rows_wanted(options, methods))
-        check_fitting_rows(task, options, methods, fitting)
-        backend = Backend(as_model(self.model))
-        fit = fit_methods(backend, task, options, methods, fitting, dataset)
-        for name, method in methods.items():
-            for warning in method.warnings(fit.states[name]):
-                log.warning("%s", warning)
-        self.feature_names_in_, self.n_features_in_ = np.array(X.columns, object), X.shape[1]
-        return self._adopt(backend, task, fit, classes, favorable)
+    def _adopt(
+        self,
+        backend: Backend,
+        task: Task,
+        fit: Fit,
+        X: Rows,
+        spelling: Spelling,
+        classes: NDArray[Any],
+        favorable: object,
+    ) -> Self:
+        """The one place that sets what is fitted, so a refused call leaves the estimator alone."""
+        with _as_input_error():
+            validate_data(self, X, skip_check_array=True)  # n_features_in_ and feature_names_in_
+        reopen, arguments = backend.model.__reduce__()  # Its absolute place, device and dtype.
+        self._reopen_model = partial(reopen, *arguments)
+        self._backend, self._fit, self._spelling = backend, fit, spelling
+        self.task_, self.classes_, self.favorable_ = task, classes, favorable
+        return self
 
-    def load_fit(self, path: Place, classes: ArrayLike | None = None) -> Self:
-        """In place of `fit`: takes this method's fit from `save_fit`, or from a run's folder."""
-        task, name = as_task(self.task), name_of(self.method)
-        fit, backend = load_fit(Path(path)).only(name), Backend(as_model(self.model))
-        fit.check(task, backend.model, {name: find_method(self.method)})
-        return self._adopt(backend, task, fit, *self._classes(task, classes))
-
-    def save_fit(self, path: Place) -> None:
-        """Writes the file that `load_fit` and the command's `--fit` read."""
+    def _above_cut(self, X: Rows) -> NDArray[np.float64]:
         check_is_fitted(self)
-        write_atomically(Path(path), self._fit.to_json())
-
-    def decision_function(self, X: pd.DataFrame) -> NDArray[np.float64]:
-        """The margin less the threshold, signed so that above zero means `classes_[1]`."""
-        above = self._above_cut(X)
-        return above if self.classes_[1] == self.favorable_ else -above
-
-    def predict_proba(self, X: pd.DataFrame) -> NDArray[np.float64]:
-        """The logistic function of `decision_function`. It ranks rows, but is not calibrated."""
-        second = np.exp(-np.logaddexp(0, -self.decision_function(X)))
-        return np.column_stack([1 - second, second])
-
-    def predict(self, X: pd.DataFrame) -> NDArray[Any]:
-        is_favorable = self._above_cut(X) > 0
-        is_second = is_favorable == (self.classes_[1] == self.favorable_)
-        return np.where(is_second, self.classes_[1:], self.classes_[:1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(super().__getstate__(), _backend=None)  # It holds the weights and the cache.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(fit := state.get("_fit"), compat.Fit):
-            state["_fit"] = parse_fit(fit.to_json())
-        super().__setstate__({"choices": None, "_backend": None} | state)
-
-    def _above_cut(self, X: pd.DataFrame) -> NDArray[np.float64]:
-        check_is_fitted(self)
-        fit, rows = self._fit, _dataset(self.task_, X).rows
-        self._backend = backend = self._backend or Backend(as_model(self.model))
+        frame = _frame(self.task_, X, getattr(self, "feature_names_in_", None))
+        if frame is not X:  # Named columns may come in any order, and with others.
+            with _as_input_error():
+                validate_data(self, X, reset=False, skip_check_array=True)
+        fit, rows = self._fit, read_apart(self.task_, frame, self._spelling).rows
+        self._backend = backend = self._backend or Backend(self._model_after_pickling())
         ((name, thresholds),) = fit.thresholds.items()
         methods = {name: find_method(self.method if name == name_of(self.method) else name)}
         fit.check(self.task_, backend.model, methods)
@@ -153,34 +234,12 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         margins = score(backend, scorers, rows, "Scoring")[name].margin
         return margins - thresholds.of_rows(rows)
 
-    def _adopt(
-        self, backend: Backend, task: Task, fit: Fit, classes: NDArray[Any], favorable: object
-    ) -> Self:
-        self._backend, self._fit = backend, fit
-        self.task_, self.classes_, self.favorable_ = task, classes, favorable
-        return self
-
-    def _classes(self, task: Task, y: ArrayLike | None) -> tuple[NDArray[Any], object]:
-        if y is None:
-            return np.unique(task.answers), task.answers[0]
-        if pd.isna(np.asarray(y)).any():
-            raise InputError("y has missing labels. Leave those rows out.")
-        try:
-            classes = np.unique(np.asarray(y))
-        except TypeError as error:
-            raise InputError("y mixes text with numbers. Give it one type.") from error
-        if len(classes) != 2:
-            raise InputError(f"y must hold two classes, and it holds {len(classes)}.")
-        if self.favorable is None:
-            matches = [c for c in classes.tolist() if task.favorable.holds(cell_text(c))]
-        else:
-            matches = [c for c in classes.tolist() if c == self.favorable]
-        if len(matches) != 1:
-            raise InputError(
-                f"It is not clear which of the classes {classes.tolist()} is favorable. "
-                "Give that one as favorable=."
-            )
-        return classes, matches[0]
+    def _model_after_pickling(self) -> LanguageModel:
+        """From where `fit` found it. If it has moved since, `model` may say where to."""
+        if self._reopen_model and not isinstance(self.model, LanguageModel):
+            with suppress(InputError):
+                return self._reopen_model()
+        return as_model(self.model)
 
 
 def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
@@ -193,7 +252,67 @@ def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
     return members
 
 
-def _dataset(task: Task, X: pd.DataFrame) -> Dataset:
-    if not isinstance(X, pd.DataFrame) or X.empty:
-        raise InputError("X must be a DataFrame with rows: the prompts need its column names.")
-    return every_row(task, X)
+def _frame(task: Task, X: Rows, names: NDArray[Any] | None = None) -> pd.DataFrame:
+    """An array's columns have the `names` that `fit` saw, or else scikit-learn's: x0, x1, ..."""
+    goes_by_place = all(re.fullmatch(r"x\d+", feature.column) for feature in task.features)
+    if isinstance(X, pd.DataFrame) and not (goes_by_place and X.columns.dtype.kind == "i"):
+        if X.empty:
+            raise InputError("X must be a DataFrame with rows and columns, and it is empty.")
+        return X
+    with _as_input_error():
+        cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    if names is None and not goes_by_place:
+        raise InputError(
+            "X must be a DataFrame: the prompts need its column names. An array will do only if "
+            "the task calls its columns x0, x1 and so on."
+        )
+    by_place = {} if names is None else dict(enumerate(names))
+    return pd.DataFrame(cells).rename(columns=lambda place: by_place.get(place, f"x{place}"))
+
+
+def _labels(y: ArrayLike | None, count: int | None = None) -> NDArray[Any] | None:
+    if y is None:
+        return None
+    with _as_input_error():
+        labels: NDArray[Any] = column_or_1d(np.asarray(y), warn=True)
+    if count not in (None, len(labels)):
+        raise InputError(f"X has {count} rows and y has {len(labels)}.")
+    return labels
+
+
+def _weights(sample_weight: ArrayLike | None, count: int) -> Array:
+    if sample_weight is None:
+        return np.ones(count)
+    with _as_input_error():
+        given = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight
+        weights: Array = check_array(
+            given, dtype=float, ensure_2d=False, input_name="sample_weight"
+        )
+        check_non_negative(weights, "sample_weight")
+    if weights.shape != (count,):
+        raise InputError(f"X has {count} rows and sample_weight has the shape {weights.shape}.")
+    if not weights.any():
+        raise InputError("Every sample_weight is zero. Give some rows a weight above that.")
+    return weights
+
+
+def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Spelling]:
+    """The columns that `save_fit` noted. For a run's fit they are the task's features."""
+    unknown = {"columns": [feature.column for feature in task.features], "spelling": {}}
+    saved = json.loads(path.read_bytes()).get("estimator", unknown)
+    try:
+        names, spelling = TypeAdapter(
+            tuple[Sequence[str] | Sequence[int], Spelling]
+        ).validate_python((saved["columns"], saved["spelling"]))
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is damaged under 'estimator'. Save the fit again.") from error
+    return pd.DataFrame(columns=names), spelling
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    """For scikit-learn's own checks, whose messages name the cause."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise InputError(str(error)) from error

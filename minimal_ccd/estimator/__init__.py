@@ -1,0 +1,1 @@
+"""How classifier.py reads what scikit-learn hands it: X, y and sample_weight."""
