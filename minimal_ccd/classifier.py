@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -211,8 +211,12 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         favorable: object,
     ) -> Self:
         """The one place that sets what is fitted, so a refused call leaves the estimator alone."""
-        with _as_input_error():
-            validate_data(self, X, skip_check_array=True)  # n_features_in_ and feature_names_in_
+        if isinstance(X, pd.DataFrame) and X.columns.dtype.kind != "i":
+            # scikit-learn would refuse names that repeat or mix types. The command takes them.
+            self.feature_names_in_ = np.array(list(map(str, X.columns)), object)
+            self.n_features_in_ = X.shape[1]
+        else:
+            validate_data(self, X, skip_check_array=True)
         reopen, arguments = backend.model.__reduce__()  # Its absolute place, device and dtype.
         self._reopen_model = partial(reopen, *arguments)
         self._backend, self._fit, self._spelling = backend, fit, spelling
@@ -301,9 +305,9 @@ def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Spelling]:
     unknown = {"columns": [feature.column for feature in task.features], "spelling": {}}
     saved = json.loads(path.read_bytes()).get("estimator", unknown)
     try:
-        names, spelling = TypeAdapter(
-            tuple[Sequence[str] | Sequence[int], Spelling]
-        ).validate_python((saved["columns"], saved["spelling"]))
+        names, spelling = TypeAdapter(tuple[list[str] | list[int], Spelling]).validate_python(
+            (saved["columns"], saved["spelling"])
+        )
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path} is damaged under 'estimator'. Save the fit again.") from error
     return pd.DataFrame(columns=names), spelling

@@ -7,7 +7,7 @@ column, its *company*, and every later cell is read in that company alone.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, lru_cache, partial
@@ -116,9 +116,13 @@ def _columns(task: Task, frame: pd.DataFrame, verbatim: bool = False) -> Columns
     return {name: table.columns()[table.find(name)] for name in names}
 
 
-def _dataset(task: Task, frame: pd.DataFrame, respelt: Mapping[str, list[str]]) -> Dataset:
+def _dataset(task: Task, frame: pd.DataFrame, respelt: Columns) -> Dataset:
     """The cells have their spelling, and it must not be changed a second time."""
-    cells = pd.DataFrame(_columns(task, frame, verbatim=True) | dict(respelt), dtype=object)
+    verbatim = {
+        name: ["" if cell in task.layout.missing else cell for cell in cells]
+        for name, cells in _columns(task, frame, verbatim=True).items()
+    }
     features = tuple(replace(feature, verbatim=True) for feature in task.features)
-    dataset = every_row(replace(task, features=features), cells)
+    literal = replace(task, features=features, layout=Layout(missing=()))
+    dataset = every_row(literal, pd.DataFrame(verbatim | respelt, dtype=object))
     return replace(dataset, sha256=frame_table(frame).sha256)

@@ -79,7 +79,7 @@ class Fit:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the versioned text, so it does not depend on any method's classes."""
-        return parse_fit, (self.to_json(),)
+        return parse_fit, (json.dumps(json.loads(self.to_json())),)  # Without its indentation.
 
 
 _ADAPTER = TypeAdapter(Fit)
