@@ -16,15 +16,13 @@ from operator import eq
 import pandas as pd
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.table.layout import Layout
+from minimal_ccd.table.layout import Columns, Layout
 from minimal_ccd.table.table import frame_table
-from minimal_ccd.table.values import canonical_columns
-from minimal_ccd.task.dataset import Dataset, every_row
+from minimal_ccd.table.values import spellings
+from minimal_ccd.task.dataset import Dataset, frame_dataset
 from minimal_ccd.task.task import Task
 
 log = logging.getLogger(__name__)
-
-Columns = dict[str, list[str]]
 
 _COMPANIES = (
     ("a", "b"),
@@ -107,13 +105,16 @@ def _reading(cells: list[str], layout: Layout) -> list[str]:
 
 
 def _respell(columns: Columns, layout: Layout) -> Columns:
-    return canonical_columns(columns, layout, None)
+    gaps = dict.fromkeys(("", *layout.missing), "")
+    distinct = {n: [c for c in dict.fromkeys(own) if c not in gaps] for n, own in columns.items()}
+    changes = {name: own | gaps for name, own in spellings(distinct, layout, None).items()}
+    return {name: [changes[name].get(c, c) for c in own] for name, own in columns.items()}
 
 
 def _columns(task: Task, frame: pd.DataFrame, verbatim: bool = False) -> Columns:
     table = frame_table(frame)
     names = [feature.column for feature in task.features if feature.verbatim == verbatim]
-    return {name: table.columns()[table.find(name)] for name in names}
+    return {name: table.columns[table.find(name)] for name in names}
 
 
 def _dataset(task: Task, frame: pd.DataFrame, respelt: Columns) -> Dataset:
@@ -124,5 +125,5 @@ def _dataset(task: Task, frame: pd.DataFrame, respelt: Columns) -> Dataset:
     }
     features = tuple(replace(feature, verbatim=True) for feature in task.features)
     literal = replace(task, features=features, layout=Layout(missing=()))
-    dataset = every_row(literal, pd.DataFrame(verbatim | respelt, dtype=object))
+    dataset = frame_dataset(literal, pd.DataFrame(verbatim | respelt, dtype=object))
     return replace(dataset, sha256=frame_table(frame).sha256)
