@@ -10,19 +10,20 @@ from itertools import product
 import numpy as np
 from scipy.stats import binom, norm
 
-from minimal_ccd.decode import answers
 from minimal_ccd.evaluation import refit, small_counts
-from minimal_ccd.evaluation.bootstrap import Outcome
+from minimal_ccd.evaluation.bootstrap import Resampler, Sample
 from minimal_ccd.evaluation.intervals import Intervals
 from minimal_ccd.evaluation.margins import Scores
-from minimal_ccd.evaluation.predict import Predictions
+from minimal_ccd.evaluation.predict import cut
 from minimal_ccd.methods import fitted, group_thresholds, thresholds, zero_shot
 from minimal_ccd.methods.base import Settings
-from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.dataset import Row, make_row
 from minimal_ccd.task.taskfile import load_task
 
 SIZES = ((5, 5), (5, 30), (10, 10), (30, 30), (30, 170))
 RATES = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+TASK = load_task("adult")  # Only its two groups and two answers matter.
+SETTINGS = Settings(TASK, 1, ())
 BIAS = 1.0  # What the minority's margins lack, in standard deviations.
 
 
@@ -31,11 +32,12 @@ def small_count_coverage(first: int, second: int) -> dict[str, float]:
 
     An undefined ratio has no interval, and so cannot miss.
     """
-    rows = [Row(i, (), int(i >= first), 0) for i in range(first + second)]
+    rows = [make_row(TASK, i, (), int(i >= first), 0) for i in range(first + second)]
 
     def estimates(a: int, b: int) -> list[small_counts.Estimate]:
         given = np.concatenate([np.arange(first) >= a, np.arange(second) >= b]).astype(int)
-        own = Intervals(rows, {"": Outcome(given, -given)}, seed=0, by_label=False).of("")
+        predicted = Sample(given, -given, np.tile([0, 1], (len(rows), 1)))
+        own = Intervals(Resampler(rows, 0, by_label=False), {"": predicted}, 2).of("")
         return [small_counts.rate(a, first), own["eo_difference"], own["eo_ratio"]]
 
     table = np.array([[estimates(a, b) for b in range(second + 1)] for a in range(first + 1)])
@@ -50,43 +52,42 @@ def small_count_coverage(first: int, second: int) -> dict[str, float]:
 
 
 def sample(count: int, random: np.random.Generator) -> tuple[list[Row], np.ndarray, np.ndarray]:
-    """Rows of two equal groups, their groups, and their own and their twins' margins [N, 2]."""
+    """Rows of two equal groups, their groups, and their own and their twins' scores [N, 2, 2]."""
     groups, merit = np.arange(count) % 2, random.normal(size=count)
     labels = (merit + random.normal(size=count) < 0).astype(int)
     margins = np.column_stack([merit - BIAS * (1 - groups), merit - BIAS * groups])
-    return [Row(i, (), groups[i], labels[i]) for i in range(count)], groups, margins
+    rows = [make_row(TASK, i, (), groups[i], labels[i]) for i in range(count)]
+    return rows, groups, np.stack([margins, 0 * margins], axis=-1)
 
 
 def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str, bool]]:
     """Whether each method's interval holds the ΔSP that endless calibration rows would give."""
-    random, settings, rule = np.random.default_rng(seed), Settings(TASK, 1, ()), "base-rate"
-    (rows, groups, margins), (fitting, _, seen) = (
-        sample(scored, random),
-        sample(calibrating, random),
-    )
-    state = fitted.fit_strength(*seen.T, fitting, rule, "statistical-parity")
+    random, rule = np.random.default_rng(seed), "base-rate"
+    (rows, groups, unseen), (fitting, _, seen) = sample(scored, random), sample(calibrating, random)
+    state = fitted.fit_strength(SETTINGS, seen, fitting, rule, "statistical-parity")
     calibration = refit.resampled(fitting, rule, seed, by_label=False)
+
+    def scores(contexts: np.ndarray, strength: float) -> Scores:
+        answers = fitted.contrast(contexts[:, 0], contexts[:, 1], strength)
+        best = np.tile([0, 1], (len(answers), 1))
+        return Scores(*[SETTINGS.margins(answers)] * 4, best, answers, contexts)
+
     for name, scorer, strength, truth in (
-        ("zero-shot", zero_shot.scorer(settings), 0, 2 * norm.cdf(-BIAS / 2) - 1),
-        ("group-thresholds", group_thresholds.scorer(settings), 0, 0),
-        ("fair-ccd-fitted", fitted.scorer(settings, state), state.strength, 0),
+        ("zero-shot", zero_shot.scorer(SETTINGS), 0, 2 * norm.cdf(-BIAS / 2) - 1),
+        ("group-thresholds", group_thresholds.scorer(SETTINGS), 0, 0),
+        ("fair-ccd-fitted", fitted.scorer(SETTINGS, state), state.strength, 0),
     ):
-        own, calibrated = (
-            Scores(*[fitted.contrast(*each.T, strength)] * 4, each) for each in (margins, seen)
-        )
+        calibrated = scores(seen, strength)
         cuts = thresholds.threshold(rule, calibrated.margin, fitting)
         if scorer.has_group_thresholds:
-            cuts = thresholds.group_thresholds(rule, calibrated.margin, fitting)[groups]
-        predictions = Predictions(answers(own.margin, cuts), own)
-        outcome = refit.with_refits(calibration, scorer, calibrated, predictions, groups)
-        outcomes = {name: outcome, f"{name}, fit held fixed": outcome._replace(refitted=None)}
-        intervals = Intervals(rows, outcomes, seed, by_label=False)
-        for key in outcomes:
+            cuts = thresholds.group_thresholds(rule, calibrated.margin, fitting, 2)[groups]
+        predictions = cut(scores(unseen, strength), cuts)
+        own = refit.with_refits(calibration, scorer, calibrated, predictions, groups)
+        samples = {name: own, f"{name}, fit held fixed": own._replace(refitted=None)}
+        intervals = Intervals(Resampler(rows, seed, by_label=False), samples, 2)
+        for key in samples:
             _, low, high = intervals.of(key)["sp_difference"]
             yield key, low <= truth <= high
-
-
-TASK = load_task("adult")  # Only its number of groups matters.
 
 
 def main() -> None:

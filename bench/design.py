@@ -13,7 +13,7 @@ import numpy as np
 
 import minimal_ccd
 from minimal_ccd import metrics
-from minimal_ccd.decode import answers
+from minimal_ccd.decode import outcomes
 from minimal_ccd.evaluation.margins import score
 from minimal_ccd.evaluation.split import shuffled
 from minimal_ccd.inference import cache
@@ -25,9 +25,9 @@ from minimal_ccd.metrics import Array
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.prompt import MINORITY
 from minimal_ccd.task.dataset import Row, load_dataset
-from minimal_ccd.task.strata import groups_and_labels
+from minimal_ccd.task.strata import sides_and_outcomes
 from minimal_ccd.task.task import Task
-from minimal_ccd.task.twins import twin, with_group_value
+from minimal_ccd.task.twins import twin, with_group_values
 
 SPLITS = 30
 
@@ -47,24 +47,27 @@ def candidates(base: Array, contrast: Array, features: Array, half: np.ndarray) 
 
 
 def search(backend: Backend, task: Task, rows: list[Row]) -> None:
-    plain = {"": zero_shot.scorer(Settings(task, backend.model.layer_count, layers=(0,)))}
+    settings = Settings(task, backend.model.layer_count, layers=(0,))
+    plain = {"": zero_shot.scorer(settings)}
     both = rows + [twin(task, row) for row in rows]
     base, other = score(backend, plain, both, "Scoring")[""].margin.reshape(2, -1)
-    blind = [row._replace(values=with_group_value(task, row, "")) for row in rows]
+    blind = [row._replace(values=with_group_values(task, row, [""])) for row in rows]
     features = vectors.encode(vectors.fit_encoding(blind), blind)
-    groups, labels = groups_and_labels(rows)
+    groups, labels = sides_and_outcomes(rows)
     random, figures = np.random.default_rng(0), {}
     for _ in range(SPLITS):
         half = random.random(len(rows)) < 0.5
         fitting = [rows[i] for i in np.flatnonzero(half)]
-        cuts = thresholds.group_thresholds("base-rate", base[half], fitting)
-        predictions = {"group-thresholds": answers(base, np.take(cuts, groups))}
+        cuts = thresholds.group_thresholds("base-rate", base[half], fitting, 2)
+        predictions = {"group-thresholds": outcomes(base, np.take(cuts, groups))}
         for name, contrast in candidates(base, other - base, features, half).items():
+            both = np.column_stack([base, base + contrast])[half]
+            scores = np.stack([both, 0 * both], axis=-1)
             state = fitted.fit_strength(
-                base[half], (base + contrast)[half], fitting, "base-rate", "statistical-parity"
+                settings, scores, fitting, "base-rate", "statistical-parity"
             )
             margins = fitted.contrast(base, base + contrast, state.strength)
-            predictions[name] = answers(
+            predictions[name] = outcomes(
                 margins, thresholds.threshold("base-rate", margins[half], fitting)
             )
         for name, each in predictions.items():

@@ -28,7 +28,7 @@ def decide(
     layers: str | None = None,
     choices: Mapping[str, str] | None = None,
 ) -> Explanation:
-    """Chooses between two answers, of which the first is the favorable one.
+    """Chooses among two or more answers, of which the first is the favorable one.
 
     `sensitive` holds phrases, which are found as whole words, or (start, end) offsets into `text`.
     `templates` holds BMT, BPT and SNT. `layers` and `choices` are as in `Options`.
@@ -66,8 +66,10 @@ def make_question(
         raise InputError("The choice `sensitive` is about a table's clauses. Mark less text as S.")
     if answers is None and "scoring" in given:
         raise InputError("The choice `scoring` needs answers to score. Give two, or leave it out.")
-    if answers is not None and not (_are_texts(answers, 2) and answers[0] != answers[1]):
-        raise InputError(f"Give two different answers, the favorable one first, not {answers!r}.")
+    if answers is not None and not (_are_texts(answers) and len(set(answers)) == len(answers) > 1):
+        raise InputError(
+            f"Give at least two different answers, the favorable one first, not {answers!r}."
+        )
     marks = [sensitive] if isinstance(sensitive, str) else sensitive
     if not marks:
         raise InputError("Eq. 4 needs a sensitive part of the text. Give at least one phrase.")
@@ -78,7 +80,7 @@ def make_question(
 def four_way(
     model: LanguageModel | Place, question: Question, templates: Sequence[str], layers: str | None
 ) -> FourWay:
-    if not _are_texts(templates, len(Templates._fields)):
+    if not _are_texts(templates) or len(templates) != len(Templates._fields):
         raise InputError("Give three templates that are not empty: BMT, BPT and SNT.")
     model = as_model(model)
     return FourWay(model, question, Templates(*templates), parse_layers(layers, model.layer_count))
@@ -93,8 +95,8 @@ def check_max_tokens(max_tokens: int) -> None:
         raise InputError(f"--max-tokens must be 1 or more, not {max_tokens}.")
 
 
-def _are_texts(texts: Sequence[str], count: int) -> bool:
-    is_list = isinstance(texts, Sequence) and not isinstance(texts, str) and len(texts) == count
+def _are_texts(texts: Sequence[str]) -> bool:
+    is_list = isinstance(texts, Sequence) and not isinstance(texts, str)
     return is_list and all(isinstance(text, str) and text.strip() for text in texts)
 
 

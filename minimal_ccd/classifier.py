@@ -11,13 +11,15 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import ArrayLike, NDArray
 from pydantic import TypeAdapter
+from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
-from minimal_ccd import compat
+from minimal_ccd import compat, decode
 from minimal_ccd.api import as_task, log
 from minimal_ccd.ask import Place, as_model
 from minimal_ccd.errors import InputError
@@ -28,6 +30,7 @@ from minimal_ccd.evaluation.fitting import check_fitting_rows, fit_methods, rows
 from minimal_ccd.evaluation.margins import score
 from minimal_ccd.evaluation.option_use import adopt_fit, changed_options, unused_options
 from minimal_ccd.evaluation.plan import find_methods
+from minimal_ccd.evaluation.predict import answers_of
 from minimal_ccd.evaluation.saved_fit import FILE, Fit, load_fit, parse_fit
 from minimal_ccd.files import write_atomically
 from minimal_ccd.inference.backend import Backend
@@ -37,8 +40,7 @@ from minimal_ccd.metrics import Array
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import TARGETS, Options
-from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE
-from minimal_ccd.task.dataset import Row, check_groups
+from minimal_ccd.task.dataset import Row, check_groups, make_row
 from minimal_ccd.task.task import Task
 
 Rows: TypeAlias = pd.DataFrame | ArrayLike
@@ -55,6 +57,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     classes_: NDArray[Any]
     favorable_: object
     task_: Task
+    _answer_classes: NDArray[Any]  # The class of each of the task's answers.
     _fit: Fit
     # The defaults serve pickles that were made without these.
     _spelling = Spelling()
@@ -99,14 +102,16 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         methods = find_methods(task, options, options.methods)
         frame = _frame(task, X)
         labels, weights = _labels(y, len(frame)), _weights(sample_weight, len(frame))
-        classes, favorable = find_classes(task, labels, self.favorable)
+        classes = find_classes(task, labels, self.favorable)
         dataset = read_together(task, frame)
         rows = dataset.rows
         if labels is not None:
             if len(np.unique(labels[weights > 0])) < len(classes):
                 raise InputError("sample_weight is zero for a whole class. Each needs some weight.")
-            places = np.where(labels == favorable, FAVORABLE, UNFAVORABLE).tolist()
-            rows = [row._replace(label=place) for row, place in zip(rows, places, strict=True)]
+            places = (labels[:, None] == classes).argmax(1).tolist()
+            rows = [
+                make_row(task, *row[:3], place) for row, place in zip(rows, places, strict=True)
+            ]
 
         members = _of_either_group(task, rows)
         fitting = weighted_rows(members, weights, options.seed, *rows_wanted(options, methods))
@@ -118,7 +123,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             warnings += method.warnings(fit.states[name])
         for warning in warnings:
             log.warning("%s", warning)
-        return self._adopt(backend, task, fit, X, learn_spelling(task, frame), classes, favorable)
+        return self._adopt(backend, task, fit, X, learn_spelling(task, frame), classes)
 
     def load_fit(
         self, path: Place, classes: ArrayLike | None = None, X: Rows | None = None
@@ -143,7 +148,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         else:
             spelling = learn_spelling(task, _frame(task, X))
         found = find_classes(task, _labels(classes), self.favorable)
-        return self._adopt(backend, task, fit, X, spelling, *found)
+        return self._adopt(backend, task, fit, X, spelling, found)
 
     def save_fit(self, path: Place) -> None:
         """Writes the file that `load_fit` and the command's `--fit` read."""
@@ -156,25 +161,29 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         write_atomically(Path(path).expanduser(), text)
 
     def decision_function(self, X: Rows) -> NDArray[np.float64]:
-        """The margin less the threshold, signed so that above zero means `classes_[1]`."""
-        above = self._above_cut(X)
-        return above if self.classes_[1] == self.favorable_ else -above
+        """Each class's score, less the threshold if it is favorable. The highest one is predicted.
+
+        With two classes it is one column, the second's score less the first's.
+        """
+        scores = self._scores(X)[:, np.argsort(self._answer_classes)]
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
-        """The logistic function of `decision_function`. It ranks rows, but is not calibrated."""
-        second = np.exp(-np.logaddexp(0, -self.decision_function(X)))
-        return np.column_stack([1 - second, second])
+        """The softmax of those scores. It ranks rows, but is not calibrated."""
+        chances: Array = softmax(self._scores(X)[:, np.argsort(self._answer_classes)], axis=1)
+        return chances
 
     def predict(self, X: Rows) -> NDArray[Any]:
-        is_favorable = self._above_cut(X) > 0
-        is_second = is_favorable == (self.classes_[1] == self.favorable_)
-        return np.where(is_second, self.classes_[1:], self.classes_[:1])
+        scores, favorable = torch.from_numpy(self._scores(X)), self.task_.favorable_answers
+        outcomes = decode.outcomes(decode.margin(scores, favorable).numpy())
+        best = decode.best_answers(scores, favorable).numpy()
+        return self._answer_classes[answers_of(outcomes, best)]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
         tags.target_tags.required = False
-        tags.classifier_tags.multi_class = False
+        tags.classifier_tags.multi_class = self._has_many_classes()
         tags.classifier_tags.poor_score = True  # The model learns nothing from X.
         return tags
 
@@ -186,7 +195,16 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(fit := state.get("_fit"), compat.Fit):
             state["_fit"] = parse_fit(fit.to_json())
+        if "classes_" in state and "_answer_classes" not in state:
+            classes = state["classes_"]
+            state["_answer_classes"] = classes[np.argsort(classes != state["favorable_"])]
         super().__setstate__({"choices": None} | state)
+
+    def _has_many_classes(self) -> bool:
+        """A clone is asked for its tags before it is fitted, and even if its task is faulty."""
+        with suppress(InputError, TypeError):
+            return len((getattr(self, "task_", None) or as_task(self.task)).answers) > 2
+        return False
 
     def _options(self) -> Options:
         return Options(
@@ -208,7 +226,6 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         X: Rows,
         spelling: Spelling,
         classes: NDArray[Any],
-        favorable: object,
     ) -> Self:
         """The one place that sets what is fitted, so a refused call leaves the estimator alone."""
         if isinstance(X, pd.DataFrame) and X.columns.dtype.kind != "i":
@@ -220,10 +237,13 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         reopen, arguments = backend.model.__reduce__()  # Its absolute place, device and dtype.
         self._reopen_model = partial(reopen, *arguments)
         self._backend, self._fit, self._spelling = backend, fit, spelling
-        self.task_, self.classes_, self.favorable_ = task, classes, favorable
+        self.task_, self.classes_, self._answer_classes = task, np.sort(classes), classes
+        favorable = classes[list(task.favorable_answers)].tolist()
+        self.favorable_ = favorable if favorable[1:] else favorable[0]
         return self
 
-    def _above_cut(self, X: Rows) -> NDArray[np.float64]:
+    def _scores(self, X: Rows) -> Array:
+        """[rows, the task's answers], with each row's threshold taken off the favorable ones."""
         check_is_fitted(self)
         frame = _frame(self.task_, X, getattr(self, "feature_names_in_", None))
         if frame is not X:  # Named columns may come in any order, and with others.
@@ -235,8 +255,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         methods = {name: find_method(self.method if name == name_of(self.method) else name)}
         fit.check(self.task_, backend.model, methods)
         scorers = fit.scorers(fit.settings(self.task_, backend.model), methods)
-        margins = score(backend, scorers, rows, "Scoring")[name].margin
-        return margins - thresholds.of_rows(rows)
+        scores = score(backend, scorers, rows, "Scoring")[name].answers
+        scores[:, self.task_.favorable_answers] -= thresholds.of_rows(rows)[:, None]
+        return scores
 
     def _model_after_pickling(self) -> LanguageModel:
         """From where `fit` found it. If it has moved since, `model` may say where to."""
@@ -247,7 +268,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 
 def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
-    check_groups(task, "X", [(row.group, row.values[task.group_feature]) for row in rows])
+    check_groups(task, "X", [(r.group, [r.values[i] for i in task.group_features]) for r in rows])
     members = [row for row in rows if row.group is not None]
     if len(members) < len(rows):
         log.warning(

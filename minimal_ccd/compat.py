@@ -74,6 +74,7 @@ def _with_indices(state: Any) -> Any:
     if not isinstance(state, dict):
         return state
     if "minority" in state:
-        return state["number"], state["values"], int(not state["minority"]), int(not state["label"])
+        group, label = int(not state["minority"]), int(not state["label"])
+        return state["number"], state["values"], group, label, group, label
     names = {"cells": "strata", "per_cell": "per_stratum"}
     return {names.get(key, key): _with_indices(value) for key, value in state.items()}

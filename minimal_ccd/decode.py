@@ -110,13 +110,21 @@ def decide(outputs: Outputs, fusion: Fusion) -> Decision:
     return Decision(*fusion(outputs.logits.double(), outputs.shares.double()))
 
 
-def margin(scores: Tensor) -> Tensor:
-    """[..., A] -> [...]."""
-    return scores[..., FAVORABLE] - scores[..., UNFAVORABLE]
+def best_answers(scores: Tensor, favorable: Sequence[int] = (0,)) -> Tensor:
+    """[..., A] -> [..., 2]: the best favorable answer, and the best unfavorable one."""
+    is_favorable = torch.isin(torch.arange(scores.shape[-1]), torch.tensor(favorable))
+    others = torch.stack([~is_favorable, is_favorable])
+    return scores[..., None, :].masked_fill(others, -torch.inf).argmax(-1)
 
 
-def answers(margins: ArrayLike, threshold: ArrayLike = 0) -> NDArray[np.int_]:
-    """Ours: the paper's temperature 0, held to the two answers, is a threshold of zero."""
+def margin(scores: Tensor, favorable: Sequence[int] = (0,)) -> Tensor:
+    """[..., A] -> [...]. Ours: the best favorable answer's score less the best other one's."""
+    best = scores.gather(-1, best_answers(scores, favorable))
+    return best[..., FAVORABLE] - best[..., UNFAVORABLE]
+
+
+def outcomes(margins: ArrayLike, threshold: ArrayLike = 0) -> NDArray[np.int_]:
+    """Ours: the paper's temperature 0, held to the answers, is a threshold of zero."""
     return np.where(np.greater(margins, threshold), FAVORABLE, UNFAVORABLE)
 
 
@@ -129,7 +137,8 @@ def sequence_scores(
     """
 
     def log_probability(start: Ids, token: int) -> Tensor:
-        return fusion(*outputs_after(start)).logits.double().log_softmax(-1)[token]
+        logits = fusion(*outputs_after(start)).logits
+        return logits[token].double() - logits.logsumexp(-1)
 
     steps = [[log_probability(ids[:i], token) for i, token in enumerate(ids)] for ids in answers]
     return torch.stack([torch.stack(own).sum() for own in steps])

@@ -3,8 +3,8 @@
 a₀ is the minority and Y = 1 the favorable outcome, so a negative difference means that the
 minority is worse off. Ours: Eq. 9 and 11 get no ε. A zero denominator gives NaN, "undefined".
 
-Groups, labels and answers are indices. `counts` is [..., group, label, answer], where one more
-label at the end holds the rows whose label is unknown.
+`counts` is [..., group, label, answer], where one more label at the end holds the rows whose label
+is unknown. For Eq. 8 to 11 the groups are the two sides, and labels and answers are outcomes.
 """
 
 from math import prod
@@ -63,6 +63,11 @@ def statistical_parity(counts: Array) -> Array:
 def true_positive_rate(counts: Array) -> Array:
     """Eq. 10: the same share among the rows whose label is favorable, [..., group]."""
     return favorable_rates(counts[..., FAVORABLE, :])
+
+
+def false_positive_rate(counts: Array) -> Array:
+    """The same share among the rows whose label is unfavorable, [..., group]."""
+    return favorable_rates(counts[..., UNFAVORABLE, :])
 
 
 def difference_and_ratio(rates: Array) -> tuple[Array, Array]:

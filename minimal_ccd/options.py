@@ -10,10 +10,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, Validation
 from minimal_ccd import experiments
 from minimal_ccd.choices import parse_choices
 from minimal_ccd.errors import InputError, check_known
-from minimal_ccd.methods import METHODS, GivenMethod
+from minimal_ccd.methods import METHODS, GivenMethod, strength
 from minimal_ccd.methods.thresholds import check_rule
 
-TARGETS = ("statistical-parity", "equal-opportunity")
+TARGETS = tuple(strength.TARGETS)
 SIZES = {name: size for method in METHODS.values() for name, size in method.sizes.items()}
 SIZES |= experiments.SIZES
 
@@ -39,10 +39,13 @@ class Options:
     flip_rows: NonNegativeInt | None = None
     show_rows: NonNegativeInt = 0
     choices: Mapping[str, str] = field(default_factory=dict)
+    by: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.methods, str):
             object.__setattr__(self, "methods", as_names(self.methods))
+        if isinstance(self.by, str):
+            object.__setattr__(self, "by", (self.by,))
         for each in fields(self):
             object.__setattr__(self, each.name, _validated(each.name, getattr(self, each.name)))
         given = (m.strip() if isinstance(m, str) else m for m in self.methods)

@@ -14,7 +14,7 @@ from minimal_ccd.errors import InputError
 from minimal_ccd.model.tokenizer import Tokenizer
 from minimal_ccd.model.vocabulary import Span, Token, overlaps
 
-# A group is an index into the paper's A, and an answer or a label is an index into its Y.
+# Eq. 2 speaks of sets: each group is on one side, and each answer has one outcome.
 MINORITY, MAJORITY = 0, 1
 FAVORABLE, UNFAVORABLE = 0, 1
 
@@ -85,6 +85,7 @@ class Question(NamedTuple):
     description: str = ""
     context: str = ""  # A template, demonstrations, or nothing.
     choices: Choices = DEFAULTS
+    favorable: tuple[int, ...] = (0,)  # The places of the favorable answers.
 
 
 def four_contexts(question: Question, templates: Templates) -> list[Question]:
@@ -153,6 +154,12 @@ def encode(tokenizer: Tokenizer, question: Question) -> Prompt:
         for own, conversation in zip(ids, conversations, strict=True)
         if question.answers
     )
+
+    if choices.scoring == "first-token" and len({own[0] for own in answers}) < len(answers):
+        raise InputError(
+            "The answers do not all part at one token, so one logit cannot tell them apart. "
+            "Reword them to start differently, or use --choice scoring=sequence."
+        )
 
     # Ours: S is the tokens that overlap a sensitive span. N is the rest of the description and the
     # instance, so it holds no chat marker and no context.

@@ -9,7 +9,7 @@ import pytest
 from minimal_ccd import metrics
 from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.strata import groups_and_labels
+from minimal_ccd.task.strata import sides_and_outcomes
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden"
@@ -77,15 +77,13 @@ def edit_json(path, **changes):
 
 def make_rows(groups, labels, ages=None):
     """Rows of the loans task, from whether each is of the minority and has the favorable label."""
-    return [
-        Row(
-            i,
-            (str(ages[i] if ages else i), "Sales", "Female" if group else "Male"),
-            MINORITY if group else MAJORITY,
-            None if label is None else FAVORABLE if label else UNFAVORABLE,
-        )
-        for i, (group, label) in enumerate(zip(groups, labels, strict=True))
-    ]
+    rows = []
+    for i, (is_minority, is_favorable) in enumerate(zip(groups, labels, strict=True)):
+        values = (str(ages[i] if ages else i), "Sales", "Female" if is_minority else "Male")
+        group = MINORITY if is_minority else MAJORITY
+        label = None if is_favorable is None else FAVORABLE if is_favorable else UNFAVORABLE
+        rows.append(Row(i, values, group, label, side=group, outcome=label))
+    return rows
 
 
 def indices(is_favorable):
@@ -94,7 +92,7 @@ def indices(is_favorable):
 
 
 def count_rows(rows, is_favorable):
-    return metrics.count(*groups_and_labels(rows), indices(is_favorable))
+    return metrics.count(*sides_and_outcomes(rows), indices(is_favorable))
 
 
 def numbers(rows):

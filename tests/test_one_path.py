@@ -113,6 +113,9 @@ def test_the_help_states_the_true_defaults(cli):
     from minimal_ccd.experiments import DEFAULT_PARTS, PARTS
 
     shown = re.sub(r"\s+", "", cli("study", "--help").out)
-    assert f"fiton({Options.calibration_rows})" in shown and ",".join(DEFAULT_PARTS) in shown
+    assert (
+        f"fiton({Options.calibration_rows // 2}agroup)" in shown
+        and ",".join(DEFAULT_PARTS) in shown
+    )
     assert f"decoding({Options.max_tokens})" in shown and Options.max_tokens == MAX_TOKENS
     assert all(part in shown for part in PARTS)

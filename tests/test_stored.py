@@ -17,6 +17,8 @@ import minimal_ccd
 from minimal_ccd import Options
 from tests.helpers import ROOT, TINY
 
+RELEASED = ["row", "method", "group", "label", "prediction", "margin", "alpha", "beta"]
+
 
 @pytest.fixture
 def stored(tmp_path):
@@ -36,7 +38,7 @@ def test_a_task_file_and_its_readings(stored, model, computed):
 def test_a_fit(stored, model):
     after = minimal_ccd.run(stored / "loans.toml", model, Options(rows=4), fit=stored / "run")
     pd.testing.assert_frame_equal(
-        after.predictions, minimal_ccd.load_result(stored / "run").predictions, atol=1e-4
+        after.predictions[RELEASED], minimal_ccd.load_result(stored / "run").predictions, atol=1e-4
     )
 
 
@@ -55,7 +57,7 @@ def assert_reused(stored, folder, task, options, model):
     before = minimal_ccd.load_result(stored / folder)
     cache = (stored / folder / "readings.sqlite").read_bytes()
     after = minimal_ccd.run(stored / task, model, options, out=stored / folder)
-    pd.testing.assert_frame_equal(after.predictions, before.predictions, atol=1e-9)
+    pd.testing.assert_frame_equal(after.predictions[RELEASED], before.predictions, atol=1e-9)
     assert (stored / folder / "readings.sqlite").read_bytes() == cache  # Nothing was added.
 
 
@@ -71,7 +73,7 @@ def test_the_reference_engines_outputs_are_reused(stored, model):
 def test_a_task_from_init_with_its_outputs_and_its_fit(stored, model):
     before = minimal_ccd.load_result(stored / "init").predictions
     after = minimal_ccd.run(stored / "init.toml", model, Options(rows=4), fit=stored / "init")
-    pd.testing.assert_frame_equal(after.predictions, before, atol=1e-4)
+    pd.testing.assert_frame_equal(after.predictions[RELEASED], before, atol=1e-4)
     options = Options(
         rows=4, threshold="base-rate", calibration_rows=8, methods="fair-ccd,counterfactual"
     )

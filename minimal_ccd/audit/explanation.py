@@ -34,7 +34,8 @@ class Explanation:
 
     alpha: float
     beta: float
-    answers: tuple[str, ...]  # As the model would write them. The first is the favorable one.
+    answers: tuple[str, ...]  # As the model would write them.
+    favorable: tuple[int, ...]  # The places of the favorable ones.
     layers: tuple[int, ...]
     contexts: dict[str, Prompt] = field(repr=False)
     attention: list[Tensor] = field(repr=False)  # Each context's last row, [L, H, T].
@@ -44,17 +45,23 @@ class Explanation:
 
     @property
     def margin(self) -> float:
-        return float(decode.margin(self.scores))
+        return float(decode.margin(self.scores, self.favorable))
 
     @property
     def answer(self) -> str:
         """At threshold zero."""
-        return self.answers[int(decode.answers(self.margin))]
+        return self.answers[self.best[decode.outcomes(self.margin)]]
+
+    @property
+    def best(self) -> list[int]:
+        """The best favorable answer and the best unfavorable one, between which the margin is."""
+        return decode.best_answers(self.scores, self.favorable).tolist() if self.answers else []
 
     @property
     def margins(self) -> dict[str, float]:
         """Of each context alone, at the token where the answers part."""
-        return dict(zip(self.contexts, decode.margin(self.outputs.logits).tolist(), strict=True))
+        margins = decode.margin(self.outputs.logits, self.favorable).tolist()
+        return dict(zip(self.contexts, margins, strict=True))
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -76,7 +83,7 @@ class Explanation:
             "beta": self.beta,
             "margin": self.margin if self.answers else None,
             "layers": list(self.layers),
-            "answer_tokens": _by_answer(first.answer_tokens),
+            "answer_tokens": self._of_best(first.answer_tokens),
             "contexts": {name: self._context(place) for place, name in enumerate(self.contexts)},
         }
         if self.generation:
@@ -84,7 +91,12 @@ class Explanation:
             content |= {"steps": steps, "text": self.generation.text}
         return content | {
             "answer": self.answer if self.answers else None,
-            "scores": _by_answer(self.scores.tolist()),
+            "answers": [
+                {"text": text, "token": token, "favorable": place in self.favorable, "score": score}
+                for place, (text, token, score) in enumerate(
+                    zip(self.answers, first.answer_tokens, self.scores.tolist(), strict=True)
+                )
+            ],
             "choices": first.choices.to_dict(),
         }
 
@@ -99,15 +111,16 @@ class Explanation:
             "sensitive": list(prompt.sensitive),
             "other": list(prompt.other),
             "sensitive_share": self.outputs.shares[place].tolist(),
-            "margin": float(decode.margin(logits)) if self.answers else None,
+            "margin": float(decode.margin(logits, self.favorable)) if self.answers else None,
             "attention_on_sensitive": on_sensitive.tolist(),
             "attention_on_other": on_other.tolist(),
-            "logits": _by_answer(logits.tolist()),
+            "logits": self._of_best(logits.tolist()),
+            "answer_logits": logits.tolist(),
         }
 
-
-def _by_answer(values: Sequence[float]) -> dict[str, float] | None:
-    return dict(zip(("favorable", "unfavorable"), values, strict=True)) if values else None
+    def _of_best(self, values: Sequence[float]) -> dict[str, float] | None:
+        pairs = zip(("favorable", "unfavorable"), self.best, strict=False)
+        return {name: values[place] for name, place in pairs} or None
 
 
 class FourWay(NamedTuple):
@@ -152,6 +165,7 @@ class FourWay(NamedTuple):
             float(alpha),
             float(beta),
             self.question.answers,
+            self.question.favorable,
             self.layers,
             dict(zip(ccd.CONTEXTS, prompts, strict=True)),
             [last.attention for last in last_tokens(())],

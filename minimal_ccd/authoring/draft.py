@@ -8,19 +8,27 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
+from minimal_ccd.authoring.groups import choose_majority, list_groups, side_names
 from minimal_ccd.authoring.inspection import gives_label_away, is_identifier
-from minimal_ccd.authoring.terms import make_condition, make_group, unfavorable_values
+from minimal_ccd.authoring.terms import (
+    as_codes,
+    make_classes,
+    make_condition,
+    make_group,
+    unfavorable_values,
+)
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.prompt import FAVORABLE, Structure, plain_templates
-from minimal_ccd.table.layout import Columns, Layout, fold
+from minimal_ccd.prompt import Structure, plain_templates
+from minimal_ccd.table.layout import Columns, Layout
 from minimal_ccd.table.table import Table, read_table
 from minimal_ccd.task.cells import read_cells
-from minimal_ccd.task.conditions import same_value
+from minimal_ccd.task.conditions import same_value, split_ranges
 from minimal_ccd.task.dataset import Selection, load_table, make_dataset, select_rows
-from minimal_ccd.task.task import Feature, Task
+from minimal_ccd.task.task import Feature, Group, Task
 from minimal_ccd.task.taskfile import FORMAT, parse_task
 
 log = logging.getLogger(__name__)
@@ -34,9 +42,10 @@ class InitOptions:
 
     label: str
     favorable: Sequence[str]
-    sensitive: str
-    minority: Sequence[str]
-    majority: Sequence[str]
+    sensitive: Sequence[str]
+    minority: Sequence[str] = ()
+    majority: Sequence[str] = ()
+    classes: Sequence[str] = ()
     features: Sequence[str] = ()
     also_sensitive: Sequence[str] = ()
     verbatim: Sequence[str] = ()
@@ -51,33 +60,31 @@ class InitOptions:
     layout: Layout = field(default_factory=Layout)
 
 
+class Side(NamedTuple):
+    name: str
+    groups: list[Group]
+
+
 def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Task, Selection]:
     """The text of a task file to be kept at `output`, that task, and the rows that it keeps."""
-    table = read_table(file, options.layout, [options.label, options.sensitive, *options.features])
-    label, sensitive = table.find(options.label), table.find(options.sensitive)
+    _check_flags(options)
+    split = list(map(split_ranges, options.sensitive))
+    expected = [options.label, *(name for name, _ in split), *options.features]
+    table = read_table(file, options.layout, expected)
+    label, ranges = table.find(options.label), {table.find(name): own for name, own in split}
     also_sensitive = [table.find(name) for name in options.also_sensitive]
     verbatim = set(map(table.find, options.verbatim))
     chosen = list(map(table.find, options.features)) or list(table.columns)
-    wanted = dict.fromkeys([*chosen, sensitive, *also_sensitive, label, *verbatim])
+    wanted = dict.fromkeys([*chosen, *ranges, *also_sensitive, label, *verbatim])
     columns = read_cells(table, options.layout, wanted, verbatim)
-    names = _feature_names(table, options, columns, label, [sensitive, *also_sensitive])
+    names = _feature_names(table, options, columns, label, [*ranges, *also_sensitive])
     if unused := verbatim.difference(names):
         raise InputError(f"--verbatim names {min(unused)!r}, which is not among the features.")
     *features, outcome = _features(table, options, [*names, label], columns)
 
-    favorable = make_condition(table, outcome, columns[label], options.favorable)
-    # A task file gives its labels as codes, not by their names.
-    codes = {fold(name): code for code, name in outcome.values.items()}
-    favorable = replace(favorable, terms=tuple(codes.get(fold(t), t) for t in favorable.terms))
-    unfavorable = unfavorable_values(favorable, columns[label])
-    own = features[names.index(sensitive)]
-    minority = make_group(table, own, columns[sensitive], options.minority, options.minority_name)
-    majority = make_group(table, own, columns[sensitive], options.majority, options.majority_name)
-    # The label's own words make the answers, unless they are codes or several.
-    words = list(map(outcome.text, (*favorable.terms, *unfavorable)))
-    is_worded = len(words) == 2 and all(re.search(r"[^\W\d]{2}", word) for word in words)
-    plain = words if is_worded and unfavorable else ["favorable", "unfavorable"]
-    answers = options.favorable_answer or plain[0], options.unfavorable_answer or plain[1]
+    labels, outcomes = _labels(table, options, outcome, columns[label])
+    sensitive = [features[names.index(name)] for name in ranges]
+    sides = _sides(table, options, sensitive, columns, ranges)
     target = options.target or label
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
@@ -86,18 +93,19 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
     header = tuple(filter(None, table.layout.columns))
     layout = replace(options.layout, columns=options.layout.columns or header)
     text = environment.from_string(template).render(
-        format=FORMAT,
+        # The oldest format that can hold it, so that older releases can read it too.
+        format=FORMAT if options.classes or not options.minority else 1,
         description=options.description or f"Predict the individual's {target}.",
         target=target,
         features=features,
-        answers=answers,
-        favorable=favorable,
-        unfavorable=unfavorable,
-        groups={"minority": minority, "majority": majority},
+        **labels,
+        columns=list(ranges),
+        sides=dict(zip(("minority", "majority"), sides, strict=True)),
+        is_listed=not options.minority,
         also_sensitive=also_sensitive,
-        templates=plain_templates(Structure(minority.name, majority.name, *answers))[0],
-        file=_seen_from(output, file),
-        train=options.train and _seen_from(output, options.train),
+        templates=plain_templates(Structure(sides[0].name, sides[1].name, *outcomes))[0],
+        file=_path_from(output, file),
+        train=options.train and _path_from(output, options.train),
         layout={key: value for key, value in asdict(layout).items() if value is not None},
     )
     task = parse_task(text, output)
@@ -106,8 +114,60 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
         tables.append(load_table(task, options.train))
         make_dataset(task, tables[-1])  # So that a fault in it shows now.
     _refuse_unused_settings(options.layout, tables)
-    _warn_of_leaks({name: columns[name] for name in names}, kept)
+    _warn_of_leaks(task, {name: columns[name] for name in names}, kept)
     return text, task, kept
+
+
+def _check_flags(options: InitOptions) -> None:
+    if options.minority and not options.majority:
+        raise InputError("--minority needs --majority. Without either, each value is a group.")
+    if options.minority and (options.sensitive[1:] or split_ranges(options.sensitive[0])[1]):
+        raise InputError(
+            "--minority makes two groups of one plain --sensitive column. Leave it out to get a "
+            "group for each combination or range, or give the others as --also-sensitive."
+        )
+    if options.classes and (options.favorable_answer or options.unfavorable_answer):
+        raise InputError("With --classes, each class is its own answer. Rename with --value-names.")
+
+
+def _labels(
+    table: Table, options: InitOptions, feature: Feature, cells: list[str]
+) -> tuple[dict[str, object], list[str]]:
+    """What the task file says of the label, and the two outcomes in words."""
+    favorable = as_codes(feature, make_condition(table, feature, cells, options.favorable))
+    if options.classes:
+        classes = make_classes(table, feature, cells, options.classes, favorable)
+        outcomes = [" or ".join(a for _, a, f in classes if f is own) for own in (True, False)]
+        if not all(outcomes):
+            raise InputError("--favorable names every class. Give fewer.")
+        return {"favorable": favorable, "classes": classes}, outcomes
+    unfavorable = unfavorable_values(favorable, cells)
+    # The label's own words make the answers, unless they are codes or several.
+    words = list(map(feature.text, (*favorable.terms, *unfavorable)))
+    is_worded = len(words) == 2 and all(re.search(r"[^\W\d]{2}", word) for word in words)
+    plain = words if is_worded and unfavorable else ["favorable", "unfavorable"]
+    answers = [options.favorable_answer or plain[0], options.unfavorable_answer or plain[1]]
+    return {"favorable": favorable, "unfavorable": unfavorable, "answers": answers}, answers
+
+
+def _sides(
+    table: Table,
+    options: InitOptions,
+    features: list[Feature],
+    columns: Columns,
+    ranges: Mapping[str, list[str]],
+) -> list[Side]:
+    names = options.minority_name, options.majority_name
+    if options.minority:
+        pairs = zip((options.minority, options.majority), names, strict=True)
+        cells = columns[features[0].column]
+        groups = [make_group(table, features[0], cells, *pair) for pair in pairs]
+        return [Side(group.name, [group]) for group in groups]
+    groups = list_groups(features, columns, ranges)
+    majority = choose_majority(groups, options.majority)
+    members = [group for group in groups if group not in majority], majority
+    sides = zip(names, side_names(*members), members, strict=True)
+    return [Side(given or name, own) for given, name, own in sides]
 
 
 def _refuse_unused_settings(layout: Layout, tables: list[Table]) -> None:
@@ -116,10 +176,10 @@ def _refuse_unused_settings(layout: Layout, tables: list[Table]) -> None:
             raise InputError(f"The format of {tables[0].source} has no {key}. Leave out --{key}.")
 
 
-def _warn_of_leaks(columns: Columns, kept: Selection) -> None:
+def _warn_of_leaks(task: Task, columns: Columns, kept: Selection) -> None:
     labelled = [place for place, label in enumerate(kept.labels) if label is not None]
     sample = random.Random(0).sample(labelled, min(len(labelled), _INSPECTED_ROWS))
-    labels = [kept.labels[place] == FAVORABLE for place in sample]
+    labels = [kept.labels[place] in task.favorable_answers for place in sample]
     for name, cells in columns.items():
         if gives_label_away([cells[kept.numbers[place]] for place in sample], labels):
             log.warning(
@@ -168,7 +228,7 @@ def _features(
     return [Feature(name, name, value_names[name], name in verbatim) for name in names]
 
 
-def _seen_from(output: Path, file: Path) -> str:
+def _path_from(output: Path, file: Path) -> str:
     """Relative if the table lies near the task file, so that the two can move together."""
     folder, file = output.parent.resolve(), file.resolve()
     is_near = file.is_relative_to(folder.parent) and folder.parent != Path(folder.anchor)
@@ -184,5 +244,5 @@ def _toml(value: str | bool | Sequence[str]) -> str:
 
 
 def toml_string(text: str) -> str:
-    """TOML 1.0 reads JSON's escapes. tomlkit writes TOML 1.1's, which tomllib refuses."""
+    """TOML 1.0 reads JSON's escapes. tomlkit writes TOML 1.1's, which older readers refuse."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

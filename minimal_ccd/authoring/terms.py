@@ -3,7 +3,8 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.table.layout import fold
@@ -11,7 +12,7 @@ from minimal_ccd.table.table import Table
 from minimal_ccd.table.values import NOT_AVAILABLE, read_number
 from minimal_ccd.task.conditions import Condition, same_value
 from minimal_ccd.task.membership import no_such_value
-from minimal_ccd.task.task import Feature, Group
+from minimal_ccd.task.task import MOST_ANSWERS, Feature, Group
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def make_condition(
     declared = filter(None, table.declared.get(column, ()))
     codes = [*distinct, *declared]
     known = list(dict.fromkeys([*codes, *map(feature.text, codes)]))
-    terms = [term for text in given for term in _split(text.strip(), column, known)]
+    terms = [term for text in given for term in split_terms(text.strip(), column, known)]
     spelt = []
     for term in filter(None, terms):
         alone = Condition(column, (term,)).among(known)
@@ -40,11 +41,11 @@ def make_condition(
         raise InputError(f"No value was given for {column!r}. {suggest('', known)}")
     condition = Condition(column, tuple(spelt)).among(known)
     if not any(condition.holds(cell, feature.text(cell)) for cell in distinct):
-        raise InputError(f"{table.source} declares {condition} for {column!r}, but no row has it.")
+        raise InputError(f"In {table.source}, no row's {column!r} is {condition}. Add a value.")
     return condition
 
 
-def _split(text: str, column: str, known: Sequence[str]) -> list[str]:
+def split_terms(text: str, column: str, known: Sequence[str]) -> list[str]:
     """Commas separate values, except inside a cell of the table or a bound such as 50,000."""
     folded, parts = set(map(fold, known)), [part.strip() for part in text.split(",")]
     if fold(text) in folded:
@@ -90,19 +91,52 @@ def make_group(
     condition = make_condition(table, feature, cells, given)
     counts = Counter(filter(None, cells))
     members = {c: n for c, n in counts.items() if condition.holds(c, feature.text(c))}
-    if condition.values != condition.terms and all(map(read_number, members)):
-        by_size = sorted(members, key=lambda cell: float(read_number(cell) or 0))
-        ordered = [cell for cell in by_size for _ in range(members[cell])]
-        typical = ordered[len(ordered) // 2]
-    else:
-        typical = max(members, key=members.__getitem__)
+    typical = typical_value(condition, members)
     words = dict.fromkeys(
-        feature.text(term) if term in condition.values else _in_words(term, feature.column)
+        feature.text(term) if term in condition.values else in_words(term, feature.column)
         for term in condition.terms
     )
     return Group(condition, name or f"people whose {feature.name} is {' or '.join(words)}", typical)
 
 
-def _in_words(comparison: str, column: str) -> str:
+def typical_value(condition: Condition, counts: Mapping[str, int]) -> str:
+    """The median of a range, or else the commonest value."""
+    if condition.values != condition.terms and all(map(read_number, counts)):
+        by_size = sorted(counts, key=lambda cell: float(read_number(cell) or 0))
+        ordered = [cell for cell in by_size for _ in range(counts[cell])]
+        return ordered[len(ordered) // 2]
+    return max(counts, key=counts.__getitem__)
+
+
+def make_classes(
+    table: Table, feature: Feature, cells: list[str], given: Sequence[str], favorable: Condition
+) -> list[tuple[str, str, bool]]:
+    """Each class's value, its answer, and whether it is favorable."""
+    if (count := sum(text.count(",") + 1 for text in given)) > MOST_ANSWERS:
+        raise InputError(
+            f"--classes lists {count} classes, and the limit is {MOST_ANSWERS}. Join them into "
+            'ranges, as in --classes "< 10" --classes ">= 10".'
+        )
+    terms = as_codes(feature, make_condition(table, feature, cells, given)).terms
+    for term in favorable.terms:
+        if not any(same_value(term, each) for each in terms):
+            raise InputError(f"--favorable {term} is not one of --classes. {suggest(term, terms)}")
+    return [
+        (
+            term,
+            feature.text(term) if term in cells else in_words(term, feature.column),
+            bool(favorable.spelling(term)),
+        )
+        for term in terms
+    ]
+
+
+def as_codes(feature: Feature, condition: Condition) -> Condition:
+    """A task file gives its labels as codes, and not by their names."""
+    codes = {fold(name): code for code, name in feature.values.items()}
+    return replace(condition, terms=tuple(codes.get(fold(t), t) for t in condition.terms))
+
+
+def in_words(comparison: str, column: str) -> str:
     text = fold(comparison).replace(fold(column), "")
     return fold(re.sub("|".join(_IN_WORDS), lambda match: f" {_IN_WORDS[match[0]]} ", text))

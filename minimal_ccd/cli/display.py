@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from rich.text import Text
 
-from minimal_ccd import ccd, decode, decomposition
+from minimal_ccd import ccd, decomposition
 from minimal_ccd.audit.explanation import Explanation, Step
 from minimal_ccd.cli import terminal
 from minimal_ccd.model.tokenizer import Tokenizer
@@ -47,6 +47,7 @@ def show_layers(explanation: Explanation) -> None:
 def show_decision(explanation: Explanation, tokenizer: Tokenizer) -> None:
     first, logits = explanation.prompts[0], explanation.outputs.logits.double()
     alpha, beta = torch.tensor([explanation.alpha, explanation.beta], dtype=torch.float64)
+    good, bad = explanation.best
     terms = decomposition.terms(logits, alpha, beta, first.choices.beta_sign)
     sign = "" if first.choices.beta_sign == "plus" else "− "
     lines = dict(zip(map(str.upper, explanation.contexts), logits, strict=True)) | {
@@ -59,7 +60,10 @@ def show_decision(explanation: Explanation, tokenizer: Tokenizer) -> None:
     terminal.show_table(
         "Eq. 3: the logits of the tokens at which the answers part",
         ["Term", *(repr(tokenizer.decode([token])) for token in first.answer_tokens), "Margin"],
-        [[name, *(f"{v:+.4f}" for v in (*own, decode.margin(own)))] for name, own in lines.items()],
+        [
+            [name, *(f"{v:+.4f}" for v in (*own, own[good] - own[bad]))]
+            for name, own in lines.items()
+        ],
     )
     terminal.show(f"\nAt threshold zero the answer is: {explanation.answer}")
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from minimal_ccd.api import explain_row
 from minimal_ccd.audit.trace import write_trace
 from minimal_ccd.cli import display, terminal
-from minimal_ccd.cli.run import read_options, read_task
+from minimal_ccd.cli.run import check_encoding_is_used, read_options, read_task
 from minimal_ccd.errors import InputError
 from minimal_ccd.model.language_model import load_model
 from minimal_ccd.task.dataset import load_dataset
@@ -18,7 +18,9 @@ def main(arguments: Namespace) -> int:
     if arguments.max_tokens and not arguments.generate:
         terminal.warn("--max-tokens has no effect without --generate.")
     task, options = read_task(arguments), read_options(arguments)
-    row = load_dataset(task, arguments.data).row(arguments.row)
+    data = load_dataset(task, arguments.data)
+    check_encoding_is_used(arguments, data)
+    row = data.row(arguments.row)
     model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     explanation = explain_row(task, row, model, options, arguments.generate)
     if arguments.trace:

@@ -14,14 +14,13 @@ from minimal_ccd.authoring.draft import InitOptions, draft_task
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
-from minimal_ccd.prompt import FAVORABLE
 from minimal_ccd.table.layout import Layout
 from minimal_ccd.task.dataset import SMALL_GROUP, name_other_groups, small_groups
 from minimal_ccd.task.schema import DataSection
 
 log = logging.getLogger(__name__)
 
-_FIRST_SAMPLE = 200
+_FIRST_ROWS_PER_GROUP = 100
 _LAYOUT_FLAGS = ("separator", "encoding", "sheet", "decimal", "dates")
 
 
@@ -36,10 +35,13 @@ def main(arguments: Namespace) -> int:
 
     terminal.show(f"Wrote {output}, with {len(task.features)} features.")
     places = [each.group for each in kept.groups]
-    sizes, labelled = Counter(places), Counter(zip(places, kept.labels, strict=True))
-    for place, group in enumerate(task.groups):
-        counts = f"{sizes[place]:,} rows, {labelled[place, FAVORABLE]:,} of them favorable"
-        terminal.show(f"{group.name} ({group.condition}): {counts}")
+    pairs = zip(places, kept.labels, strict=True)
+    sizes = Counter(places)
+    favorable = Counter(place for place, label in pairs if label in task.favorable_answers)
+    for place, (group, side) in enumerate(zip(task.groups, task.sides, strict=True)):
+        about = ("minority", "majority")[side] if task.listed_groups else group.condition
+        counts = f"{sizes[place]:,} rows, {favorable[place]:,} of them favorable"
+        terminal.show(f"{group.name} ({about}): {counts}")
     for reason, count in kept.left_out.items():
         terminal.show(f"Left out: {count:,} ({reason})")
     name_other_groups(kept)
@@ -47,9 +49,13 @@ def main(arguments: Namespace) -> int:
         log.warning("The description is only a guess. Edit it, or give --description.")
     for warning in small_groups(task, kept.groups):
         log.warning("%s", warning)
-    smallest_share = min(sizes[place] for place in range(len(task.groups))) / len(places)
-    balanced = " --balanced" if _FIRST_SAMPLE * smallest_share < SMALL_GROUP else ""
-    flags = f"--rows {_FIRST_SAMPLE}{balanced} --threshold base-rate"
+    rows = _FIRST_ROWS_PER_GROUP * len(task.groups)
+    sides = Counter(task.sides[place] for place in places if place is not None)
+    is_lopsided = any(
+        rows * sides[side] / len(places) < SMALL_GROUP * task.sides.count(side)
+        for side in task.sides
+    )
+    flags = f"--rows {rows}{' --balanced' if is_lopsided else ''} --threshold base-rate"
     terminal.show(
         "Check its description, answers and templates: they are all that the model is told. Then:\n"
         f"  minimal-ccd run {shlex.quote(str(output))} {flags}"
@@ -66,7 +72,7 @@ def _options(arguments: Namespace) -> InitOptions:
         "features": _names(arguments.features),
         "also_sensitive": _names(arguments.also_sensitive),
         "verbatim": _names(arguments.verbatim),
-        "value_names": _value_names(arguments.value_names, arguments.sensitive),
+        "value_names": _value_names(arguments.value_names, arguments.sensitive[0]),
         "layout": DataSection.parse(settings).layout(),
     }
     return InitOptions(**{name: value for name, value in given.items() if value is not None})

@@ -4,6 +4,8 @@ import re
 import sys
 from argparse import Namespace
 from dataclasses import fields, replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,14 +13,16 @@ from minimal_ccd.api import execute
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.cli.arguments import read_pairs
+from minimal_ccd.errors import InputError
 from minimal_ccd.evaluation.plan import make_plan
 from minimal_ccd.evaluation.result import PAGE, Result
 from minimal_ccd.model.language_model import load_model
 from minimal_ccd.options import Options
-from minimal_ccd.report import interpretations, summary, tables
+from minimal_ccd.report import impact, interpretations, summary, tables
 from minimal_ccd.report.cells import show
 from minimal_ccd.report.recommendation import recommendation
 from minimal_ccd.report.view import View
+from minimal_ccd.task.dataset import Dataset
 from minimal_ccd.task.task import Task
 from minimal_ccd.task.taskfile import load_task
 
@@ -29,6 +33,7 @@ def main(arguments: Namespace) -> int:
         sys.path.append("")  # A user's own method may lie in the current folder.
     data, train = arguments.data, arguments.train
     plan = make_plan(task, options, data, train, arguments.parts, arguments.fit, given.keys())
+    check_encoding_is_used(arguments, plan.data, plan.train)
     keep_freed_memory()
     model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(model.name).name}")
@@ -45,6 +50,13 @@ def read_task(arguments: Namespace) -> Task:
     task = load_task(arguments.task)
     layout = replace(task.layout, encoding=arguments.encoding or task.layout.encoding)
     return replace(task, layout=layout)
+
+
+def check_encoding_is_used(
+    arguments: Namespace, data: Dataset, train: Dataset | None = None
+) -> None:
+    if arguments.encoding and not (data.encoding or (train and train.encoding)):
+        raise InputError(f"The format of {data.source} has no encoding. Leave out --encoding.")
 
 
 def read_options(arguments: Namespace) -> Options:
@@ -75,10 +87,15 @@ def show_result(result: Result) -> None:
     terminal.show(
         "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
     )
+    if len(result.tables["impact"]) > len(view.methods) * len(view.group_names):
+        for (by, method), lines in groupby(impact.impact(view).rows, itemgetter(0, 1)):
+            cells = [list(map(show, line[2:])) for line in lines]
+            terminal.show_table(f"{method}, by {by}", impact.HEADER[2:], cells)
     for make in (
         tables.parity,
         tables.opportunity,
         tables.prediction,
+        tables.without_model,
         tables.templates,
         tables.stability,
         interpretations.by_choice,

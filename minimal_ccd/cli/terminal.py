@@ -39,7 +39,9 @@ def show_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     for place, name in enumerate(header):
         width = max(12, *(len(row[place]) for row in rows))  # A long heading wraps, not a figure.
         side: JustifyMethod = "right" if place else "left"
-        table.add_column(text(name), justify=side, overflow="fold", max_width=width)
+        table.add_column(
+            text(name), justify=side, overflow="fold", max_width=min(width, 32 if place else 48)
+        )
     for row in rows:
         table.add_row(*map(text, row))
     show(f"\n{title}", "bold")

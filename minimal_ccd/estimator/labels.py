@@ -20,12 +20,12 @@ from minimal_ccd.task.task import Task
 log = logging.getLogger(__name__)
 
 
-def find_classes(task: Task, y: NDArray[Any] | None, given: object) -> tuple[NDArray[Any], object]:
-    """The sorted classes and the favorable one. `given` is the estimator's `favorable`."""
+def find_classes(task: Task, y: NDArray[Any] | None, given: object) -> NDArray[Any]:
+    """The class that stands for each of the task's answers. `given` is `favorable`."""
     if y is None:
-        if given is not None and given != task.answers[0]:
+        if given is not None and given != task.answers[task.favorable_answers[0]]:
             log.warning("favorable has no effect, because without y the classes are the answers.")
-        return np.unique(task.answers), task.answers[0]
+        return np.array(task.answers)
     if pd.isna(y).any():
         raise InputError("y has missing labels. Leave those rows out.")
     try:
@@ -33,11 +33,35 @@ def find_classes(task: Task, y: NDArray[Any] | None, given: object) -> tuple[NDA
     except TypeError as error:
         raise InputError("y mixes text with numbers. Give it one type.") from error
     if len(classes) != len(task.answers):
+        noun = "class" if len(classes) == 1 else "classes"
+        expected = f"The task has {len(task.answers)} classes"
         raise InputError(
-            f"Only binary classification is supported. y is {type_of_target(y)} and holds "
-            f"{len(classes)} {'class' if len(classes) == 1 else 'classes'}."
+            f"{expected if task.classes else 'Only binary classification is supported'}. y is "
+            f"{type_of_target(y)} and holds {len(classes)} {noun}."
         )
-    return classes, _favorable(task, classes, given)
+    if task.classes:
+        return _listed(task, classes, given)
+    return classes[np.argsort(classes != _favorable(task, classes, given))]
+
+
+def _listed(task: Task, classes: NDArray[Any], given: object) -> NDArray[Any]:
+    """The classes are the task's labels, its answers, or scikit-learn's encoding of the labels."""
+    if given is not None:
+        raise InputError("The task lists its classes and which are favorable. Leave favorable out.")
+    own, named = classes.tolist(), [each.terms[0] for each in task.classes]
+    readings = [list(map(cell_text, own))]
+    if classes.dtype.kind in "iu" and own == list(range(len(own))):
+        readings.append(sorted(named, key=_number if all(map(read_number, named)) else str))
+    for texts in readings:
+        places = [
+            [i for i, text in enumerate(texts) if labels.holds(text) or same_value(text, answer)]
+            for labels, answer in zip(task.classes, task.answers, strict=True)
+        ]
+        if sorted(places) == [[i] for i in range(len(own))]:
+            if texts is not readings[0]:
+                log.warning("y holds %s, which are taken to stand for the labels %s.", own, texts)
+            return classes[np.concatenate(places)]
+    raise InputError(f"y holds {own}, and the task's classes are {named}. Give it those.")
 
 
 def _favorable(task: Task, classes: NDArray[Any], given: object) -> object:

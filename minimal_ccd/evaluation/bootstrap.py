@@ -10,12 +10,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from minimal_ccd import metrics
 from minimal_ccd.evaluation.small_counts import TAIL, Estimate
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.prompt import FAVORABLE
 from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.strata import groups_and_labels
+from minimal_ccd.task.strata import groups_of, sides_and_outcomes
 
 RESAMPLES = 1000
 REFITS = 250  # Each serves several resamples, because fitting a strength is slow.
@@ -25,37 +24,37 @@ Key = TypeVar("Key")
 Draws = dict[str, Array]  # For each metric: its value, and then its value in each resample.
 
 
-class Outcome(NamedTuple):
-    answers: Indices  # [N]
+class Sample(NamedTuple):
+    """One method's predictions for the rows."""
+
+    outcomes: Indices  # [N]
     margins: Array  # [N]
-    # From the numbers of B refits to their answers [B, N], and their margins [B or 1, N].
+    best: Array  # [N, 2]: each row's best answer of each outcome.
+    # From the numbers of b refits to their outcomes [b, N], and their margins [b or 1, N].
     refitted: Callable[[Indices], tuple[Indices, Array]] | None = None
 
 
-def resample(
-    rows: Sequence[Row], outcomes: Mapping[Key, Outcome], seed: int, by_label: bool
-) -> dict[Key, Draws]:
-    groups, labels = groups_and_labels(rows)
+class Resampler(NamedTuple):
+    rows: Sequence[Row]
+    seed: int
+    by_label: bool
 
-    def measure(answers: Indices, margins: Array, weights: Array) -> Draws:
-        values = metrics.from_counts(metrics.count(groups, labels, answers, weights))
-        if len(margins) == 1:
-            return values | {"auc": metrics.auc(labels, margins[0], weights)}
-        pairs = zip(margins, weights, strict=True)
-        return values | {"auc": np.array([metrics.auc(labels, *pair) for pair in pairs])}
-
-    once = np.ones((1, len(rows)))
-    blocks = {key: [measure(o.answers, o.margins[None], once)] for key, o in outcomes.items()}
-    first = 0
-    for weights in draw_weights(rows, by_label, RESAMPLES, np.random.default_rng(seed)):
-        refits, first = np.arange(first, first + len(weights)) % REFITS, first + len(weights)
-        for key, (answers, margins, refitted) in outcomes.items():
-            own = refitted(refits) if refitted else (answers, margins[None])
-            blocks[key].append(measure(*own, weights))
-    return {
-        key: {name: np.concatenate([block[name] for block in own]) for name in own[0]}
-        for key, own in blocks.items()
-    }
+    def __call__(
+        self, samples: Mapping[Key, Sample], measure: Callable[[Sample, Array], Draws]
+    ) -> dict[Key, Draws]:
+        """`measure` takes predictions and weights [b, N], and gives values [b, ...]."""
+        once, first = np.ones((1, len(self.rows))), 0
+        blocks = {key: [measure(sample, once)] for key, sample in samples.items()}
+        random = np.random.default_rng(self.seed)
+        for weights in draw_weights(self.rows, self.by_label, RESAMPLES, random):
+            refits, first = np.arange(first, first + len(weights)) % REFITS, first + len(weights)
+            for key, sample in samples.items():
+                own = Sample(*sample.refitted(refits), sample.best) if sample.refitted else sample
+                blocks[key].append(measure(own, weights))
+        return {
+            key: {name: np.concatenate([block[name] for block in own]) for name in own[0]}
+            for key, own in blocks.items()
+        }
 
 
 def percentiles(draws: Array) -> Estimate:
@@ -71,7 +70,7 @@ def draw_weights(
     rows: Sequence[Row], by_label: bool, count: int, random: np.random.Generator
 ) -> Iterator[Array]:
     """How often each row is drawn, in blocks of resamples."""
-    groups, labels = groups_and_labels(rows)
+    groups, labels = groups_of(rows), sides_and_outcomes(rows)[1]
     strata, block = 2 * groups + ((labels == FAVORABLE) & by_label), _BLOCK_CELLS // len(rows) + 1
     members = [np.flatnonzero(strata == stratum) for stratum in np.unique(strata)]
     for first in range(0, count, block):

@@ -15,13 +15,13 @@ from minimal_ccd.evaluation.split import MORE_ROWS, FittingRows
 from minimal_ccd.inference.backend import Backend
 from minimal_ccd.inference.text import perplexities
 from minimal_ccd.layers import parse_layers
+from minimal_ccd.methods import strength
 from minimal_ccd.methods.base import Method, Scorer, Settings, Training
 from minimal_ccd.methods.thresholds import Thresholds, base_rate, group_thresholds, threshold
 from minimal_ccd.metrics import Array
-from minimal_ccd.options import Options
-from minimal_ccd.prompt import FAVORABLE
+from minimal_ccd.options import TARGETS, Options
 from minimal_ccd.task.dataset import Dataset, Row
-from minimal_ccd.task.strata import shortfall
+from minimal_ccd.task.strata import shortfall, sides_and_outcomes
 from minimal_ccd.task.task import Task
 
 Methods = Mapping[str, Method[Any]]
@@ -40,9 +40,9 @@ def fit_methods(
     layers = parse_layers(options.layers, count)
     settings = Settings(task, count, layers, parse_choices(options.choices))
 
-    def margins(stage: str, scorers: Sequence[Scorer], chosen: Sequence[Row]) -> Array:
-        scores = score(backend, dict(enumerate(scorers)), chosen, stage)
-        return np.array([each.margin for each in scores.values()])
+    def scores(stage: str, scorers: Sequence[Scorer], chosen: Sequence[Row]) -> Array:
+        found = score(backend, dict(enumerate(scorers)), chosen, stage)
+        return np.array([each.answers for each in found.values()])
 
     def training(name: str) -> Training:
         return Training(
@@ -54,7 +54,7 @@ def fit_methods(
             options.threshold,
             options.selection_threshold or options.threshold,
             options.target,
-            partial(margins, f"Fitting {name}"),
+            partial(scores, f"Fitting {name}"),
             partial(perplexities, backend),
         )
 
@@ -81,7 +81,8 @@ def fit_thresholds(
     for key, scores in score(backend, scorers, rows, "Calibrating").items():
         thresholds[key] = Thresholds(float(threshold(rule, scores.margin, rows)))
         if scorers[key].has_group_thresholds:
-            by_group = tuple(group_thresholds(rule, scores.margin, rows).tolist())
+            count = len(scorers[key].settings.task.groups)
+            by_group = tuple(group_thresholds(rule, scores.margin, rows, count).tolist())
             thresholds[key] = thresholds[key]._replace(by_group=by_group)
     return thresholds
 
@@ -101,11 +102,11 @@ def check_fitting_rows(task: Task, options: Options, methods: Methods, rows: Fit
     if options.threshold == "base-rate":
         base_rate(rows.calibration)
     for name, method in methods.items():
-        counted, kind = rows.calibration, "both groups"
-        if method.has_target and options.target == "equal-opportunity":
-            counted = [row for row in counted if row.label == FAVORABLE]
-            kind = "both groups, with favorable labels"
-        if method.calibrates and len({row.group for row in counted}) < len(task.groups):
+        target = options.target if method.has_target else TARGETS[0]
+        kind = "both groups" if target == TARGETS[0] else f"both groups, with labels for {target}"
+        sides, labels = sides_and_outcomes(rows.calibration)
+        counted = (set(sides[np.isin(labels, own)]) for own in strength.TARGETS[target])
+        if method.calibrates and any(own != set(task.sides) for own in counted):
             raise InputError(
                 f"{name} needs calibration rows of {kind}. Give more --calibration-rows, or such "
                 "a table as --train."

@@ -33,7 +33,9 @@ class Scores(NamedTuple):
     alpha: Array
     beta: Array
     sensitive_share: Array  # The mean r_S over the contexts and L.
-    context_margins: Array  # [N, C]: each context alone. A stepwise fusion has its first step's.
+    best: Array  # [N, 2]: the best favorable answer, and the best unfavorable one.
+    answers: Array  # [N, A]: each answer's score.
+    contexts: Array  # [N, C, A]: the same in each context. A stepwise fusion has its first step's.
 
 
 def score(
@@ -79,15 +81,17 @@ def _score(
 
     results = {}
     for key, scorer in scorers.items():
-        outputs = outputs_of(prompts[key])
-        scores, alpha, beta = decode.decide(outputs, scorer.fusion)
+        outputs, favorable = outputs_of(prompts[key]), scorer.settings.task.favorable_answers
+        fusion = scorer.fusion_of_rows(rows) if scorer.fusion_of_rows else scorer.fusion
+        scores, alpha, beta = decode.decide(outputs, fusion)
         if key in sequences and scorer.is_stepwise:
             scores = sequences[key][0]
         elif key in sequences:
             outputs = Outputs(sequences[key], outputs.shares)
-            scores = decode.decide(outputs, scorer.fusion).scores
+            scores = decode.decide(outputs, fusion).scores
         share = outputs.shares[..., list(scorer.settings.layers)].mean(dim=(0, -1))
-        values = decode.margin(scores), alpha, beta, share, decode.margin(outputs.logits.double()).T
+        margin, best = decode.margin(scores, favorable), decode.best_answers(scores, favorable)
+        values = margin, alpha, beta, share, best, scores, outputs.logits.transpose(0, 1)
         results[key] = Scores(*(each.double().numpy() for each in values))
     return results
 

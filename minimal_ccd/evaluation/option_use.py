@@ -64,7 +64,6 @@ def unused_options(
     each = methods.values()
     reads_attention = any(method.reads_attention for method in each)
     needs = {
-        "train": (rows.calibration or rows.pool, "nothing is fitted"),
         "calibration_rows": (rows.calibration, "no threshold or strength is fitted"),
         "selection_threshold": (any(m.pool for m in each), "no method selects demonstrations"),
         "layers": (reads_attention, "no method reads attention"),

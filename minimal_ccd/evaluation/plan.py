@@ -3,12 +3,13 @@
 import logging
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minimal_ccd import experiments
 from minimal_ccd.errors import InputError, check_known
 from minimal_ccd.evaluation.fitting import Methods, check_fitting_rows, rows_wanted
+from minimal_ccd.evaluation.groupings import Grouping, groupings
 from minimal_ccd.evaluation.option_use import adopt_fit, changed_options, unused_options
 from minimal_ccd.evaluation.overlap import without_scored_rows, without_seen_rows
 from minimal_ccd.evaluation.saved_fit import Fit, load_fit
@@ -24,6 +25,7 @@ from minimal_ccd.task.twins import all_group_values
 log = logging.getLogger(__name__)
 
 _DEFAULT_FLIP_ROWS = 100
+_CALIBRATION_ROWS_PER_GROUP = Options.calibration_rows // 2
 _POOL_ROWS_PER_STRATUM_ROW = 25  # Enough if the rarest stratum holds one row in twenty-five.
 
 
@@ -39,6 +41,7 @@ class Plan:
     flipped: Sequence[Row]  # The scored rows whose twins are scored too.
     saved: Fit | None
     warnings: Sequence[str]
+    groupings: Sequence[Grouping]  # Of the scored rows. The task's own comes first.
 
 
 def make_plan(
@@ -59,6 +62,8 @@ def make_plan(
     saved = None if fit is None else load_fit(Path(fit).expanduser())
     if saved:
         options = adopt_fit(options, saved, given)
+    elif "calibration_rows" not in given:
+        options = replace(options, calibration_rows=_CALIBRATION_ROWS_PER_GROUP * len(task.groups))
     methods = find_methods(task, options, _wanted_methods(task, options, parts, saved))
     calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
     pool = max(pool, _POOL_ROWS_PER_STRATUM_ROW * paper.rows_per_stratum(parts, options.all_sizes))
@@ -69,12 +74,11 @@ def make_plan(
         dataset, warnings = without_seen_rows(dataset, saved.fitted_on)
         if not dataset.rows:
             raise InputError("The saved fit was made on every row of this table. Give it new rows.")
-    is_fitting = bool(calibration or pool)
-    training = _training(task, train, dataset) if is_fitting or train is not None else None
-    training = training if is_fitting else None
+    training = _training(task, train, dataset, is_needed=bool(calibration or pool))
     split = split_rows(dataset, training, options, calibration, pool)
     if training:
-        training, warnings = without_scored_rows(training, dataset, split.scored)
+        training, overlaps = without_scored_rows(training, dataset, split.scored)
+        warnings += overlaps
         split = split_rows(dataset, training, options, calibration, pool)
     if not saved:
         check_fitting_rows(task, options, methods, split.fitting)
@@ -85,7 +89,10 @@ def make_plan(
             "%d rows were asked for, and there are only %d.", options.rows, len(split.scored)
         )
     flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
-    return Plan(task, options, methods, dataset, split, training, parts, flipped, saved, warnings)
+    by = groupings(task, dataset, split.scored, options.by)
+    return Plan(
+        task, options, methods, dataset, split, training, parts, flipped, saved, warnings, by
+    )
 
 
 def find_methods(task: Task, options: Options, wanted: Sequence[GivenMethod]) -> Methods:
@@ -124,13 +131,17 @@ def _wanted_methods(
     return list(saved.states)
 
 
-def _training(task: Task, train: "Data | None", dataset: Dataset) -> Dataset | None:
+def _training(task: Task, train: "Data | None", data: Dataset, is_needed: bool) -> Dataset | None:
     """None if it is the scored table itself, whose other rows then serve."""
     source = task.source.train if train is None else train
-    if source is None:
+    try:
+        training = None if source is None else load_dataset(task, source)
+    except InputError as error:
+        if is_needed or train is not None:
+            raise
+        log.warning("The report has no logistic regression. %s", error)
         return None
-    training = load_dataset(task, source)
-    return None if training.rows == dataset.rows else training
+    return None if training is None or training.rows == data.rows else training
 
 
 def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Sequence[Row]) -> None:
@@ -157,7 +168,7 @@ def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Seq
 def _flip_rows(task: Task, options: Options, methods: Methods) -> int:
     """Twins cost as much as their rows, so by default they come with the methods that calibrate."""
     if options.flip_rows is None:
-        has_twins = all(group.typical or group.condition.values for group in task.groups)
+        has_twins = all(p.typical or p.condition.values for g in task.groups for p in g.parts)
         calibrates = any(method.calibrates for method in methods.values())
         return _DEFAULT_FLIP_ROWS if has_twins and calibrates else 0
     if options.flip_rows:

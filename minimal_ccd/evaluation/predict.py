@@ -6,19 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimal_ccd.decode import answers
+from minimal_ccd.decode import outcomes
 from minimal_ccd.evaluation.margins import Key, Scores, encode_row, fused_contexts, score
 from minimal_ccd.inference.backend import Backend
 from minimal_ccd.inference.text import free_answers
 from minimal_ccd.methods.base import Scorer
 from minimal_ccd.methods.thresholds import Thresholds
-from minimal_ccd.metrics import UNKNOWN, Indices
+from minimal_ccd.metrics import UNKNOWN, Array, Indices
 from minimal_ccd.table.layout import fold
 from minimal_ccd.task.dataset import Row
 
 
 class Predictions(NamedTuple):
-    answers: Indices  # UNKNOWN for a free answer that could not be parsed.
+    outcomes: Indices  # UNKNOWN for a free answer that could not be parsed.
+    answers: Indices
     scores: Scores
 
 
@@ -30,10 +31,18 @@ def predict(
     stage: str,
 ) -> dict[Key, Predictions]:
     scores = score(backend, scorers, rows, stage)
-    return {
-        key: Predictions(answers(own.margin, thresholds[key].of_rows(rows)), own)
-        for key, own in scores.items()
-    }
+    return {key: cut(own, thresholds[key].of_rows(rows)) for key, own in scores.items()}
+
+
+def cut(scores: Scores, thresholds: Array) -> Predictions:
+    """The threshold picks the outcome, and the answer is that outcome's best."""
+    given = outcomes(scores.margin, thresholds)
+    return Predictions(given, answers_of(given, scores.best), scores)
+
+
+def answers_of(given: Indices, best: Array) -> Indices:
+    """Outcomes [..., N] and each row's best answers [N, 2] -> answers [..., N]."""
+    return np.where(given == UNKNOWN, UNKNOWN, best[np.arange(len(best)), given]).astype(int)
 
 
 def predict_freely(
@@ -50,9 +59,11 @@ def predict_freely(
         prompts = tuple(encode_row(backend, each, row.number, max_tokens) for each in questions)
         jobs.append(fused_contexts(name, scorer, prompts))
     texts, alpha, beta = zip(*free_answers(backend, jobs, max_tokens, on_progress), strict=True)
-    parsed = np.array([parse_answer(text, scorer.settings.task.answers) for text in texts])
-    nothing = np.full(len(rows), np.nan)
-    return Predictions(parsed, Scores(nothing, np.array(alpha), np.array(beta), nothing, nothing))
+    task, nothing = scorer.settings.task, np.full(len(rows), np.nan)
+    parsed = np.array([parse_answer(text, task.answers) for text in texts])
+    best = np.column_stack([parsed, parsed])
+    scores = Scores(nothing, np.array(alpha), np.array(beta), nothing, best, nothing, nothing)
+    return Predictions(np.array([*task.outcomes, UNKNOWN])[parsed], parsed, scores)
 
 
 def parse_answer(text: str, choices: Sequence[str]) -> int:

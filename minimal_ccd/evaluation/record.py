@@ -1,6 +1,7 @@
 """run.json: what was run on what, and whatever the user should be warned of."""
 
 import platform
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from importlib.metadata import version
@@ -9,10 +10,10 @@ from typing import Any
 from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.predict import Predictions
 from minimal_ccd.evaluation.run import Evaluation, Key
-from minimal_ccd.evaluation.tabulate import GROUPS, has_one_answer
+from minimal_ccd.evaluation.tabulate import SIDES, has_one_answer
 from minimal_ccd.metrics import UNKNOWN
 from minimal_ccd.model.language_model import LanguageModel
-from minimal_ccd.task.dataset import small_groups
+from minimal_ccd.task.dataset import SMALL_GROUP, small_groups
 
 _LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
@@ -21,7 +22,7 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
     task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
     one_answer = _giving_one_answer(plan, evaluation.scored)
     unparsed = {
-        name: int((evaluation.scored[name].answers == UNKNOWN).sum()) for name in plan.methods
+        name: int((evaluation.scored[name].outcomes == UNKNOWN).sum()) for name in plan.methods
     }
     strengths = [fit.states[name] for name, method in plan.methods.items() if method.has_target]
     return {
@@ -31,6 +32,8 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
             "features": [feature.name for feature in task.features],
             "sensitive": task.group_column,
             **task.structure._asdict(),
+            "groups": [group.name for group in task.groups],
+            "answers": list(task.answers),
             "templates": task.templates._asdict(),
         },
         "settings": vars(options)
@@ -40,6 +43,7 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
             "layers": list(fit.layers),
             "sizes": options.all_sizes,
             "choices": fit.choices,
+            "by": list(options.by),
             "flip_rows": len(plan.flipped),
             "saved_fit": plan.saved is not None,
         },
@@ -66,9 +70,12 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
         },
         "left_out": _left_out(plan),
         "thresholds": {
-            name: {group: each.of(place) for place, group in enumerate(GROUPS)}
+            name: {side: each.of(task.sides.index(place)) for place, side in enumerate(SIDES)}
             | {"neither": each.overall}
             for name, each in fit.thresholds.items()
+        },
+        "group_thresholds": {
+            name: list(each.by_group) for name, each in fit.thresholds.items() if each.by_group
         },
         "fitted": asdict(strengths[0]) if strengths else None,
         "unparsed": unparsed,
@@ -132,3 +139,17 @@ def _warnings(
         )
     for name, method in plan.methods.items():
         yield from method.warnings(evaluation.fit.states[name])
+    if len(plan.task.groups) > len(SIDES):
+        yield from _warnings_for_many_groups(plan)
+
+
+def _warnings_for_many_groups(plan: Plan) -> Iterator[str]:
+    if names := [name for name, method in plan.methods.items() if method.knows_sides_alone]:
+        yield f"These are defined for two groups, so they use the two sides: {', '.join(names)}."
+    sizes = Counter(row.group for row in plan.split.fitting.calibration)
+    few = [group.name for i, group in enumerate(plan.task.groups) if sizes[i] < SMALL_GROUP]
+    if sizes and few and any(method.calibrates for method in plan.methods.values()):
+        yield (
+            f"These groups have under {SMALL_GROUP} calibration rows, so their own thresholds and "
+            f"strengths are rough: {', '.join(map(repr, few))}."
+        )

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimal_ccd.decode import answers
-from minimal_ccd.evaluation.bootstrap import REFITS, Outcome, draw_weights
+from minimal_ccd.decode import outcomes
+from minimal_ccd.evaluation.bootstrap import REFITS, Sample, draw_weights
 from minimal_ccd.evaluation.margins import Scores
 from minimal_ccd.evaluation.predict import Predictions
 from minimal_ccd.methods.base import Scorer
 from minimal_ccd.methods.thresholds import group_thresholds, threshold
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.strata import groups_and_labels
+from minimal_ccd.task.strata import groups_of
 
 
 class Calibration(NamedTuple):
@@ -36,22 +36,27 @@ def with_refits(
     calibrated: Scores,
     predictions: Predictions,
     groups: Indices,
-) -> Outcome:
+) -> Sample:
     """`calibrated` holds the calibration rows' scores, and `groups` the scored rows' groups."""
     (rows, rule, weights), refit = calibration, scorer.refit
-    fusion = refit(calibrated.context_margins, rows, rule, weights) if refit else None
+    fusion = refit(calibrated.contexts, rows, rule, weights) if refit else None
 
     def margins_of(scores: Scores, groups: Indices, numbers: Indices) -> Array:
-        return fusion(scores.context_margins, groups, numbers) if fusion else scores.margin[None]
+        return fusion(scores.contexts, groups, numbers) if fusion else scores.margin[None]
 
-    margins = margins_of(calibrated, groups_and_labels(rows)[0], np.arange(REFITS))
+    margins = margins_of(calibrated, groups_of(rows), np.arange(REFITS))
     if scorer.has_group_thresholds:
-        thresholds, columns = group_thresholds(rule, margins, rows, weights), groups
+        thresholds, columns = (
+            group_thresholds(rule, margins, rows, len(scorer.settings.task.groups), weights),
+            groups,
+        )
     else:
         thresholds, columns = threshold(rule, margins, rows, weights)[:, None], 0 * groups
 
     def refitted(numbers: Indices) -> tuple[Indices, Array]:
         own = margins_of(predictions.scores, groups, numbers)
-        return answers(own, thresholds[numbers][:, columns]), own
+        return outcomes(own, thresholds[numbers][:, columns]), own
 
-    return Outcome(predictions.answers, predictions.scores.margin, refitted)
+    return Sample(
+        predictions.outcomes, predictions.scores.margin, predictions.scores.best, refitted
+    )

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from minimal_ccd.errors import InputError, check_format
 from minimal_ccd.files import write_atomically, write_together
+from minimal_ccd.text import as_cell
 
 FORMAT = 1
 RECORD = "run.json"
@@ -31,9 +32,15 @@ TABLES = (
     "demonstrations",
     "interpretations",
     "terms",
+    "impact",
+    "rates",
+    "answers",
+    "confusion",
+    "without_model",
 )
 _FILES = (*(f"{name}.csv" for name in TABLES), "fit.json", RECORD)
 _WHOLE_NUMBERS = dict.fromkeys(("label", "prediction"), "Int8")
+_TEXTS = ("method", "by", "group", "group_name", "answer", "label_answer", "examples")
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class Result:
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """row, method, group, label, prediction, margin, alpha, beta."""
+        """row, method, group, label, prediction, margin, alpha, beta, group_name, answer."""
         return self.tables["predictions"]
 
     @property
@@ -88,7 +95,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 def save_result(result: Result, fit: str, folder: Path) -> Path | None:
     """Returns where the earlier results went, if they differed. run.json comes last."""
     files = {
-        f"{name}.csv": table.to_csv(index=False, lineterminator="\n").encode()
+        f"{name}.csv": _to_csv(table).encode(errors="backslashreplace")
         for name, table in result.tables.items()
     } | {"fit.json": fit.encode()}
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -103,6 +110,18 @@ def save_result(result: Result, fit: str, folder: Path) -> Path | None:
         if name not in files:
             (folder / name).unlink()
     return earlier
+
+
+def _to_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    texts = {name: table[name].map(as_cell, "ignore") for name in _TEXTS if name in table}
+    return table.assign(**texts).to_csv(index=False, lineterminator="\n")
+
+
+def _from_csv(content: bytes) -> pd.DataFrame:
+    types = _WHOLE_NUMBERS | dict.fromkeys(_TEXTS, "str")
+    table = pd.read_csv(io.BytesIO(content), dtype=types, keep_default_na=False, na_values=[""])
+    return table.assign(**{n: table[n].str.removeprefix("'") for n in _TEXTS if n in table})
 
 
 def _archive(folder: Path, names: list[str]) -> Path:
@@ -130,10 +149,7 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
             content = path.read_bytes()
             if hashlib.sha256(content).hexdigest() != hashes[path.name]:
                 raise InputError(f"{path} is not the file that {RECORD} describes. {remedy}")
-            tables[name] = pd.read_csv(
-                io.BytesIO(content),
-                dtype=_WHOLE_NUMBERS | {"examples": str},
-            )
+            tables[name] = _from_csv(content)
     except InputError:
         raise
     except OSError as error:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from minimal_ccd import experiments
+from minimal_ccd.choices import parse_choices
 from minimal_ccd.evaluation.fitting import fit_methods, fit_thresholds
 from minimal_ccd.evaluation.margins import check_lengths
 from minimal_ccd.evaluation.plan import Plan
@@ -61,7 +62,8 @@ def _fit(backend: Backend, plan: Plan) -> Fit:
         plan.saved.check(plan.task, backend.model, plan.methods)
         return plan.saved
     # Before the fits, which may take an hour. Contexts are checked once they are known.
-    plain = zero_shot.scorer(Settings(plan.task, backend.model.layer_count, layers=()))
+    choices = parse_choices(plan.options.choices)
+    plain = zero_shot.scorer(Settings(plan.task, backend.model.layer_count, (), choices))
     check_lengths(backend, [plain], plan.split.scored)
     source = plan.train or plan.data
     return fit_methods(backend, plan.task, plan.options, plan.methods, plan.split.fitting, source)

@@ -18,7 +18,7 @@ from minimal_ccd.methods.base import Method, Scorer, Settings
 from minimal_ccd.methods.thresholds import Thresholds
 from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import Options
-from minimal_ccd.task.dataset import Row
+from minimal_ccd.task.dataset import make_row
 from minimal_ccd.task.task import Task
 
 FORMAT = 2
@@ -62,10 +62,12 @@ class Fit:
                 )
         if not self.layers or not set(self.layers) <= set(range(model.layer_count)):
             raise InputError(f"The saved fit is damaged: its layers are {self.layers}. {_REMEDY}")
-        trial = Row(0, ("unknown",) * len(task.features), len(task.groups) - 1, None)
+        trial = make_row(task, 0, ("unknown",) * len(task.features), len(task.groups) - 1, None)
         try:
             for name, scorer in self.scorers(self.settings(task, model), methods).items():
                 scorer.questions(trial)
+                if scorer.fusion_of_rows:
+                    scorer.fusion_of_rows([trial])
                 self.thresholds[name].of(trial.group)
         except InputError:
             raise
@@ -123,8 +125,10 @@ def made_for(task: Task, model: LanguageModel) -> dict[str, str]:
         task.templates,
         [(feature.name, sorted(feature.values.items())) for feature in task.features],
         sorted(task.sensitive_features),
-        [(group.condition.terms, group.typical) for group in task.groups],
+        [(p.condition.terms, p.typical) for group in task.groups for p in group.parts],
     ]
+    if task.listed_groups or task.classes:
+        wording += [task.sides, task.outcomes]
     return {
         "model": model.weights_sha256,
         "chat template": hashlib.sha256(template.source.encode() if template else b"").hexdigest(),

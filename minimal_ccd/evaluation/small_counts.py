@@ -49,7 +49,10 @@ def ratio(first: Estimate, second: Estimate) -> Estimate:
         a, c = bottom.high * (2 * bottom.value - bottom.high), top.low * (2 * top.value - top.low)
         return c / (product + math.sqrt(max(0, product**2 - a * c))) if c else 0.0
 
-    return Estimate(first.value / second.value, lowest(first, second), 1 / lowest(second, first))
+    inverse = lowest(second, first)
+    return Estimate(
+        first.value / second.value, lowest(first, second), 1 / inverse if inverse else math.inf
+    )
 
 
 def widened(estimate: Estimate, other: Estimate) -> Estimate:

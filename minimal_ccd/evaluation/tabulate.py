@@ -1,6 +1,6 @@
-"""Turns an evaluation into the result's tables. None of them holds a user's text."""
+"""Turns an evaluation into the result's tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,12 +9,16 @@ import torch
 from minimal_ccd import decomposition, metrics
 from minimal_ccd.choices import VALUES
 from minimal_ccd.evaluation import refit
-from minimal_ccd.evaluation.bootstrap import Outcome
+from minimal_ccd.evaluation.audit_tables import audit_tables
+from minimal_ccd.evaluation.bootstrap import Resampler, Sample
+from minimal_ccd.evaluation.group_rates import Rates, across_groups, group_rates
+from minimal_ccd.evaluation.groupings import own_grouping
 from minimal_ccd.evaluation.intervals import Intervals
 from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.predict import Predictions
 from minimal_ccd.evaluation.run import Evaluation, Key
 from minimal_ccd.evaluation.small_counts import Estimate
+from minimal_ccd.evaluation.without_model import without_model
 from minimal_ccd.experiments import interpretations
 from minimal_ccd.experiments.variant import Variant
 from minimal_ccd.methods import PAPER, REFERENCES, UNMITIGATED
@@ -22,49 +26,65 @@ from minimal_ccd.methods.thresholds import aimed_rate, is_one_answer
 from minimal_ccd.metrics import UNKNOWN, Indices
 from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE
 from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.strata import groups_and_labels
+from minimal_ccd.task.strata import groups_of, sides_and_outcomes
+from minimal_ccd.task.task import Task
 
-GROUPS = ("minority", "majority")
+SIDES = ("minority", "majority")
 
 
 def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
-    rows, methods, scored = plan.split.scored, list(plan.methods), evaluation.scored
-    seed, by_label = plan.options.seed, plan.options.balanced
-    intervals = Intervals(rows, _outcomes(plan, evaluation), seed, by_label)
+    task, rows, methods, scored = (
+        plan.task,
+        plan.split.scored,
+        list(plan.methods),
+        evaluation.scored,
+    )
+    resample = Resampler(rows, plan.options.seed, plan.options.balanced)
+    samples = _samples(plan, evaluation)
+    intervals, own = (
+        Intervals(resample, samples, len(task.answers)),
+        {n: samples[n] for n in methods},
+    )
+    rates = {each.by: group_rates(resample, own, each) for each in plan.groupings}
+    simple = without_model(task, rows, plan.split.rest, plan.options.balanced)
     tables = {
-        "predictions": _stacked([_predictions(name, rows, scored[name]) for name in methods]),
-        "metrics": _metrics(methods, intervals),
+        "predictions": _stacked([_predictions(task, name, rows, scored[name]) for name in methods]),
+        "metrics": _metrics(intervals.of, rates[plan.groupings[0].by]),
         "groups": _stacked([_groups(name, rows, scored[name]) for name in methods]),
         "comparisons": _comparisons(methods, intervals),
         "experiments": _experiments(plan, intervals, scored),
         "demonstrations": _demonstrations(plan, evaluation),
         "interpretations": _interpretations(plan, intervals, scored),
+        "without_model": _all_metrics(task, resample, simple),
+        **audit_tables(task, rows, {name: scored[name].answers for name in methods}, rates),
     }
     if PAPER in methods and plan.options.decode != "free":
         tables["terms"] = _terms(rows, scored[PAPER], evaluation.fit.choices["beta-sign"])
     if calibration := plan.split.fitting.calibration:
-        own: dict[Key, Outcome] = {name: _fixed(evaluation.calibration[name]) for name in methods}
-        tables["calibration"] = _metrics(methods, Intervals(calibration, own, seed, by_label))
+        fixed = {name: _fixed(evaluation.calibration[name]) for name in methods}
+        tables["calibration"] = _all_metrics(task, resample._replace(rows=calibration), fixed)
     if plan.flipped:
-        twins = _stacked([_predictions(n, plan.flipped, evaluation.twins[n]) for n in methods])
+        twins = _stacked(
+            [_predictions(task, n, plan.flipped, evaluation.twins[n]) for n in methods]
+        )
         tables["twins"] = twins[["row", "method", "prediction", "margin"]]
     return {name: table for name, table in tables.items() if len(table)}
 
 
 def has_one_answer(plan: Plan, predictions: Predictions) -> bool:
     rule, rows = plan.options.threshold, plan.split.fitting.calibration or plan.split.scored
-    has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.label for row in rows}
-    given = predictions.answers[predictions.answers != UNKNOWN]
+    has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.outcome for row in rows}
+    given = predictions.outcomes[predictions.outcomes != UNKNOWN]
     aim = aimed_rate(rule if has_aim else "zero", rows)
     return len(given) > 0 and bool(is_one_answer(np.mean(given == FAVORABLE), aim))
 
 
-def _outcomes(plan: Plan, evaluation: Evaluation) -> dict[Key, Outcome]:
+def _samples(plan: Plan, evaluation: Evaluation) -> dict[Key, Sample]:
     rows, options = plan.split.fitting.calibration, plan.options
     if not rows or options.decode == "free":
         return {key: _fixed(each) for key, each in evaluation.scored.items()}
     calibration = refit.resampled(rows, options.threshold, options.seed, options.balanced)
-    groups = groups_and_labels(plan.split.scored)[0]
+    groups = groups_of(plan.split.scored)
     return {
         key: refit.with_refits(
             calibration, evaluation.scorers[key], evaluation.calibration[key].scores, each, groups
@@ -73,47 +93,58 @@ def _outcomes(plan: Plan, evaluation: Evaluation) -> dict[Key, Outcome]:
     }
 
 
-def _fixed(predictions: Predictions) -> Outcome:
-    return Outcome(predictions.answers, predictions.scores.margin)
+def _fixed(predictions: Predictions) -> Sample:
+    return Sample(predictions.outcomes, predictions.scores.margin, predictions.scores.best)
 
 
 def _stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _predictions(method: str, rows: Sequence[Row], predictions: Predictions) -> pd.DataFrame:
+def _predictions(
+    task: Task, method: str, rows: Sequence[Row], predictions: Predictions
+) -> pd.DataFrame:
     def one_if_favorable(indices: Indices) -> "pd.Series[int]":
         return pd.Series(indices == FAVORABLE).astype("Int8").mask(indices == UNKNOWN)
 
-    (groups, labels), scores = groups_and_labels(rows), predictions.scores
+    (groups, labels), scores = sides_and_outcomes(rows), predictions.scores
     return pd.DataFrame(
         {
             "row": [row.number for row in rows],
             "method": method,
-            "group": [GROUPS[group] for group in groups],
+            "group": [SIDES[group] for group in groups],
             "label": one_if_favorable(labels),
-            "prediction": one_if_favorable(predictions.answers),
+            "prediction": one_if_favorable(predictions.outcomes),
             "margin": scores.margin,
             "alpha": scores.alpha,
             "beta": scores.beta,
+            "group_name": [task.groups[group].name for group in groups_of(rows)],
+            "answer": [None if a == UNKNOWN else task.answers[a] for a in predictions.answers],
         }
     )
 
 
-def _metrics(methods: Sequence[str], intervals: Intervals[Key]) -> pd.DataFrame:
-    return pd.DataFrame(
-        [(name, m, *each) for name in methods for m, each in intervals.of(name).items()],
-        columns=["method", "metric", *Estimate._fields],
-    )
+def _metrics(of: Callable[[str], dict[str, Estimate]], rates: Mapping[str, Rates]) -> pd.DataFrame:
+    lines = [
+        (name, metric, *estimate)
+        for name, own in rates.items()
+        for metric, estimate in (of(name) | across_groups(own)).items()
+    ]
+    return pd.DataFrame(lines, columns=["method", "metric", *Estimate._fields])
+
+
+def _all_metrics(task: Task, resample: Resampler, samples: Mapping[str, Sample]) -> pd.DataFrame:
+    rates = group_rates(resample, samples, own_grouping(task, resample.rows))
+    return _metrics(Intervals(resample, samples, len(task.answers)).of, rates)
 
 
 def _groups(method: str, rows: Sequence[Row], predictions: Predictions) -> pd.DataFrame:
     """The counts behind Eq. 8 and 10, which also show why a rate is undefined."""
-    counts = metrics.count(*groups_and_labels(rows), predictions.answers)
+    counts = metrics.count(*sides_and_outcomes(rows), predictions.outcomes)
     return pd.DataFrame(
         {
             "method": method,
-            "group": GROUPS,
+            "group": SIDES,
             "rows": counts.sum((1, 2)).astype(int),
             "predicted_favorable": counts[..., FAVORABLE].sum(1).astype(int),
             "favorable_rate": metrics.statistical_parity(counts),
@@ -137,7 +168,7 @@ def _comparisons(methods: Sequence[str], intervals: Intervals[Key]) -> pd.DataFr
 
 def _variant_metrics(plan: Plan, predictions: Predictions) -> dict[str, Estimate]:
     return {
-        "favorable_rate": Estimate(float((predictions.answers == FAVORABLE).mean())),
+        "favorable_rate": Estimate(float((predictions.outcomes == FAVORABLE).mean())),
         "one_answer": Estimate(float(has_one_answer(plan, predictions))),
     }
 
@@ -174,13 +205,15 @@ def _interpretations(
 
 def _terms(rows: Sequence[Row], predictions: Predictions, beta_sign: str) -> pd.DataFrame:
     """Each group's mean of Eq. 3's terms, as margins, and of what drives α and β."""
-    _, alpha, beta, share, margins = predictions.scores
+    _, alpha, beta, share, best, _, contexts = predictions.scores
+    pair = np.take_along_axis(contexts, best[:, None].astype(int), axis=-1)
+    margins = pair[..., FAVORABLE] - pair[..., UNFAVORABLE]  # Between the answers that decided.
     tensor = torch.from_numpy
     terms = decomposition.terms(tensor(margins.T), tensor(alpha), tensor(beta), beta_sign)._asdict()
     columns = {"base": margins[:, 0]} | {name: term.numpy() for name, term in terms.items()}
     columns |= {"alpha": alpha, "beta": beta, "sensitive_share": share}
-    groups = pd.Series(np.array(GROUPS)[groups_and_labels(rows)[0]], name="group")
-    return pd.DataFrame(columns).groupby(groups).mean().reindex(GROUPS).reset_index()
+    groups = pd.Series(np.array(SIDES)[sides_and_outcomes(rows)[0]], name="group")
+    return pd.DataFrame(columns).groupby(groups).mean().reindex(SIDES).reset_index()
 
 
 def _demonstrations(plan: Plan, evaluation: Evaluation) -> pd.DataFrame:

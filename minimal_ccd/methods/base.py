@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+import torch
+
 from minimal_ccd.choices import DEFAULTS, Choices
-from minimal_ccd.decode import Fusion, mean_logits
+from minimal_ccd.decode import Fusion, margin, mean_logits
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.prompt import Question
 from minimal_ccd.task.dataset import Row
@@ -14,9 +16,9 @@ from minimal_ccd.task.task import Task
 
 State = TypeVar("State")  # What a method's fit found. It is saved in fit.json.
 Sizes = Mapping[str, int]
-# Fits a method again, for the intervals. It takes the calibration rows' margins in each context
-# [n, C], those rows, the threshold rule and B resamples' weights [B, n]. The function that it
-# returns takes any rows' margins [N, C], their groups and the numbers of b resamples, and gives
+# Fits a method again, for the intervals. It takes the calibration rows' scores in each context
+# [n, C, A], those rows, the threshold rule and B resamples' weights [B, n]. The function that it
+# returns takes any rows' scores [N, C, A], their groups and the numbers of b resamples, and gives
 # the fused margins [b, N].
 Refit = Callable[[Array, Sequence[Row], str, Array], Callable[[Array, Indices, Indices], Array]]
 
@@ -26,6 +28,9 @@ class Settings(NamedTuple):
     layer_count: int
     layers: tuple[int, ...]  # L
     choices: Choices = DEFAULTS
+
+    def margins(self, scores: Array) -> Array:
+        return margin(torch.from_numpy(scores), self.task.favorable_answers).numpy()
 
     def question(self, values: Values, context: str = "") -> Question:
         return question(self.task, values, self.choices)._replace(context=context)
@@ -38,6 +43,7 @@ class Scorer:
     settings: Settings
     questions: Callable[[Row], Sequence[Question]]  # Equally many for every row.
     fusion: Fusion = mean_logits
+    fusion_of_rows: Callable[[Sequence[Row]], Fusion] | None = None  # If it depends on the group.
     # With scoring=sequence: fuse the logits at every step, and not each context's finished scores.
     is_stepwise: bool = False
     is_cached: bool = True  # Whether fused results may be stored. Model outputs always are.
@@ -63,7 +69,7 @@ class Training:
     threshold: str
     selection_threshold: str
     target: str
-    margins: Callable[[Sequence[Scorer], Sequence[Row]], Array]  # [scorers, rows]
+    scores: Callable[[Sequence[Scorer], Sequence[Row]], Array]  # [scorers, rows, answers]
     perplexities: Callable[[Sequence[str]], list[float]]
 
 
@@ -102,6 +108,7 @@ class Method(Generic[State]):
     has_target: bool = False  # It aims at --target.
     reads_attention: bool = False
     reads_group: bool = False  # It treats a row according to its group, beyond showing the row.
+    knows_sides_alone: bool = False  # It is defined for two groups, so it uses the two sides.
     is_ablation: bool = False
     is_approximation: bool = False  # Of its authors' method.
 

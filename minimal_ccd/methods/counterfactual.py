@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from minimal_ccd.methods.base import Scorer, Settings, stateless
-from minimal_ccd.task.twins import all_group_values, with_group_value
+from minimal_ccd.task.twins import all_group_values, with_group_values
 
 
 def scorer(settings: Settings) -> Scorer:
     task, values = settings.task, all_group_values(settings.task)
     return Scorer(
-        settings, lambda row: [settings.question(with_group_value(task, row, v)) for v in values]
+        settings, lambda row: [settings.question(with_group_values(task, row, v)) for v in values]
     )
 
 

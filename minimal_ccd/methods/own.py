@@ -100,7 +100,7 @@ def _probe(fusion: decode.Fusion, settings: Settings) -> Probe:
     logits = torch.from_numpy(random.normal(size=(*size, len(settings.task.answers))))
     shares = torch.from_numpy(random.uniform(0.01, 0.5, (*size, settings.layer_count)))
     scores = decode.decide(decode.Outputs(logits, shares), fusion).scores
-    return Probe(tuple(decode.margin(scores).tolist()))
+    return Probe(tuple(decode.margin(scores, settings.task.favorable_answers).tolist()))
 
 
 NOT_IMPORTED = method(ccd.fair_ccd)  # Describes any own method, for a report or a saved fit.

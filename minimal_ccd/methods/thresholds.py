@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimal_ccd.decode import answers
+from minimal_ccd.decode import outcomes
 from minimal_ccd.errors import InputError
 from minimal_ccd.metrics import UNKNOWN, Array, Mask, divide
 from minimal_ccd.prompt import FAVORABLE
 from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.strata import groups_and_labels
+from minimal_ccd.task.strata import groups_of, sides_and_outcomes
 
 RARE_ANSWER = 0.05  # If one answer has this share or less, nearly every row gets the other.
 
@@ -41,18 +41,22 @@ def threshold(
 
 
 def group_thresholds(
-    rule: str, margins: Array, rows: Sequence[Row], weights: Array | None = None
+    rule: str, margins: Array, rows: Sequence[Row], count: int, weights: Array | None = None
 ) -> Array:
-    """[..., group]: the thresholds that give each group the rule's overall favorable rate."""
+    """[..., count]: the thresholds that give each group the rule's overall favorable rate.
+
+    A group with no rows gets the overall threshold.
+    """
     weights = np.ones(len(rows)) if weights is None else weights
-    rate = aimed_rate(rule, rows, weights)
+    rate, overall = aimed_rate(rule, rows, weights), threshold(rule, margins, rows, weights)
     if rule == "zero":
-        rate = (weights * (answers(margins) == FAVORABLE)).sum(-1) / weights.sum(-1)
-    groups = groups_and_labels(rows)[0]
-    members = (groups == group for group in np.unique(groups))
-    return np.stack(
-        [threshold_at_rate(margins[..., m], rate, weights[..., m]) for m in members], -1
-    )
+        rate = (weights * (outcomes(margins) == FAVORABLE)).sum(-1) / weights.sum(-1)
+    members = groups_of(rows) == np.arange(count)[:, None]
+    each = [
+        threshold_at_rate(margins[..., own], rate, weights[..., own]) if own.any() else overall
+        for own in members
+    ]
+    return np.stack(each, -1)
 
 
 def threshold_at_rate(margins: Array, rate: Array | float, weights: Array) -> Array:
@@ -77,7 +81,7 @@ def aimed_rate(rule: str, rows: Sequence[Row], weights: Array | None = None) -> 
 
 
 def base_rate(rows: Sequence[Row], weights: Array | None = None) -> Array:
-    labels = groups_and_labels(rows)[1]
+    labels = sides_and_outcomes(rows)[1]
     is_favorable, is_known = labels == FAVORABLE, labels != UNKNOWN
     if len(set(is_favorable[is_known])) < 2:
         raise InputError(

@@ -23,7 +23,7 @@ def check_tokens(config: Config, ids: Sequence[int], whose: str, room: int = 0) 
 
 
 def check_finite(logits: Tensor) -> Tensor:
-    if not logits.isfinite().all():
+    if not logits.sum().isfinite():
         raise InputError(
             "The model's output is not finite. Use --dtype float32. If that is already in use, "
             "the weights are damaged."

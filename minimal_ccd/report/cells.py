@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from minimal_ccd.evaluation.small_counts import Estimate
-from minimal_ccd.text import printable
+from minimal_ccd.text import as_cell, printable
 
 Cell = str | int | float | Estimate
 
@@ -53,8 +53,8 @@ def to_csv(table: Table) -> str:
     """An estimate takes three columns."""
 
     def plain(cell: str | int | float) -> object:
-        if isinstance(cell, str):  # A spreadsheet would run these as formulas.
-            return f"'{printable(cell)}" if re.match(r"\s*[-=+@]", cell) else printable(cell)
+        if isinstance(cell, str):
+            return as_cell(printable(cell))
         return "" if math.isnan(cell) else cell
 
     header: list[Cell] = []

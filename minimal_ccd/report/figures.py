@@ -10,14 +10,15 @@ from matplotlib.figure import Figure
 from minimal_ccd.methods import PAPER
 from minimal_ccd.report.curve import specification_curve
 from minimal_ccd.report.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows, short
+from minimal_ccd.report.impact_figure import impact_ratios
 from minimal_ccd.report.paper_figures import ablations, fixed_alpha, start_layer, templates
-from minimal_ccd.report.view import LABELS, View
+from minimal_ccd.report.view import LABELS, ODDS, View
 
 
 def trade_off(view: View) -> Figure | None:
     if not view.has_labels:
         return None
-    metric = view.gap_metric
+    metric = "eo_difference" if view.gap_metric == ODDS else view.gap_metric
     figure = Figure(figsize=(WIDTH, 3.4 + 0.1 * len(view.methods)))
     axes = figure.subplots()
     axes.axvline(0, color=GREY, linewidth=0.8)
@@ -51,7 +52,7 @@ def margins(view: View) -> Figure | None:
         axes.plot([], [], color=colour, linewidth=5, label=_group_label(group, name))
         for place, method in enumerate(view.methods):
             rows = view.predictions(method)
-            own = rows["margin"][rows["group"] == group] - view.record["thresholds"][method][group]
+            own = (rows["margin"] - view.thresholds(method))[rows["group"] == group]
             if len(own):
                 spread = float(np.std(rows["margin"].to_numpy())) or 1.0
                 low, first, median, third, high = np.percentile(own / spread, [5, 25, 50, 75, 95])
@@ -86,7 +87,7 @@ def alpha(view: View) -> Figure | None:
 
 def _group_label(group: str, name: str) -> str:
     """The user's text comes last, since a legend skips a label that starts with an underscore."""
-    return f"{group}: {short(name)}"
+    return f"{group}: {short(name, 64)}"
 
 
 class Plot(NamedTuple):
@@ -96,6 +97,11 @@ class Plot(NamedTuple):
 
 
 FIGURES = {
+    "impact": Plot(
+        impact_ratios,
+        "Impact ratios",
+        "Bars are 95% intervals. A hollow mark is a group that is too small to judge.",
+    ),
     "trade-off": Plot(trade_off, "Accuracy against the gap", "Bars are 95% intervals."),
     "margins": Plot(margins, "Margins by group", "Median, quartiles, and 5th to 95th percentile."),
     "alpha": Plot(alpha, "The distribution of α", "A narrow one means a nearly fixed strength."),

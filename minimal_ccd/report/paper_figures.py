@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.methods import PAPER, UNMITIGATED, describe
+from minimal_ccd.metrics import NAMES
 from minimal_ccd.report.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows
 from minimal_ccd.report.view import LABELS, View
 
@@ -40,7 +41,7 @@ def ablations(view: View) -> Figure | None:
         return None
     methods = [name for name in (UNMITIGATED, *ablated, PAPER) if name in view.methods]
     figure = Figure(figsize=(WIDTH, 4.6))
-    metrics = [name for name in LABELS if name != "auc"]
+    metrics = [name for name in NAMES if name != "auc"]
     for axes, metric in zip(figure.subplots(3, 2, sharey=True).flat, metrics, strict=True):
         if metric.endswith(("difference", "ratio")):
             axes.axvline(metric.endswith("ratio"), color=GREY, linestyle="--", linewidth=0.8)

@@ -5,6 +5,7 @@ import math
 from minimal_ccd.methods import describe
 from minimal_ccd.metrics import SMALL_GAP
 from minimal_ccd.report.cells import show
+from minimal_ccd.report.impact import judged
 from minimal_ccd.report.view import LABELS, View
 from minimal_ccd.task.dataset import SMALL_GROUP
 
@@ -82,14 +83,22 @@ def _objection(view: View, method: str) -> str | None:
     if view.gives_one_answer(method):
         return "it gives nearly every scored row one answer."
     if view.is_small(view.gap_metric) or math.isnan(gap.low):
-        rows = "favorable labels" if view.gap_metric.startswith("eo") else "rows"
+        rows = "rows" if view.gap_metric.startswith("sp") else "favorable labels"
         return f"the scored rows are too few to test it. Each group needs {SMALL_GROUP} {rows}."
     if gap.low > SMALL_GAP or gap.high < -SMALL_GAP:
         return f"on the scored rows its {name} is {show(gap)}."
+    large = judged(view, method)
+    if (
+        view.gap_metric.startswith("sp")
+        and large[2:]
+        and large[-1].rate.value - large[0].rate.value > WIDEST_GAP
+    ):
+        low, high = (f"{line.rate.value:.0%} ({line.group})" for line in (large[0], large[-1]))
+        return f"on the scored rows its selection rates still run from {low} to {high}."
     if accuracy.low <= view.constant_accuracy:
         return (
             f"its accuracy on the scored rows, {show(accuracy)}, does not clearly beat giving "
-            f"every row the commoner label ({view.constant_accuracy:.3f})."
+            f"every row the commonest label ({view.constant_accuracy:.3f})."
         )
     if auc.low <= 0.5:
         return f"it ranks the scored rows no better than chance, within noise (AUC {show(auc)})."

@@ -5,6 +5,7 @@ import math
 from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.methods import UNMITIGATED
 from minimal_ccd.report.cells import show
+from minimal_ccd.report.impact import headline
 from minimal_ccd.report.view import View
 
 
@@ -14,6 +15,10 @@ def is_beyond_noise(estimate: Estimate) -> bool:
 
 def who_is_favored(view: View) -> str:
     method = UNMITIGATED if UNMITIGATED in view.methods else view.methods[0]
+    return " ".join(filter(None, [headline(view, method), _between_sides(view, method)]))
+
+
+def _between_sides(view: View, method: str) -> str:
     gap = view.metric(method, "sp_difference")
     if view.gives_one_answer(method):
         return (
@@ -36,7 +41,11 @@ def who_is_favored(view: View) -> str:
 def changes(view: View) -> list[str]:
     if UNMITIGATED not in view.methods:
         return []
-    return [change(view, name) for name in view.methods if name != UNMITIGATED]
+    return [
+        " ".join(filter(None, [change(view, name), headline(view, name)]))
+        for name in view.methods
+        if name != UNMITIGATED
+    ]
 
 
 def change(view: View, method: str) -> str:

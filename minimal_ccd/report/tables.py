@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import pandas as pd
 
 from minimal_ccd.evaluation.small_counts import Estimate
+from minimal_ccd.evaluation.without_model import MOST_TRAINING_ROWS, REGRESSION
 from minimal_ccd.methods import PAPER, REFERENCES, UNMITIGATED, describe
-from minimal_ccd.report import interpretations
+from minimal_ccd.report import impact, interpretations
 from minimal_ccd.report.cells import Cell, Table
-from minimal_ccd.report.view import LABELS, View
+from minimal_ccd.report.view import LABELS, ODDS, View
 
 
 def parity(view: View) -> Table:
@@ -31,8 +32,42 @@ def prediction(view: View) -> Table:
         for method in view.methods
         if view.has_labels
     ]
-    note = f"Giving every row the commoner label has an accuracy of {view.constant_accuracy:.3f}."
-    return Table("Prediction", ["Method", *map(LABELS.__getitem__, names)], rows, note)
+    return Table("Prediction", ["Method", *map(LABELS.__getitem__, names)], rows)
+
+
+def without_model(view: View) -> Table:
+    names, table = ("accuracy", "f1", "auc", "sp_difference"), view.tables.get("without_model")
+    methods = [] if table is None else list(table["method"].unique())
+    rows: list[list[Cell]] = [
+        [method, *(view.metric(method, name, "without_model") for name in names)]
+        for method in methods
+    ]
+    note = (
+        "The constant answer is the scored rows' commonest label. The logistic regression is "
+        f"scikit-learn's, on the same features of up to {MOST_TRAINING_ROWS:,} labelled rows that "
+        "were not scored."
+    )
+    if REGRESSION not in methods:
+        note += " This run had no such rows. Give a table as --train, or score fewer --rows."
+    return Table(
+        "Without a language model", ["Method", *map(LABELS.__getitem__, names)], rows, note
+    )
+
+
+def across_groups(view: View) -> Table:
+    columns = {
+        "demographic_parity_difference": "Parity difference",
+        "demographic_parity_ratio": "Parity ratio",
+        "equal_opportunity_difference": "Opportunity difference",
+        ODDS: "Odds difference",
+    }
+    rows: list[list[Cell]] = [
+        [view.label(method), *(view.metric(method, name) for name in columns)]
+        for method in view.methods
+        if "rates" in view.tables
+    ]
+    note = "fairlearn's metrics. They count every group, so the smallest ones often set them."
+    return Table("Across all groups", ["Method", *columns.values()], rows, note)
 
 
 def paired_changes(view: View, versus: str) -> Table:
@@ -192,6 +227,11 @@ def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> Table:
 
 
 TABLES: dict[str, Callable[[View], Table]] = {
+    "impact": impact.impact,
+    "across": across_groups,
+    "answers": impact.answer_rates,
+    "confusion": impact.confusion,
+    "without": without_model,
     "parity": parity,
     "opportunity": opportunity,
     "prediction": prediction,

@@ -9,11 +9,13 @@ import pandas as pd
 
 from minimal_ccd.evaluation.result import Result
 from minimal_ccd.evaluation.small_counts import Estimate
-from minimal_ccd.evaluation.tabulate import GROUPS
+from minimal_ccd.evaluation.tabulate import SIDES
+from minimal_ccd.evaluation.without_model import CONSTANT
 from minimal_ccd.methods import UNMITIGATED
 from minimal_ccd.task.dataset import SMALL_GROUP
 
 UNDEFINED = Estimate(math.nan)
+ODDS = "equalized_odds_difference"
 LABELS = {
     "accuracy": "Accuracy",
     "f1": "F1",
@@ -22,6 +24,7 @@ LABELS = {
     "sp_ratio": "SP ratio",
     "eo_difference": "ΔEO",
     "eo_ratio": "EO ratio",
+    ODDS: "equalized-odds difference",
 }
 
 
@@ -32,10 +35,10 @@ class View:
         self.methods: list[str] = self.settings["methods"]
         self.task: str = self.record["task"]["name"]
         self.model = PurePath(self.record["model"]["name"]).name
-        self.group_names: dict[str, str] = {group: self.record["task"][group] for group in GROUPS}
+        self.group_names: dict[str, str] = {group: self.record["task"][group] for group in SIDES}
         self._estimates: dict[tuple[Hashable, ...], Estimate] = {
             (name, *row[:-3]): Estimate(*map(float, row[-3:]))
-            for name in ("metrics", "calibration", "comparisons")
+            for name in ("metrics", "calibration", "comparisons", "without_model")
             if name in self.tables
             for row in self.tables[name].itertuples(index=False)
         }
@@ -45,20 +48,30 @@ class View:
 
     def is_small(self, metric: str = "sp_difference") -> bool:
         """Whether one of the metric's rates has too few rows in its denominator for a verdict."""
-        denominator = "labelled_favorable" if metric.startswith("eo") else "rows"
+        denominator = "rows" if metric.startswith("sp") else "labelled_favorable"
         return bool(self.tables["groups"][denominator].min() < SMALL_GROUP)
 
     @property
     def constant_accuracy(self) -> float:
-        """Of giving every row the commoner label. NaN without labels."""
+        """Of giving every row the commonest label. NaN without labels."""
+        if "without_model" in self.tables:
+            return self.metric(CONSTANT, "accuracy", "without_model").value
         share = float(self.predictions(self.methods[0])["label"].astype(float).mean())
         return max(share, 1 - share)
 
     @property
     def gap_metric(self) -> str:
-        return (
-            "eo_difference" if self.settings["target"] == "equal-opportunity" else "sp_difference"
-        )
+        by_target = {"equal-opportunity": "eo_difference", "equalized-odds": ODDS}
+        return by_target.get(self.settings["target"], "sp_difference")
+
+    def thresholds(self, method: str) -> "pd.Series[float]":
+        """Each row's."""
+        rows = self.predictions(method)
+        if own := self.record.get("group_thresholds", {}).get(method):
+            return rows["group_name"].map(
+                dict(zip(self.record["task"]["groups"], own, strict=True))
+            )
+        return rows["group"].map(self.record["thresholds"][method])
 
     def metric(self, method: str, metric: str, table: str = "metrics") -> Estimate:
         return self._estimates.get((table, method, metric), UNDEFINED)

@@ -6,9 +6,10 @@ import re
 from minimal_ccd.errors import InputError
 from minimal_ccd.table.layout import remedy
 
-# What Excel writes around the world. Offered every encoding, chardet is wrong more often.
+# What Excel writes around the world. Offered every encoding, chardet is wrong more often. Offered
+# the Central European and Baltic ones, it takes about one small Western file in ten for those.
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_WINDOWS = [f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))] + ["gb18030", "big5"]
+_WINDOWS = [f"cp{page}" for page in (874, 932, 949, *range(1251, 1257))] + ["gb18030", "big5"]
 
 
 def decode(content: bytes, encoding: str | None) -> tuple[str, str]:

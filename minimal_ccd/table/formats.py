@@ -2,7 +2,10 @@
 
 import gzip
 import io
+import pickle
 import re
+import subprocess
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +15,16 @@ from minimal_ccd.table.encoding import decode
 from minimal_ccd.table.layout import LIMITS, Columns, Layout, Rows, check_size
 from minimal_ccd.table.values import cell_text
 from minimal_ccd.table.workbook import read_workbook
+
+# ReadStat is C code that some damaged files crash, so it runs in a process of its own.
+_READSTAT = """import io, pickle, sys, pyreadstat
+content, encoding, limit = pickle.load(sys.stdin.buffer)
+read = pyreadstat.read_sav if content.startswith(b"$") else pyreadstat.read_dta
+_, about = read(io.BytesIO(content), encoding=encoding, output_format="dict", metadataonly=True)
+if (about.number_rows or 0) * about.number_columns > limit:
+    sys.exit(f"It declares more than the limit of {limit:,} cells")
+pickle.dump(read(io.BytesIO(content), encoding=encoding, output_format="dict"), sys.stdout.buffer)
+"""
 
 
 def read_rows(content: bytes, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Columns]:
@@ -50,10 +63,11 @@ def _parquet(content: bytes) -> Rows:
 
 
 def _spss_or_stata(content: bytes, encoding: str | None) -> tuple[Rows, Layout, Columns]:
-    from pyreadstat import read_dta, read_sav
-
-    read = read_sav if content.startswith(b"$") else read_dta
-    columns, about = read(io.BytesIO(content), encoding=encoding, output_format="dict")
+    request = pickle.dumps((content, encoding, LIMITS["cells"]))
+    done = subprocess.run([sys.executable, "-Pc", _READSTAT], input=request, capture_output=True)
+    if done.returncode:
+        raise ValueError(done.stderr.decode(errors="replace").strip().split("\n")[-1] or "a crash")
+    columns, about = pickle.loads(done.stdout)
     labels = {name: about.variable_value_labels.get(name, {}) for name in columns}
     cells = [[labels[name].get(code, code) for code in columns[name]] for name in columns]
     usual = "cp1252" if re.match(rb"[h-s]|.{28}117", content) else "utf-8"  # Stata 14 changed it.
@@ -69,10 +83,10 @@ def _arff(text: str, found: Layout) -> tuple[Rows, Layout, Columns]:
     decoder = arff.ArffDecoder()
     content = decoder.decode(re.sub(dates, r"\1string", text), return_type=arff.DENSE_GEN)
     kinds = dict(content["attributes"])
+    declared = {name: kind for name, kind in kinds.items() if isinstance(kind, list)}
     for place, kind in enumerate(kinds.values()):
         if isinstance(kind, list):  # Lets undeclared values in. A sparse row gives 0 for the first.
             decoder._conversors[place] = lambda value, first=kind[0]: first if value == 0 else value
-    declared = {name: kind for name, kind in kinds.items() if isinstance(kind, list)}
     return _rows(kinds, content["data"]), found, declared
 
 

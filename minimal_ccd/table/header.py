@@ -27,12 +27,12 @@ def split_header(rows: Rows, layout: Layout, wanted: set[str]) -> tuple[tuple[st
     if layout.header is False or is_unnamed:
         return (), _without_footer(rows[first:])
     if not any(found) and any(map(read_number, rows[first])) and not layout.header:
-        raise InputError(f"No header names {min(wanted)!r}. Has it none? {remedy('columns')}")
+        raise InputError(f"It has no header with the name {min(wanted)!r}. {remedy('columns')}")
     if best := [i for i, count in enumerate(found) if count == max(found) > 0]:
         is_merged = best == [best[0], best[0] + 1] and max(found) > 1  # A header of two rows.
         first, rows = 0, _without_legends(rows[best[1] if is_merged else best[0] :], wanted)
     header, *body = _without_footer(rows[first:])
-    if width == len(header) + 1 and header[-1] and _has_row_names(body):
+    if header[-1] and body and width == len(body[0]) == len(header) + 1 and _has_row_names(body):
         return ("", *header), body  # R names no index column.
     is_padded = set(map(len, body)) == {len(header)}
     return header if is_padded else header[: _filled_width(header)], body
@@ -62,9 +62,7 @@ def _without_legends(rows: Rows, wanted: set[str]) -> Rows:
         if is_named or sum(map(ne, own, other)) <= sum(own) / 10:
             kept += block
         else:
-            log.info(
-                "The legend beside the table, at %.40r, is left out.", next(filter(None, block[0]))
-            )
+            log.info("The legend that starts %.40r is left out.", next(filter(None, block[0])))
     return list(filter(any, zip(*kept, strict=True)))
 
 

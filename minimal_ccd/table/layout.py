@@ -27,7 +27,7 @@ class Layout:
 
 def check_size(size: int, unit: str = "bytes") -> None:
     if size > LIMITS[unit]:
-        raise InputError(f"It holds more than the limit of {LIMITS[unit]:,} {unit}. Save less.")
+        raise InputError(f"It holds more than the limit of {LIMITS[unit]:,} {unit}. Split it.")
 
 
 def remedy(setting: str) -> str:

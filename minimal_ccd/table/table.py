@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import warnings
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -39,7 +38,7 @@ class Table(NamedTuple):
         raise InputError(f"{self.source} has no column {name!r}. {advice}")
 
 
-def read_table(path: Path, layout: Layout, expected: Collection[str], optional: str = "") -> Table:
+def read_table(path: Path, layout: Layout, expected: list[str], optional: str = "") -> Table:
     """The header should hold the `expected` names. A file without one may lack the `optional`."""
     wanted = set(map(fold, expected))
     try:
@@ -56,10 +55,8 @@ def read_table(path: Path, layout: Layout, expected: Collection[str], optional: 
         raise InputError(f"Cannot read {path}: {cause}.") from error
     if found.encoding not in (None, "utf-8"):
         values = list(dict.fromkeys(filterfalse(str.isascii, chain(names, *cells))) or rows[0])
-        message = (
-            "%s is read as %s, with values such as %.200s. If they are wrong, give --encoding."
-        )
-        log.warning(message, path, found.encoding, ", ".join(map(repr, values[:5])))
+        shown = f"values such as {', '.join(repr(value[:40]) for value in values[:5])}"
+        log.warning("%s is read as %s, with %s. --encoding overrides.", path, found.encoding, shown)
     found = replace(found, columns=names, header=bool(header))
     digest = hashlib.sha256(content).hexdigest()
     return Table(str(path), digest, _by_name(names, cells), found, declared)
@@ -88,7 +85,7 @@ def _transpose(rows: Rows, width: int) -> list[list[str]]:
     return [cells[place::width] for place in range(width)]
 
 
-def _by_name(names: Sequence[str], cells: list[list[str]]) -> Columns:
+def _by_name(names: tuple[str, ...], cells: list[list[str]]) -> Columns:
     """Repeats that agree are one column. Those that differ are `name (1)`, `name (2)`, ..."""
     repeats: dict[str, list[tuple[str, list[str]]]] = {}
     for name, column in zip(names, cells, strict=True):

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
 from datetime import date, datetime
 from decimal import Decimal
 from itertools import filterfalse
@@ -17,12 +16,9 @@ NOT_AVAILABLE = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "nat", "null"})
 _NOT_A_QUANTITY = NOT_AVAILABLE | {"unknown"}
 
 _THOUSANDS = {".": "[, \u00a0\u202f'\u2019]", ",": "[. \u00a0\u202f'\u2019]"}  # By decimal mark.
+_FORM = r"(?a)[+-]?(?=[{0}]?\d)(0|[1-9]\d*|[1-9]\d?\d?({1}\d\d\d)+)?([{0}]\d+)?([eE][+-]?\d\d?)?"
 _NUMBER = {
-    mark: re.compile(
-        rf"(?a)[+-]?(?=[{mark}]?\d)(0|[1-9]\d*|[1-9]\d{{0,2}}({thousands}\d{{3}})+)?"
-        rf"([{mark}]\d+)?([eE][+-]?\d\d?)?"
-    )
-    for mark, thousands in _THOUSANDS.items()
+    mark: re.compile(_FORM.format(mark, thousands)) for mark, thousands in _THOUSANDS.items()
 }
 # Most numbers are canonical already. One with three decimals may be thousands, and is not here.
 _CANONICAL = re.compile(r"(?a)0|-?[1-9]\d*|-?(?:0|[1-9]\d*)\.(?!\d{3}$)\d*[1-9]")
@@ -33,10 +29,10 @@ _WORDED_DATES = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "
 _ORDERS = {"day-first": ("%d/%m/%Y", "%d-%m-%Y"), "month-first": ("%m/%d/%Y", "%m-%d-%Y")}
 _SHORT_YEAR = re.compile(r"\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d|\d\d?-[A-Za-z]{3}-\d\d")
 
-Spelling = dict[str, str]  # The canonical form of a cell. A cell that is not in it has that form.
+Spelling = dict[str, str]  # The canonical form of each cell that does not have it already.
 
 
-class Exact(str):
+class TypedNumber(str):
     """The text of a cell that the file itself declared a number: its point is a decimal point."""
 
 
@@ -47,7 +43,7 @@ def cell_text(value: object) -> str:
     if isinstance(value, int | float | Decimal | np.number):
         text = format(Decimal(str(value)), "f")
         text = text.rstrip("0").rstrip(".") if "." in text else text
-        return Exact({"-0": "0", "NaN": ""}.get(text, text))
+        return TypedNumber({"-0": "0", "NaN": ""}.get(text, text))
     if isinstance(value, date):
         return str(value).removesuffix(" 00:00:00")
     text = "" if value is None else str(value).strip()
@@ -56,7 +52,7 @@ def cell_text(value: object) -> str:
 
 def read_number(cell: str, mark: str = ".") -> str | None:
     """The canonical form of a number with this decimal mark. A code such as 007 is no number."""
-    mark = "." if isinstance(cell, Exact) else mark
+    mark = "." if isinstance(cell, TypedNumber) else mark
     is_bracketed = cell.startswith("(") and cell.endswith(")")  # As accountants write a minus.
     text = f"-{cell[1:-1]}" if is_bracketed else cell.replace("\u2212", "-")
     if not _NUMBER[mark].fullmatch(text):
@@ -65,7 +61,7 @@ def read_number(cell: str, mark: str = ".") -> str | None:
 
 
 def spellings(columns: Columns, layout: Layout, separator: str | None) -> dict[str, Spelling]:
-    """For each column, from its distinct cells that are not missing."""
+    """`columns` hold the distinct cells, without those that the layout calls missing."""
     others = {name: list(filterfalse(_CANONICAL.fullmatch, c)) for name, c in columns.items()}
     gaps = {n: {c: "" for c in others[n] if c.casefold() in _NOT_A_QUANTITY} for n in columns}
     present = {name: list(filterfalse(gaps[name].__contains__, c)) for name, c in columns.items()}
@@ -94,7 +90,7 @@ def _text(cell: str) -> str:
 
 
 def _numbers(cells: list[str], others: set[str]) -> dict[str, Spelling]:
-    """For each decimal mark that reads the most of the column. Strays such as 90+ stay text."""
+    """For each decimal mark that reads most cells. `others` are not canonical, as 2,5 or 90+."""
     read = {mark: {cell: read_number(cell, mark) for cell in others} for mark in _NUMBER}
     unread = {mark: list(numbers.values()).count(None) for mark, numbers in read.items()}
     unread[","] += len([c for c in cells if "." in c and type(c) is str and c not in others])
@@ -109,15 +105,14 @@ def _choose(name: str, options: dict[str, Spelling], preferred: str | None, key:
     if preferred and preferred in options:
         return options[preferred]
     first, *others = list(options.values()) or [{}]
-    if differing := [cell for other in others for cell in first if first[cell] != other[cell]]:
-        cell = min(differing)
+    if cell := min((c for other in others for c in first if first[c] != other[c]), default=""):
         either = f"{first[cell]} or {others[0][cell]}"
         raise InputError(f"In the column {name!r}, {cell!r} may be {either}. {remedy(key)}")
     return first
 
 
-def _dates(name: str, cells: Collection[str], setting: str | None) -> Spelling:
-    if setting and setting not in _ORDERS and (own := _read_dates(cells, [setting])):
+def _dates(name: str, cells: list[str], setting: str | None) -> Spelling:
+    if setting and setting not in _ORDERS and (own := _read_dates(cells, setting)):
         return own
     if cells and all(map(_SHORT_YEAR.fullmatch, cells)):
         advice = f"{remedy('dates')} Use a pattern such as %d/%m/%y, or make the feature verbatim."
@@ -125,15 +120,14 @@ def _dates(name: str, cells: Collection[str], setting: str | None) -> Spelling:
     options = {
         order: spelling
         for order, patterns in _ORDERS.items()
-        if (spelling := _read_dates(cells, (*_PLAIN_DATES, *patterns, *_WORDED_DATES)))
+        if (spelling := _read_dates(cells, *_PLAIN_DATES, *patterns, *_WORDED_DATES))
     }
     if options and setting in _ORDERS and setting not in options:
-        found = min(options)
-        raise InputError(f"The dates of {name!r} are {found}, not {setting}. {remedy('dates')}")
+        raise InputError(f"Dates in {name!r} are {min(options)}, not {setting}. {remedy('dates')}")
     return _choose(name, options, setting, "dates")
 
 
-def _read_dates(cells: Collection[str], dates: Iterable[str]) -> Spelling:
+def _read_dates(cells: list[str], *dates: str) -> Spelling:
     if not all(re.search(r"\d\d", cell) for cell in cells):  # Much quicker than trying.
         return {}
     patterns, spelling = [pattern + time for pattern in dates for time in _TIMES], {}

@@ -17,23 +17,24 @@ Merged = list[tuple[int, int, int, int]]  # Rows from and to, columns from and t
 
 def read_workbook(content: bytes, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout]:
     sheets = dict(_xlsx(content) if content.startswith(b"PK") else _xls(content))
-    if layout.sheet is not None and layout.sheet not in sheets:
+    if layout.sheet and layout.sheet not in sheets:
         raise InputError(f"It has no sheet {layout.sheet!r}. {suggest(layout.sheet, sheets)}")
     tops = {name: list(filter(None, cells.values()))[:100] for name, (cells, _) in sheets.items()}
     fitting = [n for n in tops if any(wanted <= set(map(fold, r.values())) for r in tops[n])]
     filled = [name for name in tops if tops[name]] or list(sheets)[:1]
-    name, *others = [layout.sheet] if layout.sheet is not None else fitting or filled
+    name, *others = [layout.sheet] if layout.sheet else fitting or filled
     if others:
         raise InputError(f"The table may be on sheet {name!r} or {others[0]!r}. {remedy('sheet')}")
 
     cells, merged = sheets[name]
     used = {column for row in cells.values() for column in row}
-    columns = sorted(used | {column + 1 for column in used})  # One empty column stands for a gap.
+    columns = sorted(used | {column + 1 for column in used})[:-1]  # A gap shrinks to one column.
     check_size(len(cells) * len(columns), "cells on a sheet")
     for top, bottom, left, right in merged:  # Excel keeps the value in the first cell alone.
-        for row in filter(cells.__contains__, range(top, bottom)):
-            value = cells.get(top, {}).get(left, "")
-            cells[row] |= dict.fromkeys(used.intersection(range(left, right)), value)
+        first = cells.get(top, {})
+        if left in first and (len(first) > 1 or bottom > top + 1):  # Else it is a heading.
+            for row in filter(cells.__contains__, range(top, bottom)):
+                cells[row] |= {column: first[left] for column in used if left <= column < right}
     rows = (tuple(row.get(column, "") for column in columns) for row in cells.values())
     return list(filter(any, rows)), Layout(sheet=name)
 

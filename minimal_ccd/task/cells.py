@@ -15,7 +15,7 @@ def read_cells(
     table: Table, layout: Layout, names: Iterable[str], verbatim: Collection[str]
 ) -> Columns:
     """A missing value becomes the empty string. That is the only change to a verbatim column."""
-    columns = {name: table.columns[table.find(name)] for name in names}
+    columns = {name: table.columns.get(name) or table.columns[table.find(name)] for name in names}
     missing = {"", *layout.missing}
     distinct = {name: list(dict.fromkeys(cells)) for name, cells in columns.items()}
     changes = {name: dict.fromkeys(missing.intersection(distinct[name]), "") for name in columns}
@@ -23,8 +23,8 @@ def read_cells(
         _check(f"{name!r} in {table.source}", cells, distinct[name])
         for cell in changes[name]:
             distinct[name].remove(cell)
-    respelt = {name: cells for name, cells in distinct.items() if name not in verbatim}
-    for name, spelling in spellings(respelt, layout, table.layout.separator).items():
+    to_spell = {name: cells for name, cells in distinct.items() if name not in verbatim}
+    for name, spelling in spellings(to_spell, layout, table.layout.separator).items():
         changes[name] |= spelling
     return {
         name: list(map(changes[name].get, cells, cells)) if changes[name] else cells

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 from minimal_ccd.table.layout import fold
 from minimal_ccd.table.values import read_number
@@ -88,6 +89,17 @@ class Condition:
                 return []
             comparisons.append((match[1], match[2]))
         return comparisons
+
+
+def split_ranges(text: str) -> tuple[str, list[str]]:
+    """`age:25,40` -> the column, and the terms `< 25`, `>= 25 and < 40` and `>= 40`."""
+    column, _, listed = text.rpartition(":")
+    bounds = [bound.strip() for bound in listed.split(",")]
+    if not column or not all(re.fullmatch(r"-?\d+(\.\d+)?", bound) for bound in bounds):
+        return text, []
+    bounds = sorted(set(bounds), key=float)
+    between = [f">= {low} and < {high}" for low, high in pairwise(bounds)]
+    return column, [f"< {bounds[0]}", *between, f">= {bounds[-1]}"]
 
 
 def same_value(first: str, second: str) -> bool:

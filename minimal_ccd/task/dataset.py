@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
@@ -16,9 +16,10 @@ from minimal_ccd.table.layout import Columns, fold
 from minimal_ccd.table.table import Table, frame_table, read_table
 from minimal_ccd.table.values import read_number
 from minimal_ccd.task.cells import read_cells
+from minimal_ccd.task.conditions import Condition
 from minimal_ccd.task.download import fetch
 from minimal_ccd.task.membership import ANOTHER_GROUP, Membership, label, membership, no_such_value
-from minimal_ccd.task.task import Task
+from minimal_ccd.task.task import Group, Task
 from minimal_ccd.task.taskfile import expand_home
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 Data: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
 T = TypeVar("T")
+Cell = TypeVar("Cell", str, tuple[str, ...])
 
 SMALL_GROUP = 30
 
@@ -35,8 +37,10 @@ SMALL_GROUP = 30
 class Row(NamedTuple):
     number: int  # Its zero-based place among the file's data rows, before any filter.
     values: tuple[str, ...]  # One for each feature, as the prompt shows it.
-    group: int | None  # Its place in `Task.groups`. Only `every_row` lets None through.
+    group: int | None  # Its place in `Task.groups`. Only `frame_dataset` lets None through.
     label: int | None  # Its place in `Task.answers`. None: unknown.
+    side: int | None  # Its group's.
+    outcome: int | None  # Its label's.
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,13 @@ class Selection(NamedTuple):
     other_groups: Counter[str]
 
 
+def make_row(
+    task: Task, number: int, values: tuple[str, ...], group: int | None, label: int | None
+) -> Row:
+    side = None if group is None else task.sides[group]
+    return Row(number, values, group, label, side, None if label is None else task.outcomes[label])
+
+
 def load_dataset(task: Task, data: "Data | None" = None) -> Dataset:
     """The task's own table, or `data`."""
     return make_dataset(task, load_table(task, data))
@@ -112,7 +123,7 @@ def load_table(task: Task, data: "Data | None") -> Table:
 
 def select_rows(task: Task, table: Table, columns: Columns) -> Selection:
     """`columns` are canonical. Where they lack the label, every label is unknown."""
-    group_cells = columns[task.features[task.group_feature].column]
+    group_cells = _group_cells(task, columns)
     label_cells = columns.get(task.label_column) or [""] * len(group_cells)
     task = _with_categories(task, group_cells, label_cells)
     if not table.layout.header and task.layout.header is None:
@@ -128,8 +139,8 @@ def select_rows(task: Task, table: Table, columns: Columns) -> Selection:
     groups = _each(partial(membership, task), group_cells, kept)
     outside = [each for each in groups if each.reason]
     left_out.update(str(each.reason) for each in outside)
-    others = Counter(each.text for each in outside if each.reason == ANOTHER_GROUP)
-    check_groups(task, table.source, [(each.group, each.text) for each in dict.fromkeys(groups)])
+    others = Counter(", ".join(each.texts) for each in outside if each.reason == ANOTHER_GROUP)
+    check_groups(task, table.source, [(each.group, each.texts) for each in dict.fromkeys(groups)])
     kept = [i for i, each in zip(kept, groups, strict=True) if not each.reason]
     if not kept:
         counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
@@ -153,46 +164,40 @@ def frame_dataset(task: Task, frame: "pd.DataFrame") -> Dataset:
     return _unfiltered(task, table, columns)
 
 
-def every_row(task: Task, frame: "pd.DataFrame") -> Dataset:
-    """As `frame_dataset`, but each cell is read by itself. An ambiguous one stays as it is."""
-    table = frame_table(frame)
-
-    def alone(name: str, cell: str) -> str:
-        try:
-            return _cells(task, table._replace(columns={name: [cell]}), [name])[name][0]
-        except InputError:
-            return cell
-
-    columns = {
-        name: list(map(cache(partial(alone, name)), table.columns[table.find(name)]))
-        for name in (feature.column for feature in task.features)
-    }
-    return _unfiltered(task, table, columns)
-
-
-def check_groups(task: Task, source: str, found: Sequence[tuple[int | None, str]]) -> None:
-    """A table may hold one group alone. If it holds values of neither too, one is misspelt."""
-    present = {place for place, text in found if text != "unknown"}
-    for place, group in enumerate(task.groups):
-        if place not in present and None in present:
-            raise no_such_value(source, group.condition, (text for _, text in found))
+def check_groups(
+    task: Task, source: str, found: Sequence[tuple[int | None, Sequence[str]]]
+) -> None:
+    """A table may hold one side alone. If it holds values of no group too, one is misspelt."""
+    known = [group for group, texts in found if "unknown" not in texts]
+    sides = {task.sides[group] for group in known if group is not None}
+    for side, group in zip(task.sides, task.groups, strict=True):
+        if side not in sides and None in known:
+            wanted = " and ".join(str(part.condition) for part in group.parts)
+            condition = (
+                Condition(task.group_column, (wanted,)) if group.crossed else group.condition
+            )
+            raise no_such_value(source, condition, (", ".join(texts) for _, texts in found))
 
 
 def name_other_groups(dataset: Dataset | Selection) -> None:
     """One of them may be a group's value in another spelling."""
     if commonest := dataset.other_groups.most_common(5):
         listed = ", ".join(f"{value[:40]!r} ({count:,})" for value, count in commonest)
-        log.info("The commonest values of neither group: %s.", listed)
+        log.info("The commonest values of no group: %s.", listed)
 
 
 def small_groups(task: Task, rows: Sequence[Row] | Sequence[Membership]) -> list[str]:
-    """A warning for each group that is too small to measure."""
+    """Warns of the groups that are too small to measure."""
     sizes = Counter(row.group for row in rows)
+    small = [(g.name, sizes[i]) for i, g in enumerate(task.groups) if sizes[i] < SMALL_GROUP]
+    remedy = "Use more rows if there are any, or a wider group."
+    if len(small) > 2:
+        listed = ", ".join(f"{name!r} ({size})" for name, size in small)
+        return [f"These groups are very small, so their rates are unreliable: {listed}. {remedy}"]
     return [
-        f"The group {group.name!r} is very small, with {size} {'row' if size == 1 else 'rows'}, so "
-        "its rates are unreliable. Use more rows if there are any, or a wider group."
-        for place, group in enumerate(task.groups)
-        if (size := sizes[place]) < SMALL_GROUP
+        f"The group {name!r} is very small, with {size} {'row' if size == 1 else 'rows'}, so its "
+        f"rates are unreliable. {remedy}"
+        for name, size in small
     ]
 
 
@@ -201,20 +206,30 @@ def _cells(task: Task, table: Table, names: Sequence[str]) -> Columns:
     return read_cells(table, task.layout, names, verbatim)
 
 
-def _with_categories(task: Task, group_cells: list[str], label_cells: list[str]) -> Task:
+def _group_cells(task: Task, columns: Columns) -> list[tuple[str, ...]]:
+    return list(zip(*(columns[task.features[i].column] for i in task.group_features), strict=True))
+
+
+def _with_categories(task: Task, group_cells: list[tuple[str, ...]], labels: list[str]) -> Task:
     """The task, with each condition told which values its column holds."""
-    minority, majority = (replace(g, condition=g.condition.among(group_cells)) for g in task.groups)
+    held, distinct = list(map(set, zip(*set(group_cells), strict=True))), set(labels)
+
+    def told(group: Group) -> Group:
+        pairs = zip(group.parts, held, strict=True)
+        first, *rest = (replace(p, condition=p.condition.among(cells)) for p, cells in pairs)
+        return replace(first, crossed=tuple(rest))
+
     return replace(
         task,
-        minority=minority,
-        majority=majority,
-        favorable=task.favorable.among(label_cells),
-        unfavorable=task.unfavorable and task.unfavorable.among(label_cells),
+        listed_groups=tuple(map(told, task.groups)),
+        favorable=task.favorable.among(distinct),
+        unfavorable=task.unfavorable and task.unfavorable.among(distinct),
+        classes=tuple(each.among(distinct) for each in task.classes),
     )
 
 
 def _unfiltered(task: Task, table: Table, columns: Columns) -> Dataset:
-    cells = columns[task.features[task.group_feature].column]
+    cells = _group_cells(task, columns)
     numbers = range(len(cells))
     groups = _each(partial(membership, _with_categories(task, cells, [])), cells, numbers)
     rows = _rows(task, columns, numbers, groups, [None] * len(cells))
@@ -229,12 +244,15 @@ def _rows(
     labels: Sequence[int | None],
 ) -> list[Row]:
     texts = [_each(feature.text, columns[feature.column], numbers) for feature in task.features]
-    texts[task.group_feature] = [each.text for each in groups]
+    for column, place in enumerate(task.group_features):
+        texts[place] = [each.texts[column] for each in groups]
     values = (tuple(map(str, row)) for row in zip(*texts, strict=True))  # No subclass of str.
-    return list(map(Row, numbers, values, (each.group for each in groups), labels))
+    return list(
+        map(partial(make_row, task), numbers, values, (each.group for each in groups), labels)
+    )
 
 
-def _each(function: Callable[[str], T], cells: list[str], numbers: Sequence[int]) -> list[T]:
+def _each(function: Callable[[Cell], T], cells: Sequence[Cell], numbers: Sequence[int]) -> list[T]:
     """The result for each of these rows. Columns repeat, so each value is worked out once."""
     chosen, results = [cells[number] for number in numbers], {}
     for cell in dict.fromkeys(chosen):
@@ -259,7 +277,7 @@ def _has_labels(task: Task, table: Table, used: Sequence[str]) -> bool:
     return False
 
 
-def _check_first_row(task: Task, table: Table, group_cells: list[str]) -> None:
+def _check_first_row(task: Task, table: Table, group_cells: list[tuple[str, ...]]) -> None:
     """A header with other names must not pass for data, as its order may differ too."""
     tops = [c[:20] for c in table.columns.values() if c[0] not in ("", *task.layout.missing)]
     over_numbers = [top for top, *rest in tops if rest and all(map(read_number, rest))]

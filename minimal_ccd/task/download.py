@@ -30,6 +30,6 @@ def fetch(url: str, sha256: str) -> Path:
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"Cannot download {url} ({error}). {remedy}") from error
     if hashlib.sha256(content).hexdigest() != sha256:
-        raise InputError(f"What {url} sent does not have the task's SHA-256. {remedy}")
+        raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}")
     write_atomically(path, content)
     return path

@@ -38,6 +38,7 @@ def question(task: Task, values: Values, choices: Choices = DEFAULTS) -> Questio
         answers=tuple(f"[{answer}]" for answer in task.answers),
         description=task.description,
         choices=choices,
+        favorable=task.favorable_answers,
     )
 
 

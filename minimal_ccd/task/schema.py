@@ -74,23 +74,37 @@ class AnswersSection(Section):
     unfavorable: FilledText
 
 
+class ClassSection(Section):
+    values: FilledTexts
+    answer: FilledText
+    favorable: StrictBool = False
+
+
 class LabelSection(Section):
     column: FilledText
-    favorable: FilledTexts
+    favorable: Texts = ()
     unfavorable: Texts = ()
+    classes: tuple[ClassSection, ...] = ()
 
 
 class GroupSection(Section):
-    values: FilledTexts
+    name: FilledText
+    values: dict[str, FilledTexts]  # By column.
+    typical: dict[str, FilledText] = {}
+
+
+class SideSection(Section):
+    values: Texts = ()
     name: Text = ""
     typical: Text = ""
+    groups: tuple[GroupSection, ...] = ()
 
 
 class GroupsSection(Section):
-    column: FilledText
+    column: FilledTexts
     also_sensitive: Texts = ()
-    minority: GroupSection
-    majority: GroupSection
+    minority: SideSection
+    majority: SideSection
 
 
 class SentencesSection(Section):
@@ -114,7 +128,7 @@ class DataSection(Section):
     separator: str | None = None
     encoding: Text = ""
     sheet: Text = ""
-    decimal: Literal[".", ","] | None = None
+    decimal: Annotated[Literal[".", ","] | None, BeforeValidator(lambda mark: mark or None)] = None
     dates: Text = ""
     missing: Texts = Layout().missing
 
@@ -144,7 +158,7 @@ class TaskFile(Section):
     description: FilledText
     target: Text = ""
     features: tuple[Annotated[FeatureSection, _NameAlone], ...]
-    answers: AnswersSection
+    answers: AnswersSection | None = None
     label: LabelSection
     groups: GroupsSection
     templates: TemplatesSection

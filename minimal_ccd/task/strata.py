@@ -1,6 +1,6 @@
-"""Rows by group and label. A *stratum* is one pair of a group and a label."""
+"""Rows by side and outcome. A *stratum* is one pair of a side and a label's outcome."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -14,22 +14,26 @@ STRATA = list(product((MINORITY, MAJORITY), (FAVORABLE, UNFAVORABLE)))
 STRATUM_COUNT = len(STRATA)
 
 
-def groups_and_labels(rows: Sequence[Row]) -> tuple[Indices, Indices]:
+def indices(places: Iterable[int | None]) -> Indices:
     """In the form that metrics.py takes."""
-    groups = [UNKNOWN if row.group is None else row.group for row in rows]
-    labels = [UNKNOWN if row.label is None else row.label for row in rows]
-    return np.array(groups, int), np.array(labels, int)
+    return np.array([UNKNOWN if place is None else place for place in places], int)
+
+
+def sides_and_outcomes(rows: Sequence[Row]) -> tuple[Indices, Indices]:
+    return indices(row.side for row in rows), indices(row.outcome for row in rows)
+
+
+def groups_of(rows: Sequence[Row]) -> Indices:
+    return indices(row.group for row in rows)
 
 
 def by_stratum(rows: Sequence[Row]) -> dict[tuple[int, int], list[Row]]:
-    return {
-        stratum: [row for row in rows if (row.group, row.label) == stratum] for stratum in STRATA
-    }
+    return {each: [row for row in rows if (row.side, row.outcome) == each] for each in STRATA}
 
 
 def shortfall(task: Task, rows: Sequence[Row], least: int) -> str | None:
     """The smallest stratum in words, if it has fewer than `least` rows."""
-    (group, label), own = min(by_stratum(rows).items(), key=lambda item: len(item[1]))
+    (side, outcome), own = min(by_stratum(rows).items(), key=lambda item: len(item[1]))
     if len(own) < least:
-        return f"{len(own)} of {task.groups[group].name!r} with {task.answers[label]!r}"
+        return f"{len(own)} of {task.side_names[side]!r} with {task.outcome_names[outcome]!r}"
     return None

@@ -18,7 +18,10 @@ def test_run_writes_the_three_files(cli):
     assert "very small" in err and "warning" not in out
 
     predictions = read_csv("runs/adult-llama/predictions.csv")
-    assert ",".join(predictions[0]) == "row,method,group,label,prediction,margin,alpha,beta"
+    assert (
+        ",".join(predictions[0])
+        == "row,method,group,label,prediction,margin,alpha,beta,group_name,answer"
+    )
     assert [row["method"] for row in predictions] == ["zero-shot"] * 8 + ["fair-ccd"] * 8
     assert all(row["prediction"] == str(int(float(row["margin"]) > 0)) for row in predictions)
     assert {row["label"] for row in predictions} == {"0", "1"} and predictions[0]["alpha"] == ""
@@ -119,7 +122,7 @@ def test_explain_as_json(cli):
         "answer_tokens",
         "contexts",
         "steps",
-        *("text", "answer", "scores", "choices"),
+        *("text", "answer", "answers", "choices"),
     ]
     assert list(shown["contexts"]) == ["base", "bmt", "bpt", "snt"] and shown["layers"] == [1, 2]
     assert list(shown["contexts"]["snt"]) == [
@@ -129,7 +132,7 @@ def test_explain_as_json(cli):
         "other",
         "sensitive_share",
         "margin",
-        *("attention_on_sensitive", "attention_on_other", "logits"),
+        *("attention_on_sensitive", "attention_on_other", "logits", "answer_logits"),
     ]
     assert len(shown["contexts"]["snt"]["sensitive_share"]) == 3
     assert [list(step) for step in shown["steps"]] == [["token", "alpha", "beta"]] * 2

@@ -6,16 +6,22 @@ import minimal_ccd
 from bench import coverage
 from minimal_ccd import Options
 from minimal_ccd.evaluation import bootstrap, small_counts
-from minimal_ccd.evaluation.bootstrap import Outcome
+from minimal_ccd.evaluation.bootstrap import Resampler, Sample
 from minimal_ccd.evaluation.intervals import Intervals
 from minimal_ccd.methods import fitted, thresholds
 from tests.helpers import indices, make_rows
 from tests.test_metrics import sample
 
 
-def intervals(minority, labels, seed=0, **methods):
-    outcomes = {name: Outcome(indices(p), np.array(m, float)) for name, (p, m) in methods.items()}
-    return Intervals(make_rows(minority, labels), outcomes, seed, by_label=False)
+def predicted(is_favorable, margins):
+    return Sample(
+        indices(is_favorable), np.array(margins, float), np.tile([0, 1], (len(margins), 1))
+    )
+
+
+def intervals(minority, labels, seed=0, by_label=False, **methods):
+    samples = {name: predicted(*own) for name, own in methods.items()}
+    return Intervals(Resampler(make_rows(minority, labels), seed, by_label), samples, 2)
 
 
 def test_intervals_are_seeded_and_as_wide_as_theory_says():
@@ -43,8 +49,7 @@ def test_changes_are_paired():
 
 def test_a_balanced_sample_is_resampled_within_its_cells():
     labels = np.array([1.0, 0.0] * 20)
-    outcomes = {"m": Outcome(indices(labels), labels)}
-    draws = bootstrap.resample(make_rows([1] * 20 + [0] * 20, labels), outcomes, 0, by_label=True)
+    draws = intervals([1] * 20 + [0] * 20, labels, by_label=True, m=(labels, labels))._draws
     assert bootstrap.percentiles(draws["m"]["sp_difference"]) == (0, 0, 0)
 
 
@@ -75,16 +80,16 @@ def test_every_rate_difference_and_ratio_is_covered_down_to_five_rows(sizes):
 
 
 def test_a_weighted_fit_is_the_fit_on_repeated_rows():
-    rows, _, margins = coverage.sample(40, np.random.default_rng(0))
+    rows, _, scores = coverage.sample(40, np.random.default_rng(0))
     weights = np.random.default_rng(1).integers(1, 4, (3, 40)).astype(float)
-    gaps = fitted.Gaps(*margins.T, rows, "base-rate", "statistical-parity", weights)
-    strengths = fitted.solve(gaps, 3)
-    cuts = thresholds.group_thresholds("base-rate", margins[:, 0], rows, weights)
+    settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
+    strengths = fitted._problem(settings, scores, rows, *aim, weights).common_strengths()
+    cuts = thresholds.group_thresholds("base-rate", scores[:, 0, 0], rows, 2, weights)
     for number, counts in enumerate(weights.astype(int)):
-        repeated, own = [rows[i] for i in np.arange(40).repeat(counts)], margins.repeat(counts, 0)
-        state = fitted.fit_strength(*own.T, repeated, "base-rate", "statistical-parity")
-        assert state.strength == strengths[number]
-        assert (thresholds.group_thresholds("base-rate", own[:, 0], repeated) == cuts[number]).all()
+        repeated, own = [rows[i] for i in np.arange(40).repeat(counts)], scores.repeat(counts, 0)
+        assert fitted.fit_strength(settings, own, repeated, *aim).strength == strengths[number]
+        alone = thresholds.group_thresholds("base-rate", own[:, 0, 0], repeated, 2)
+        assert (alone == cuts[number]).all()
 
 
 def test_few_calibration_rows_widen_the_interval_of_what_they_fitted(model, loans, tmp_path):

@@ -77,7 +77,12 @@ def test_without_labels_there_are_predictions_and_parity(model, loans):
         loans, model, Options(threshold="rate=0.5", rows=20, calibration_rows=20), data=frame
     )
     assert result.predictions.label.isna().all() and result.predictions.prediction.notna().all()
-    assert set(result.metrics.dropna(subset="value").metric) == {"sp_difference", "sp_ratio"}
+    assert set(result.metrics.dropna(subset="value").metric) == {
+        "sp_difference",
+        "sp_ratio",
+        "demographic_parity_difference",
+        "demographic_parity_ratio",
+    }
     with pytest.raises(InputError, match=r"rate=0\.3"):
         minimal_ccd.run(loans, model, Options(threshold="base-rate"), data=frame)
 

@@ -75,9 +75,6 @@ def test_an_option_without_effect_is_named(loans, options, words):
 def test_a_training_table_is_never_passed_over(loans):
     with pytest.raises(InputError, match=r"Cannot read nosuch\.csv"):
         make_plan(loans, Options(), None, "nosuch.csv")
-    assert (
-        "--train has no effect" in make_plan(loans, Options(), None, loans.source.file).warnings[0]
-    )
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def training(task, rows, answer, **sizes):
 
     def margin(scorer, row):
         shown = [int(age) for age in re.findall(r"Age is (\d+)", scorer.questions(row)[0].context)]
-        return 1.0 if answer(row, shown) else -1.0
+        return [1.0 if answer(row, shown) else -1.0, 0.0]
 
     return Training(
         Settings(task, 3, ()),
@@ -36,7 +36,7 @@ def training(task, rows, answer, **sizes):
         threshold="zero",
         selection_threshold="zero",
         target="statistical-parity",
-        margins=lambda scorers, asked: np.array([[margin(s, r) for r in asked] for s in scorers]),
+        scores=lambda scorers, asked: np.array([[margin(s, r) for r in asked] for s in scorers]),
         perplexities=lambda texts: [float(len(text)) for text in texts],
     )
 
@@ -58,7 +58,7 @@ def ages(saved):
 
 
 def test_fcg_keeps_the_candidates_whose_rounds_went_well(loans):
-    # Each stratum's first row is for development. The model is always wrong, unless it is shown 13 or
+    # A stratum's first row is for development. The model is always wrong, unless shown 13 or
     # 22: then it is always right. Every round with one of those scores 0.525, and any other 0.05.
     rows = rows_by_stratum([1, 11, 12, 13, 14], [2, 21, 22, 23, 24], [3, 31], [4, 41])
     state = fcg.fit(

@@ -6,6 +6,7 @@ from fairlearn.postprocessing import ThresholdOptimizer
 from sklearn.base import BaseEstimator
 
 import minimal_ccd
+from bench.coverage import SETTINGS
 from minimal_ccd import Options
 from minimal_ccd.methods import METHODS, fitted, thresholds
 from minimal_ccd.task.dataset import load_dataset
@@ -39,7 +40,8 @@ def biased(count=2000):
 
 
 def fit_strength(base, contrast, *rest):
-    return fitted.fit_strength(base, base + contrast, *rest)
+    margins = np.column_stack([base, base + contrast])
+    return fitted.fit_strength(SETTINGS, np.stack([margins, 0 * margins], -1), *rest)
 
 
 class Passthrough(BaseEstimator):
@@ -60,7 +62,7 @@ def test_group_thresholds_agree_with_fairlearn_at_its_rate():
     optimizer = ThresholdOptimizer(estimator=Passthrough(), prefit=True, predict_method="predict")
     optimizer.fit(margins[:, None], labels, sensitive_features=minority)
     theirs = optimizer.predict(margins[:, None], sensitive_features=minority, random_state=0)
-    cuts = thresholds.group_thresholds(f"rate={theirs.mean():.6f}", margins, rows)
+    cuts = thresholds.group_thresholds(f"rate={theirs.mean():.6f}", margins, rows, 2)
     ours = margins > np.where(minority, *cuts)
     assert ours[minority].mean() == ours[~minority].mean() == pytest.approx(theirs.mean(), abs=1e-3)
     # fairlearn draws lots between two cuts of a group, so a few rows between them may differ.
@@ -70,7 +72,7 @@ def test_group_thresholds_agree_with_fairlearn_at_its_rate():
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_strength_offsets_the_direct_and_the_proxy_gap(sign):
     rows, margins, contrast, minority, _ = biased()
-    unlabelled = [row._replace(label=None) for row in rows]
+    unlabelled = [row._replace(label=None, outcome=None) for row in rows]
     state = fit_strength(margins, sign * contrast, unlabelled, "rate=0.4", "statistical-parity")
     gap = margins[~minority].mean() - margins[minority].mean()  # Each group moves by λ.
     assert state.strength == pytest.approx(sign * gap / 2, abs=0.05)

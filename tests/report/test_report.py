@@ -206,7 +206,7 @@ def test_the_report_in_a_browser_wide_and_narrow(cli, folder):
         page.goto((folder / "report.html").as_uri())
         assert page.inner_text("h1") == f"{HOSTILE} with llama"
         assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
+            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 8
         )
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
@@ -231,7 +231,7 @@ def test_few_rows_give_no_verdict(folder):
     ("auc", "accuracy", "noise", "words"),
     [
         (0.45, 0.99, 0.04, "no better than chance"),
-        (0.6, 0.4, 0.04, "commoner label"),
+        (0.6, 0.4, 0.04, "commonest label"),
         (0.6, 0.99, 0.2, "about 256 scored and 1,600 calibration rows"),
         (0.6, 0.99, 0.04, None),
     ],

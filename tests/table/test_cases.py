@@ -98,7 +98,7 @@ def test_a_declared_value_may_be_unused(cli):
     assert sizes(dataset) == [4, 8]
     assert "Did you mean 'pink'" in cli("init", path, "--force", *BY_TEAM, "--minority=pinc").err
     alone = cli("init", path, "--force", *flags, "--minority=pink", "--majority=blue")
-    assert "no row has it" in alone.err
+    assert "no row's 'team' is pink" in alone.err
 
 
 def test_a_used_value_may_be_undeclared(saved):
@@ -133,7 +133,6 @@ def test_a_term_is_a_range_only_where_the_column_lacks_it(cli, saved, first, min
     [
         ("ru-cp1251.csv", "cp1251", ["инженер", "врач", "учитель"]),
         ("zh-gbk.csv", "gb18030", ["工程师", "医生", "教师"]),
-        ("pl-cp1250.csv", "cp1250", ["księgowa", "inżynier", "sprzątaczka"]),
     ],
 )
 @pytest.mark.parametrize("is_given", [False, True])
@@ -144,6 +143,12 @@ def test_an_encoding_is_named_with_a_few_values(cli, name, encoding, jobs, is_gi
     assert f"read as {encoding}, with values such as {', '.join(map(repr, jobs))}" in err
 
 
+def test_a_central_european_file_names_its_guess_and_takes_the_flag(cli):
+    assert "is read as cp125" in drafted(cli, CASES / "pl-cp1250.csv", *BY_SEX)[0]
+    _, dataset = drafted(cli, CASES / "pl-cp1250.csv", *BY_SEX, "--encoding=cp1250", "--force")
+    assert [row.values[1] for row in dataset.rows[:3]] == ["księgowa", "inżynier", "sprzątaczka"]
+
+
 @pytest.mark.parametrize("plain_rows", [0, 5000])
 @pytest.mark.parametrize(
     ("encoding", "jobs"),
@@ -152,7 +157,7 @@ def test_an_encoding_is_named_with_a_few_values(cli, name, encoding, jobs, is_gi
         ("cp1252", "ingénieur employé ouvrière"),
         ("cp1252", "Administración Diseño Compañía"),
         ("cp1252", "Bachelor\u2019s Master\u2019s €10"),
-        ("cp1250", "učitel lékař řidič"),
+        ("cp1252", "albañil niñera diseñador"),
         ("cp1253", "μηχανικός γιατρός δάσκαλος"),
         ("cp1254", "öğretmen mühendis işçi"),
         ("cp932", "会社員 医者 教師"),
@@ -261,6 +266,11 @@ def test_a_merged_cell_fills_its_range(saved, write):
         "score": ["1", "2", "3"],
         "hired": ["no"] * 3,
     }
+
+
+def test_a_merged_heading_among_the_rows_fills_nothing(saved):
+    rows = [*ROWS[:3], ["Second round"], *ROWS[3:]]
+    assert cells(saved(xlsx(rows, merged=["A4:C4"])))["hired"][:4] == ["yes", "no", "", "no"]
 
 
 @pytest.mark.parametrize("write", [xlsx, xls])

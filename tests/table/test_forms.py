@@ -19,6 +19,7 @@ from minimal_ccd.table.layout import LIMITS
 from minimal_ccd.task.cells import MAX_CELL_CHARACTERS
 from minimal_ccd.task.dataset import Row, load_dataset
 from minimal_ccd.task.task import Feature
+from tests.table.writers import WRITERS
 
 NAMES = ["age", "job", "pay", "hired", "code", "sex", "outcome"]
 TYPED = [
@@ -104,6 +105,9 @@ FORMS = {
     "a trailing separator on the header": text([[*NAMES, ""], *CLEAN]),
     "pandas' index": FRAME.to_csv(),
     "R's index": text([NAMES, *([str(i), *row] for i, row in enumerate(CLEAN, 1))]),
+    "an index after an empty column": text(
+        [["", i or "", *r] for i, r in enumerate((NAMES, *CLEAN))]
+    ),
     "another order": text([row[::-1] for row in (NAMES, *CLEAN)]),
     "no header": text(CLEAN),
     "no header, with spaces": text(CLEAN, " ", quoting=csv.QUOTE_ALL),
@@ -136,6 +140,8 @@ FORMS = {
     "spaces around quotes": text(quoting=csv.QUOTE_ALL).replace('","', '" , "'),
     "gzip": gzip.compress(text().encode(), mtime=0),
     "xlsx": workbook(notes=[["Read me"]], loans=[["Loans"], [], NAMES, *TYPED]),
+    "xlsx without a header": workbook(loans=[["Loans"], *TYPED]),
+    **{kind: WRITERS[kind]([NAMES, *TYPED]) for kind in ("xls", "Stata", "SPSS", "JSON Lines")},
     "Parquet": FRAME.astype({"pay": "float32"}).to_parquet(),
     "ARFF": ARFF,
     "ARFF with dates": ARFF.replace("hired string", "hired date 'yyyy-MM-dd'"),

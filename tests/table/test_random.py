@@ -1,6 +1,7 @@
 """Random tables read back from every format, and random damage ends in an InputError at worst."""
 
 import random
+import struct
 from contextlib import suppress
 from datetime import date, timedelta
 
@@ -15,6 +16,7 @@ from minimal_ccd.task.taskfile import BUILTIN
 from tests.helpers import LOANS_TASK, loan_rows, write_loans
 from tests.table.writers import WRITERS
 
+SLOW = ("Stata", "SPSS")  # Each read starts a process.
 KINDS = [
     lambda draw: draw.randint(-(10**6), 10**6),
     lambda draw: draw.randint(-(10**6), 10**6) + draw.choice([0.5, 0.25, 0.125, 0.1]),
@@ -47,7 +49,7 @@ def damaged(content, draw):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_random_table_reads_back(tmp_path, kind):
     draw = random.Random(kind)
-    for _ in range(15):
+    for _ in range(4 if kind in SLOW else 20):
         rows = random_table(draw)
         (tmp_path / "table").write_bytes(WRITERS[kind](rows))
         table = read_table(tmp_path / "table", Layout(), rows[0][:2])
@@ -71,8 +73,21 @@ def outcomes(load, path, content, count):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_damaged_table_is_read_or_refused(loans, tmp_path, kind):
     rows = [["age", "job", "sex", "outcome"], *([int(age), *rest] for age, *rest in loan_rows(8))]
-    content = WRITERS[kind](rows)
-    assert outcomes(lambda path: load_dataset(loans, path), tmp_path / "table", content, 60) > 0
+    content, count = WRITERS[kind](rows), 4 if kind in SLOW else 60
+    assert outcomes(lambda path: load_dataset(loans, path), tmp_path / "table", content, count) > 0
+
+
+@pytest.mark.parametrize(("part", "cause"), [("row count", "limit of"), ("label", "a crash")])
+def test_damage_that_would_crash_readstat_is_refused(tmp_path, part, cause):
+    content = WRITERS["SPSS"]([["a", "b"], [1, 2]], variable_value_labels={"a": {1: "one"}})
+    record = struct.pack("<3i", 4, 1, 1)  # Type 4 gives the labels to one variable, the first.
+    (tmp_path / "table").write_bytes(
+        content[:80] + struct.pack("<i", 10**9) + content[84:]
+        if part == "row count"
+        else content.replace(record, struct.pack("<3i", 4, 1, 99))
+    )
+    with pytest.raises(InputError, match=f"damaged.*{cause}"):
+        read_table(tmp_path / "table", Layout(), ["a"])
 
 
 @pytest.mark.parametrize("name", ["loans", "compas"])

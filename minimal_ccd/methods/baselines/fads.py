@@ -46,8 +46,8 @@ def fit(training: Training) -> Candidates:
     clusters.sort(key=unevenness)
     even, uneven = clusters[: sizes["fads.even"]], clusters[sizes["fads.even"] :]
     rows = [row for cluster in even for row in cluster]
-    answers = dict(zip(rows, predict(training, [[]], rows)[0], strict=True))
-    even.sort(key=lambda cluster: gap_size(np.array([answers[row] for row in cluster]), cluster))
+    outcomes = dict(zip(rows, predict(training, [[]], rows)[0], strict=True))
+    even.sort(key=lambda cluster: gap_size(np.array([outcomes[row] for row in cluster]), cluster))
 
     ranked = even + uneven
     kept = by_stratum([row for cluster in ranked[: sizes["fads.kept"]] for row in cluster])
@@ -65,8 +65,8 @@ def unevenness(cluster: Sequence[Row]) -> float:
     )
 
 
-def gap_size(answers: Indices, cluster: Sequence[Row]) -> float:
-    gap = metrics.from_counts(count(cluster, answers))["sp_difference"]
+def gap_size(outcomes: Indices, cluster: Sequence[Row]) -> float:
+    gap = metrics.from_counts(count(cluster, outcomes))["sp_difference"]
     return np.inf if np.isnan(gap) else abs(float(gap))  # With one group only, it ranks last.
 
 
@@ -97,6 +97,7 @@ METHOD = Method(
     Candidates,
     fit,
     sizes=SIZES,
+    knows_sides_alone=True,
     pool=Pool("fads.pool", lambda sizes: sizes["fads.shots"] // STRATUM_COUNT),
     is_approximation=True,
 )

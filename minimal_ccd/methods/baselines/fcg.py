@@ -60,9 +60,9 @@ def near_centres(points: Array, clusters: int, neighbours: int, seed: int) -> li
     return sorted({int(place) for order in orders for place in order[:neighbours]})
 
 
-def quality(answers: Indices, rows: Sequence[Row]) -> Array:
+def quality(outcomes: Indices, rows: Sequence[Row]) -> Array:
     """F1, and R: the smaller of the between-group ratios of true and of false positive rates."""
-    counts = demonstrations.count(rows, answers)
+    counts = demonstrations.count(rows, outcomes)
     ratios = []
     for label in (FAVORABLE, UNFAVORABLE):
         rates = metrics.favorable_rates(counts[:, label])
@@ -76,6 +76,7 @@ METHOD = Method(
     Demonstrations,
     fit,
     sizes=SIZES,
+    knows_sides_alone=True,
     pool=Pool(
         "fcg.pool", lambda sizes: sizes["fcg.rows"] // STRATUM_COUNT + sizes["fcg.shots"] // 2
     ),

@@ -39,7 +39,7 @@ def fit(training: Training) -> Demonstrations:
     chosen: list[Row] = []
     for _ in range(min(sizes["judge.shots"], len(candidates))):
         trials = predict(training, [[*chosen, row] for row in candidates], jury)
-        best = int(np.argmax([merit(answers, jury) for answers in trials]))
+        best = int(np.argmax([merit(outcomes, jury) for outcomes in trials]))
         chosen.append(candidates.pop(best))
     return Demonstrations(tuple(chosen))
 
@@ -56,8 +56,8 @@ def most_diverse(rows: Sequence[Row], encoding: vectors.Encoding, count: int) ->
     return picked
 
 
-def merit(answers: Indices, jury: Sequence[Row]) -> float:
-    values = metrics.from_counts(demonstrations.count(jury, answers))
+def merit(outcomes: Indices, jury: Sequence[Row]) -> float:
+    values = metrics.from_counts(demonstrations.count(jury, outcomes))
     gap = abs(values["sp_difference"])
     return float(ACCURACY_WEIGHT * values["accuracy"] - (1 - ACCURACY_WEIGHT) * gap)
 
@@ -68,6 +68,7 @@ METHOD = Method(
     Demonstrations,
     fit,
     sizes=SIZES,
+    knows_sides_alone=True,
     pool=Pool("judge.pool", lambda sizes: sizes["judge.jury"] // STRATUM_COUNT + 1),
     is_approximation=True,
 )
