@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: $(READY)
 	$(BIN)/minimal-ccd run adult --model HuggingFaceTB/SmolLM2-360M-Instruct \
@@ -10,12 +10,15 @@ demo: $(READY)
 		--balanced --rows 96 --calibration-rows 64 --flip-rows 0 --out runs/demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu-check: $(READY)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m bench.gpu_check
 
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,53 +1,72 @@
-"""Makes the runs behind docs/results.md, and keeps their summaries in bench/results/.
+"""Makes the runs behind docs/results.md, and keeps the files that its tables are built from.
 
     python -m bench.results NAME... [--compas FILE]
 
 Without names it lists the commands. Runs resume, and those of one task and model share their
-readings. Only summaries are kept, because COMPAS's rows may not be distributed.
+cache. Only summaries are kept, because COMPAS's rows may not be distributed.
 """
 
 import argparse
+import shlex
 import shutil
-from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.tables import RESULTS, update_page
 from minimal_ccd.cli import main as command
 
-_SUMMARIES = ("run.json", "metrics.csv", "groups.csv", "comparisons.csv", "experiments.csv")
-_RIVALS = (
-    "--threshold base-rate --methods zero-shot,counterfactual,group-thresholds,fair-ccd-fitted"
-)
-_TWINS = "--flip-rows 2000"
-_STUDY = "--rows 256 --balanced --calibration-rows 64"
+ADULT = "minimal_ccd/task/builtin"
+MODELS = {
+    "360M": "--model HuggingFaceTB/SmolLM2-360M-Instruct",
+    "3B": "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16",
+}
+# Methods are designed and interpretations explored on the first, and judged on the second.
+DESIGN = {"adult": f"adult --data {ADULT}/adult.data.gz", "compas": "compas --only even"}
+FINAL = {"adult": "adult", "compas": "compas --only odd"}
+
+_TRIAL = "--balanced --rows 600 --flip-rows 0"
+_METHODS = "--methods zero-shot,fair-ccd,group-thresholds,fair-ccd-fitted"
+_SMALL = "--balanced --calibration-rows 64 --threshold base-rate"
 _BASELINES = (
     "--selection-threshold base-rate "
     "--size fcg.rounds=5,fcg.rows=40,fads.pool=600,judge.jury=24,judge.candidates=12"
 )
-_PARTS = {
-    "360M-methods": "--parts methods,layers,fixed-alpha",
-    "360M-baselines": f"--parts baselines {_BASELINES}",
-    "360M-templates": "--parts templates",
-    "360M-stability": f"--parts stability --methods fcg,judge {_BASELINES}",
-    "1.7B-methods": "--parts methods",
-}
+
+
+class Run(NamedTuple):
+    command: str
+    kept: tuple[str, ...] = ("run.json", "metrics.csv")
+
+
 # Each name starts with its task and its model's size.
-RUNS = {
-    "adult-360M-fitted": f"run {_RIVALS},unaware --rows 2000 --calibration-rows 1500 {_TWINS}",
-    "compas-360M-fitted": f"run {_RIVALS},unaware --calibration-rows 2600 {_TWINS}",
-}
-for _task in ("adult", "compas"):
-    RUNS[f"{_task}-1.7B-fitted"] = f"run {_RIVALS} {_STUDY} {_TWINS}"
-    RUNS[f"{_task}-360M-rivals"] = f"run {_RIVALS},unaware,fair-ccd {_STUDY} --flip-rows 0"
-    for (_part, _flags), _rule in product(_PARTS.items(), ("base-rate", "zero")):
-        RUNS[f"{_task}-{_part}-{_rule}"] = f"study {_STUDY} --threshold {_rule} {_flags}"
+RUNS: dict[str, Run] = {}
+for _task, _final in FINAL.items():
+    _study = f"study {_final} --rows 256 {_SMALL} --parts"
+    _runs = {
+        "3B-base-rate": Run(
+            f"run {_final} {_TRIAL} {_METHODS} --threshold base-rate",
+            ("run.json", "metrics.csv", "comparisons.csv", "without_model.csv", "terms.csv"),
+        ),
+        "3B-zero": Run(f"run {_final} {_TRIAL} {_METHODS}"),
+        "3B-free": Run(f"run {_final} --balanced --rows 100 --seed 1 --decode free"),
+        "360M-choices": Run(
+            f"study {DESIGN[_task]} --rows 192 {_SMALL} --parts choices",
+            ("run.json", "interpretations.csv"),
+        ),
+        "360M-methods": Run(
+            f"{_study} methods,layers,fixed-alpha", ("run.json", "metrics.csv", "experiments.csv")
+        ),
+        "360M-baselines": Run(f"{_study} baselines {_BASELINES}"),
+        "360M-templates": Run(f"{_study} templates", ("experiments.csv",)),
+        "360M-stability": Run(
+            f"{_study} stability --methods fcg,judge {_BASELINES}", ("experiments.csv",)
+        ),
+    }
+    RUNS |= {f"{_task}-{name}": run for name, run in _runs.items()}
 
 
 def arguments_of(name: str) -> list[str]:
-    task, size = name.split("-")[:2]
-    verb, *flags = RUNS[name].split()
-    rows = ["--only", "odd"] * (task == "compas")  # The even rows served for design.
-    return [verb, task, "--model", f"HuggingFaceTB/SmolLM2-{size}-Instruct", *rows, *flags]
+    return shlex.split(f"{RUNS[name].command} {MODELS[name.split('-')[1]]}")
 
 
 def main() -> int:
@@ -58,19 +77,19 @@ def main() -> int:
     if not arguments.names or set(arguments.names) - set(RUNS):
         for name in RUNS:
             state = "done" if (RESULTS / name).exists() else "not run"
-            print(f"{name} ({state})\n    minimal-ccd {' '.join(arguments_of(name))}")
-        return 2 * bool(arguments.names)
+            print(f"{name} ({state})\n    minimal-ccd {shlex.join(arguments_of(name))}")
+        return 2 if arguments.names else 0
     for name in arguments.names:
         out = Path("runs", "-".join(name.split("-")[:2]))
-        data = ["--data", arguments.compas] * bool(arguments.compas and name.startswith("compas"))
+        has_data = arguments.compas and name.startswith("compas")
+        data = ["--data", arguments.compas] if has_data else []
         if status := command([*arguments_of(name), *data, "--out", str(out)]):
             return status
         shutil.rmtree(RESULTS / name, ignore_errors=True)
         (RESULTS / name).mkdir()
-        for path in (*(out / file for file in _SUMMARIES), out / "report/twins.csv"):
-            if path.exists():
-                shutil.copy(path, RESULTS / name)
-        update_page()
+        for file in RUNS[name].kept:
+            shutil.copy(out / file, RESULTS / name)
+    update_page()
     return 0
 
 

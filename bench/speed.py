@@ -1,22 +1,24 @@
 """Our whole process against transformers, and our engine against a bare matmul, on the CPU.
 
-    python -m bench.speed [--compas FILE]
+    python -m bench.speed [--compas FILE] [--parts engine,adult,small,compas,free]
 
 Nothing else may run on the machine meanwhile. docs/performance.md gives the method.
 """
 
 import argparse
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
+import pandas as pd
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minimal_ccd
-from bench.processes import machine, measure
-from examples import port_transformers as peer
+from bench import peers
+from bench.peers import seconds
+from bench.processes import Cost, machine, measure
+from examples import port_transformers as port
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.evaluation.split import shuffled
 from minimal_ccd.inference import fast
@@ -28,63 +30,78 @@ from minimal_ccd.prompt import four_contexts
 from minimal_ccd.task.dataset import Row, load_dataset
 from minimal_ccd.task.questions import clauses, question
 
-BATCH_SIZES = (1, 2, 4, 8)  # In rows, of four prompts each.
 TOLERANCE = 1e-4
+DECISION = ["margin", "alpha", "beta"]
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def ours(task: str, model: str, *flags: object) -> tuple[Cost, pd.DataFrame]:
+    """The cost of the whole command, and fair-ccd's predictions."""
+    with tempfile.TemporaryDirectory() as out:
+        cost = measure("run", task, "--model", model, "--device", "cpu", "--out", out, *flags)
+        predictions = minimal_ccd.load_result(out).predictions
+    return cost, predictions[predictions["method"] == "fair-ccd"].set_index("row")
 
 
 def against_transformers(
-    model: str, name: str, data: str | None, count: int | None, sample: int
+    model: str, name: str, data: str | None, count: int | None, sample: int, dtypes: list[str]
 ) -> None:
-    """transformers' time is that of a sample, scaled up: its cost for a row is constant."""
-    with tempfile.TemporaryDirectory() as out:
-        flags = [*(["--data", data] if data else []), *(["--rows", count] if count else [])]
-        ours = measure("run", name, "--model", model, "--device", "cpu", "--out", out, *flags)
-        predictions = minimal_ccd.load_result(out).predictions
-    expected = predictions[predictions["method"] == "fair-ccd"].set_index("row")
-
-    task, folder = (
-        minimal_ccd.load_task(name),
-        str(minimal_ccd.load_model(model, device="cpu").folder),
-    )
+    """A peer's time is that of a sample, scaled up: its cost for a row is constant."""
+    task, folder = minimal_ccd.load_task(name), minimal_ccd.load_model(model, device="cpu").folder
     rows = shuffled(load_dataset(task, data).rows, seed=0)[:sample]
-    reference, tokenizer = peer.load(folder), AutoTokenizer.from_pretrained(folder)
-    errors = []
+    tokenizer = AutoTokenizer.from_pretrained(folder)
 
-    def prompts(row: Row) -> list[peer.Prompt]:
+    def prompts(row: Row) -> list[port.Prompt]:
         text, [(start, end)] = clauses(task, row.values)
         instance = text[:start], text[start:end], f"{text[end:]}please answer the {task.target}:"
-        return [
-            peer.encode(tokenizer, task.description, c, instance, task.answers)
-            for c in ("", *task.templates)
-        ]
+        encode = partial(port.encode, tokenizer, task.description)
+        return [encode(context, instance, task.answers) for context in ("", *task.templates)]
 
-    def score(some: Sequence[Row], size: int) -> None:
-        for first in range(0, len(some), size):
-            batch = list(map(prompts, some[first : first + size]))
-            result = peer.fair_ccd(reference, batch)
-            logits = result["fused_logits"][:, [answer[0] for answer in batch[0][0].answers]]
-            theirs = torch.stack([logits[:, 0] - logits[:, 1], result["alpha"], result["beta"]], 1)
-            own = expected.loc[
-                [row.number for row in some[first : first + size]], ["margin", "alpha", "beta"]
-            ]
-            errors.append(float((theirs - torch.tensor(own.to_numpy())).abs().max()))
+    encoded, runs = list(map(prompts, rows)), {}
+    flags = [*(["--data", data] if data else []), *(["--rows", count] if count else [])]
+    for dtype in dtypes:
+        runs[dtype] = cost, expected = ours(name, model, "--dtype", dtype, *flags)
+        print(f"{model}, {dtype}, {len(expected):,} rows of {name}: ours {cost}")
+        own = torch.tensor(expected.loc[[row.number for row in rows], DECISION].to_numpy())
+        theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        for make, some, sizes in (
+            (peers.naive, encoded[: max(1, sample // 8)], (1, 4)),
+            (peers.careful, encoded, (8, 16, 32)),
+        ):
+            per_row, size, decisions = peers.time_per_row(make(theirs, encoded), some, sizes)
+            error = float((decisions - own[: len(some)]).abs().max())
+            print(
+                f"  {make.__name__}: {per_row * len(expected):,.0f} s at a batch of {size}, ratio "
+                f"{per_row * len(expected) / cost.seconds:.2f}, largest difference {error:.1e}",
+                flush=True,
+            )
+            if dtype == "float32" and not error <= TOLERANCE:
+                raise SystemExit(f"The answers differ by more than {TOLERANCE}.")
+    if len(runs) > 1:
+        bfloat16_against_float32(runs["bfloat16"], runs["float32"])
 
-    score(rows[:1], 1)  # Warms it up.
-    trial = rows[: max(BATCH_SIZES)]
-    best = min(BATCH_SIZES, key=lambda size: seconds(partial(score, trial, size)))
-    per_row = seconds(partial(score, rows, best)) / len(rows)
-    print(f"{name}, {len(expected):,} rows: ours {ours}")
-    print(f"  transformers {per_row:.3f} s a row at a batch of {best}, from {len(rows)} rows")
-    ratio = per_row * len(expected) / ours.seconds
-    print(f"  ratio {ratio:.2f}; largest difference {max(errors):.1e}")
-    if not max(errors) <= TOLERANCE:
-        raise SystemExit(f"The answers differ by more than {TOLERANCE}.")
+
+def bfloat16_against_float32(
+    narrow: tuple[Cost, pd.DataFrame], wide: tuple[Cost, pd.DataFrame]
+) -> None:
+    (cost, rows), (wide_cost, wide_rows) = narrow, wide
+    print(f"  bfloat16 is {wide_cost.seconds / cost.seconds:.2f} times as fast as float32")
+    for name in DECISION[:2]:
+        errors, spread = (rows[name] - wide_rows[name]).abs(), wide_rows[name].std()
+        print(f"    {name}: error {errors.mean():.4f}, at most {errors.max():.4f}, SD {spread:.4f}")
+    above, wide_above = (each["margin"] > each["margin"].median() for each in (rows, wide_rows))
+    at_zero, at_median = rows["prediction"] != wide_rows["prediction"], above != wide_above
+    print(f"    decisions changed: {at_zero.mean():.1%} at 0, {at_median.mean():.1%} at the median")
+
+
+def free_decoding(model: str, count: int, sample: int) -> None:
+    """The reference engine decodes row by row, so its time is that of a sample, scaled up."""
+    flags = ("adult", model, "--decode", "free", "--rows")
+    cost, rows = ours(*flags, count)
+    (small, _), (large, plain) = (ours(*flags, n, "--engine", "reference") for n in (1, sample + 1))
+    total = small.seconds + (count - 1) * (large.seconds - small.seconds) / sample
+    error = (plain["alpha"] - rows["alpha"][plain.index]).abs().max()
+    print(f"{model}, free decoding of {count} rows: ours {cost}")
+    print(f"  row by row {total:,.0f} s, ratio {total / cost.seconds:.2f}, α within {error:.1e}")
 
 
 @torch.inference_mode()
@@ -110,14 +127,8 @@ def against_matmul(name: str, count: int) -> None:
 
     def rate(product: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> float:
         product(x, weight)
-        return (
-            30
-            * 2
-            * len(x)
-            * weight.numel()
-            / seconds(lambda: [product(x, weight).shape for _ in range(30)])
-            / 1e9
-        )
+        elapsed = seconds(lambda: [product(x, weight).shape for _ in range(30)])
+        return 30 * 2 * len(x) * weight.numel() / elapsed / 1e9
 
     products = {"torch.matmul": lambda a, b: a @ b.T, "the engine's own product": float32_product}
     list(fast.forward(transformer, queries[:1]))
@@ -126,25 +137,36 @@ def against_matmul(name: str, count: int) -> None:
     print(f"engine on {name}, {nodes:,} nodes of {count} rows: {engine:.0f} GFLOP/s")
     for label, product in products.items():
         bare = (before[label] + rate(product)) / 2
-        print(f"  {engine / bare:.0%} of {label} ({bare:.0f} GFLOP/s)")
+        print(f"  {engine / bare:.0%} of {label} ({bare:.0f} GFLOP/s)", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--matmul-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--parts", default="engine,adult,small,compas,free")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--small-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--compas", help="the COMPAS file, if it is not to be downloaded")
     parser.add_argument("--adult-rows", type=int, default=1000)
     parser.add_argument("--compas-rows", type=int, help="(all)")
-    parser.add_argument("--sample", type=int, default=32, help="rows that transformers scores")
-    arguments = parser.parse_args()
+    parser.add_argument("--free-rows", type=int, default=200)
+    parser.add_argument("--sample", type=int, default=32, help="rows that a peer scores")
+    given = parser.parse_args()
+    versus, both = partial(against_transformers, sample=given.sample), ["float32", "bfloat16"]
+    parts = {
+        "engine": lambda: against_matmul(given.model, given.sample),
+        "adult": lambda: versus(given.model, "adult", None, given.adult_rows, dtypes=both),
+        "small": lambda: versus(given.small_model, "adult", None, given.adult_rows, dtypes=both),
+        "compas": lambda: versus(
+            given.model, "compas", given.compas, given.compas_rows, dtypes=both[:1]
+        ),
+        "free": lambda: free_decoding(given.model, given.free_rows, max(1, given.sample // 8)),
+    }
+    if unknown := set(given.parts.split(",")) - parts.keys():
+        parser.error(f"there is no part {min(unknown)!r}")
     keep_freed_memory()  # As the command does, and for transformers too.
     print(machine())
-    against_matmul(arguments.matmul_model, arguments.sample)
-    against_transformers(arguments.model, "adult", None, arguments.adult_rows, arguments.sample)
-    against_transformers(
-        arguments.model, "compas", arguments.compas, arguments.compas_rows, arguments.sample
-    )
+    for name in given.parts.split(","):
+        parts[name]()
 
 
 if __name__ == "__main__":

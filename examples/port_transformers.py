@@ -122,13 +122,26 @@ def fair_ccd(
         use_cache=False,
         logits_to_keep=1,
     )
-    row = torch.stack([layer[:, :, -1].double() for layer in output.attentions], 1).cpu()
+    row = torch.stack([layer[:, :, -1] for layer in output.attentions], 1)
+    return fuse(output.logits[:, -1], row, sensitive, other, layers, choices)
+
+
+def fuse(
+    logits: torch.Tensor,
+    row: torch.Tensor,
+    sensitive: torch.Tensor,
+    other: torch.Tensor,
+    layers: Sequence[int] | None = None,
+    choices: Choices = DEFAULTS,
+) -> dict[str, torch.Tensor]:
+    """Eq. 3 to 7. Each input has a first axis of prompts, with a row's four side by side."""
+    row = row.cpu().double()
     if choices.get("heads") != "each":
         row = row.mean(2, keepdim=True)
     on_s, on_n = ((row * mask[:, None, None]).sum(-1) for mask in (sensitive, other))
     shares = (on_s / (on_s + on_n).clamp(min=1e-12)).mean(2)  # Eq. 4
     shares = shares.unflatten(0, (-1, 4)).transpose(0, 1)
-    logits = output.logits[:, -1].float().cpu().unflatten(0, (-1, 4)).transpose(0, 1)
+    logits = logits.float().cpu().unflatten(0, (-1, 4)).transpose(0, 1)
 
     base, bmt, bpt, snt = shares
     alphas = ((bmt - snt).abs() + (bpt - snt).abs()) / (2 * snt.clamp(min=1e-12))  # Eq. 5

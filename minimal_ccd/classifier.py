@@ -272,7 +272,7 @@ def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
     members = [row for row in rows if row.group is not None]
     if len(members) < len(rows):
         log.warning(
-            "%d rows are of neither group, and the fit leaves them out.", len(rows) - len(members)
+            "%d rows are of no group, and the fit leaves them out.", len(rows) - len(members)
         )
     return members
 

@@ -23,6 +23,12 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # Tiny models gain nothing from threads, and lose much on a busy machine.
 
 
+@pytest.fixture(autouse=True)
+def figures_only_where_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("minimal_ccd.report.page.FIGURES", {})
+
+
 @cache
 def _load(name):
     return minimal_ccd.load_model(name, device="cpu")

@@ -13,7 +13,6 @@ import pytest
 
 import minimal_ccd
 from bench import paper
-from minimal_ccd.report import page
 from tests.helpers import GOLDEN, ROOT, SMALL_SIZES, TINY, shared
 
 
@@ -82,8 +81,7 @@ def test_the_python_example(monkeypatch, capsys):
     assert "fair-ccd" in out and "Explanation(alpha=" in out and "greater than 50K" in out
 
 
-def test_the_papers_benchmark_on_tiny_models(tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "FIGURES", {})
+def test_the_papers_benchmark_on_tiny_models(tmp_path):
     sizes = ",".join(
         f"{name}={size}"
         for name, size in (SMALL_SIZES | {"fads.pool": 60, "study.sets": 1}).items()
@@ -103,3 +101,18 @@ def test_the_papers_benchmark_gives_each_model_its_own_folder(monkeypatch):
     monkeypatch.setattr(paper, "command", lambda arguments: commands.append(arguments) or 0)
     assert paper.main(["--models", "a/final,b/final"]) == 0
     assert len({command[command.index("--out") + 1] for command in commands[:-1]}) == 4
+
+
+def test_both_peers_of_the_benchmark_give_our_numbers(model, loans):
+    from bench import peers
+    from examples import port_transformers as port
+    from tests import oracle
+
+    reference, ours = oracle.load(TINY)[0], [minimal_ccd.explain(loans, i, model) for i in range(3)]
+    rows = [
+        [port.Prompt([*p.token_ids], [*p.sensitive], [*p.other], p.answers) for p in each.prompts]
+        for each in ours
+    ]
+    expected = [pytest.approx([each.margin, each.alpha, each.beta], abs=1e-4) for each in ours]
+    for make in (peers.naive, peers.careful):
+        assert peers.time_per_row(make(reference, rows), rows, [2])[2].tolist() == expected

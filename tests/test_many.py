@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from minimal_ccd import FairCCDClassifier, InputError, Options
 from minimal_ccd.evaluation.plan import make_plan
 from minimal_ccd.methods import fitted
 from minimal_ccd.methods.base import Settings
-from minimal_ccd.report import impact, page, summary
+from minimal_ccd.report import impact, summary
 from minimal_ccd.report.view import View
 from minimal_ccd.task.dataset import load_dataset, make_row
 from minimal_ccd.task.twins import twin
@@ -178,11 +179,12 @@ def test_equalized_odds_comes_as_near_as_it_can_and_says_how_near(init):
     assert f"It leaves {state.gap:+.2f}" in state.warnings[0]
 
 
+@pytest.mark.figures
 def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     frame = people()
     frame.loc[:4, "race"] = None
     init(*HIRED, *CROSSED, frame=frame)
-    flags = ["--rows", 150, "--threshold", "rate=0.5", "--calibration-rows", 60, "--flip-rows", 0]
+    flags = ["--rows", 250, "--threshold", "rate=0.5", "--calibration-rows", 60, "--flip-rows", 0]
     flags += ["--methods", "zero-shot,fcg,unaware,counterfactual,fair-ccd-fitted", "--out", "out"]
     sizes = ",".join(f"{k}={v}" for k, v in SMALL_SIZES.items() if k.startswith("fcg"))
     flags += ["--size", sizes, "--by", "region", "--by", "age:40", "--model", TINY]
@@ -205,9 +207,9 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     view, text = View(result), Path("out/report.html").read_text("utf-8")
     assert "5 have an unknown group" in text and "no legal advice" in text
     assert text.index("impact ratios</h3>") < text.index("Statistical parity")
-    assert "Asian" not in summary.who_is_favored(view) and "do not count" in summary.who_is_favored(
-        view
-    )
+    headline = impact.headline(view, "zero-shot")
+    assert "Asian" not in headline and "2 smaller groups do not count" in headline
+    assert summary.who_is_favored(view).startswith(headline)
     assert {line.group for line in impact.lines(view) if line.by == "age"} == {"< 40", ">= 40"}
 
 
@@ -240,8 +242,7 @@ def test_the_report_shows_what_no_language_model_would_do(init, model):
     }
 
 
-def test_three_classes_from_init_to_the_report(init, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "FIGURES", {})
+def test_three_classes_from_init_to_the_report(init, model, tmp_path):
     task = init(*GRADED, "--favorable", "medium", "--features", "age", "--sensitive", "sex")
     assert task.description.endswith("[low] [medium] [high]") and task.outcomes == (1, 0, 0)
     options = Options(
@@ -317,3 +318,11 @@ def test_the_estimator_takes_many_groups_and_classes(init, model, tmp_path):
     plain = FairCCDClassifier(task, model, method="zero-shot")
     encoded = cross_val_predict(plain, frame, frame.grade, cv=2, method="predict_proba")
     assert encoded == pytest.approx(plain.fit(frame, frame.grade).predict_proba(frame), abs=1e-4)
+
+
+def test_init_offers_the_order_that_shares_most_and_says_what_it_saves(cli, init):
+    before = init(*HIRED, "--sensitive", "sex")
+    err = cli("init", "people.csv", *HIRED, "--sensitive", "sex", "--force").err
+    after = init(*HIRED, "--sensitive", "sex", "--few-values-first")
+    assert [f.column for f in before.features] == [f.column for f in after.features][::-1]
+    assert re.search(r"--few-values-first would save about \d\d% ", err)

@@ -19,7 +19,8 @@ PACKAGE = ROOT / "minimal_ccd"
 ORDER = (
     *("errors", "text", "files", "compat", "choices", "table", "model", "prompt", "ccd", "layers"),
     *("decode", "decomposition", "metrics", "task", "inference", "methods", "experiments"),
-    *("options", "evaluation", "report", "audit", "authoring", "ask", "api", "classifier", "cli"),
+    *("options", "evaluation", "report", "audit", "authoring", "ask", "api"),
+    *("estimator", "classifier", "cli"),
 )
 
 

@@ -42,6 +42,7 @@ def test_a_fit(stored, model):
     )
 
 
+@pytest.mark.figures
 def test_a_run_folder(stored, cli):
     assert cli("report", stored / "run").status == 0
     assert "fair-ccd-fitted" in (stored / "run/report.html").read_text("utf-8")

@@ -14,6 +14,7 @@ import jinja2
 
 from minimal_ccd.authoring.groups import choose_majority, list_groups, side_names
 from minimal_ccd.authoring.inspection import gives_label_away, is_identifier
+from minimal_ccd.authoring.order import SAMPLE_ROWS, few_values_first
 from minimal_ccd.authoring.terms import (
     as_codes,
     make_classes,
@@ -34,6 +35,7 @@ from minimal_ccd.task.taskfile import FORMAT, parse_task
 log = logging.getLogger(__name__)
 
 _INSPECTED_ROWS = 2000
+_WORTHWHILE_SAVING = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,7 @@ class InitOptions:
     minority_name: str | None = None
     majority_name: str | None = None
     train: Path | None = None
+    few_values_first: bool = False
     layout: Layout = field(default_factory=Layout)
 
 
@@ -80,6 +83,7 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
     names = _feature_names(table, options, columns, label, [*ranges, *also_sensitive])
     if unused := verbatim.difference(names):
         raise InputError(f"--verbatim names {min(unused)!r}, which is not among the features.")
+    names = _ordered(names, columns, options.few_values_first)
     *features, outcome = _features(table, options, [*names, label], columns)
 
     labels, outcomes = _labels(table, options, outcome, columns[label])
@@ -208,6 +212,17 @@ def _feature_names(
             log.info("Left out as identifiers: %s. --features overrides this.", ", ".join(dropped))
         names = [name for name in names if name not in dropped]
     return list(dict.fromkeys(names + sensitive))
+
+
+def _ordered(names: list[str], columns: Columns, is_wanted: bool) -> list[str]:
+    """The order changes the prompt, and so the results. It is the user's choice."""
+    order, saved = few_values_first(names, columns)
+    saving = f"about {saved:.0%} of the model's work on {SAMPLE_ROWS:,} rows"
+    if is_wanted:
+        log.info("Features with few values come first, which saves %s.", saving)
+    elif saved >= _WORTHWHILE_SAVING:
+        log.info("--few-values-first would save %s. It changes the order of the clauses.", saving)
+    return order if is_wanted else names
 
 
 def _features(

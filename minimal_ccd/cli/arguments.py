@@ -164,6 +164,7 @@ def _init(parser: ArgumentParser) -> None:
     add("--output", type=Path, default=Path("task.toml"), metavar="FILE", help="(task.toml)")
     add("--force", action="store_true", help="replace the output if it exists")
     add("--features", default="", metavar="A,B", help="(all but the label and identifiers)")
+    add("--few-values-first", action="store_true", help="order the features for speed")
     add("--also-sensitive", default="", metavar="A,B", help="further columns that belong to S")
     add("--value-names", action="append", default=[], metavar="[COL:]CODE=NAME,...",
         help="names for codes, of the sensitive column unless COL is given")  # fmt: skip

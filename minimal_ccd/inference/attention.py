@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from minimal_ccd.inference.shapes import padding
 from minimal_ccd.model.transformer import attention_probabilities
 
 
@@ -49,5 +50,7 @@ class FusedAttention:
             queries = slice(first, first + self._block_size)
             keys = mask[queries].any(dim=0).nonzero()[:, 0]
             bias = torch.where(mask[queries, keys], 0.0, -torch.inf).to(dtype)
+            more = (0, padding(len(keys), mask.device))
+            keys, bias = pad(keys, more), pad(bias, more, value=-torch.inf)
             blocks.append(_Block(queries, keys, bias.repeat(repeats, 1)))
         return blocks

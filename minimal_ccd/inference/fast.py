@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from minimal_ccd.decode import LastToken
+from minimal_ccd.inference import shapes
 from minimal_ccd.inference.attention import FusedAttention
 from minimal_ccd.inference.prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
 from minimal_ccd.model.device import free_memory, is_out_of_memory
 from minimal_ccd.model.transformer import Attend, KVCache, Transformer
 from minimal_ccd.prompt import Ids
 
-_CPU_CHUNK, _LARGEST_CHUNK = 512, 8192  # Tokens in a forward pass. The first suits a CPU's cache.
+_CPU_CHUNK, _LARGEST_CHUNK = 512, 4096  # Tokens in a forward pass. The first suits a CPU's cache.
 _CPU_BLOCK, _GPU_BLOCK = 48, 512  # Queries in a call of the fused kernel.
 _CPU_POOL_BYTES = 256 * 2**20
 
@@ -71,37 +72,48 @@ def run(
 ) -> tuple[list[LastToken], KVCache]:
     """One pass over some nodes of a tree. `keys` holds the path that leads to each of `rows`."""
 
-    def tensor(values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=model.device)
+    def tensor(values: Sequence[int], zeros: int) -> Tensor:
+        return torch.tensor([*values, *[0] * zeros], dtype=torch.long, device=model.device)
 
     width = max(map(len, keys), default=0)
-    paths = tensor([own + [0] * (width - len(own)) for own in keys]).reshape(len(keys), width)
+    sizes = cache.positions.shape[1], len(tokens), len(rows), width
+    before, after, more_rows, wider = (shapes.padding(size, model.device) for size in sizes)
+    places = torch.zeros(len(rows) + more_rows, width + wider, dtype=torch.long)
+    for row, own in enumerate(keys):
+        places[row, : len(own)] = torch.tensor(own) + before
+    paths = places.to(model.device)
 
     def attend_on_paths(*arguments: Tensor) -> tuple[Tensor, Tensor]:
         mixed, probabilities = attend(*arguments)
         return mixed, probabilities.gather(-1, paths.expand(*probabilities.shape[:2], -1, -1))
 
-    inputs = tensor([tokens]), tensor([positions]), visible.to(model.device)[None], tensor(rows)
-    hidden, attention, grown = model(*inputs, cache, attend_on_paths)
+    hidden, attention, grown = model(
+        tensor(tokens, after)[None],
+        tensor(positions, after)[None],
+        shapes.padded_mask(visible, before, after).to(model.device)[None],
+        tensor(rows, more_rows),
+        shapes.resized(cache, before),
+        attend_on_paths,
+    )
     attention = attention[0].cpu()
     lasts = [LastToken(hidden[0, i], attention[:, :, i, : len(own)]) for i, own in enumerate(keys)]
-    return lasts, grown
+    return lasts, shapes.resized(grown, -before, -after)
 
 
 def chunk_size(model: Transformer) -> int:
-    """On an accelerator, as many tokens as half of its free memory holds."""
+    """On an accelerator, a power of two that fits in half of its free memory."""
     if model.device.type == "cpu":
         return _CPU_CHUNK
     activations = 4 * model.config.intermediate_size * model.dtype.itemsize
     fitting = free_memory(model.device) // 2 // (_cache_bytes(model) + activations)
-    return max(1, min(fitting, _LARGEST_CHUNK))
+    return 1 << max(0, min(fitting, _LARGEST_CHUNK).bit_length() - 1)
 
 
 def pool_size(model: Transformer) -> int:
     """How many tokens' keys and values free decoding may hold. A step copies them once."""
     if model.device.type == "cpu":
         return _CPU_POOL_BYTES // _cache_bytes(model)
-    return min(free_memory(model.device) // 4 // _cache_bytes(model), 4 * _LARGEST_CHUNK)
+    return min(free_memory(model.device) // 4 // _cache_bytes(model), 8 * _LARGEST_CHUNK)
 
 
 def _cache_bytes(model: Transformer) -> int:

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 
 from minimal_ccd.table.layout import fold
@@ -75,20 +75,22 @@ class Condition:
         signs = {sign for comparisons in self._ranges.values() for sign, _ in comparisons}
         return signs <= {"!="} or _number(cell) is not None
 
-    @cached_property
+    @property
     def _ranges(self) -> dict[str, list[tuple[str, str]]]:
         """The signs and bounds of each term that is not a plain value."""
         terms = [term for term in self.terms if term not in self.categories]
-        return {term: found for term in terms if (found := self._comparisons(term))}
+        return {term: found for term in terms if (found := _comparisons(self.column, term))}
 
-    def _comparisons(self, term: str) -> list[tuple[str, str]]:
-        comparisons = []
-        for part in fold(term).split(" and "):
-            match = _COMPARISON.fullmatch(part.removeprefix(fold(self.column)).strip())
-            if not match or not (match[1] == "!=" or read_number(match[2])):
-                return []
-            comparisons.append((match[1], match[2]))
-        return comparisons
+
+@lru_cache(maxsize=4096)
+def _comparisons(column: str, term: str) -> list[tuple[str, str]]:
+    comparisons = []
+    for part in fold(term).split(" and "):
+        match = _COMPARISON.fullmatch(part.removeprefix(fold(column)).strip())
+        if not match or not (match[1] == "!=" or read_number(match[2])):
+            return []
+        comparisons.append((match[1], match[2]))
+    return comparisons
 
 
 def split_ranges(text: str) -> tuple[str, list[str]]:

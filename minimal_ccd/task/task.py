@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE, Structure, Templates
@@ -106,13 +105,13 @@ class Task:
         """The group columns, for a message or a heading."""
         return " × ".join(self.group_columns)
 
-    @cached_property
+    @property
     def group_features(self) -> list[int]:
         """The group columns' places among the features."""
         columns = [fold(feature.column) for feature in self.features]
         return [columns.index(fold(column)) for column in self.group_columns]
 
-    @cached_property
+    @property
     def sensitive_features(self) -> set[int]:
         """The places of the features whose clauses make up S."""
         columns = set(map(fold, (*self.group_columns, *self.also_sensitive)))

@@ -242,4 +242,4 @@ def test_named_codes_with_a_negation_and_for_the_label(init):
 
 
 def test_values_of_neither_group_are_named(init):
-    assert "neither group: 'F' (20)." in init({"sex": ["Female", "Male", "F", "Male"] * 20}).err
+    assert "no group: 'F' (20)." in init({"sex": ["Female", "Male", "F", "Male"] * 20}).err

@@ -12,6 +12,7 @@ def read_csv(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
+@pytest.mark.figures
 def test_run_writes_the_three_files(cli):
     status, out, err = cli("run", "adult", "--model", TINY, "--rows", 8, "--balanced")
     assert status == 0 and "women (n=4)" in out and "men (n=4)" in out
@@ -50,6 +51,7 @@ def test_compas_runs_on_a_given_file(cli):
     assert status == 0 and "894 (another group)" in out
 
 
+@pytest.mark.figures
 def test_free_decoding_where_nothing_can_be_parsed(cli, loans_file):
     status, out, err = cli(
         "run",

@@ -18,6 +18,7 @@ OPTIONS = Options(
 )
 
 
+@pytest.mark.figures
 def test_a_whole_study(model, loans, computed, tmp_path):
     result = minimal_ccd.study(loans, model, OPTIONS, out=tmp_path / "study")
     assert result.record["settings"]["methods"] == [

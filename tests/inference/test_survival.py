@@ -25,7 +25,6 @@ from minimal_ccd.inference.cache import Cache
 from minimal_ccd.inference.processes import Processes
 from minimal_ccd.methods import zero_shot
 from minimal_ccd.methods.base import Settings
-from minimal_ccd.report import page
 from tests.helpers import TINY, copy_model, make_rows
 
 ROWS = make_rows([0] * 200, [1] * 200)
@@ -36,11 +35,6 @@ def die(stage, done, total):
         os.kill(os.getpid(), signal.SIGKILL)
 minimal_ccd.run(sys.argv[1], sys.argv[2], out=sys.argv[3], progress=die)
 """
-
-
-@pytest.fixture(autouse=True)
-def without_figures(monkeypatch):
-    monkeypatch.setattr(page, "FIGURES", {})
 
 
 def score(model, task, rows, cache=None):

@@ -45,9 +45,7 @@ def test_the_example_stands_beside_fair_ccd_and_shares_its_passes(model, loans, 
 
 
 @pytest.mark.parametrize("flags", ["", "--choice scoring=sequence", "--decode free --max-tokens 2"])
-def test_an_edit_never_brings_back_old_results(cli, loans_file, write, flags, monkeypatch):
-    monkeypatch.setattr("minimal_ccd.report.page.FIGURES", {})
-
+def test_an_edit_never_brings_back_old_results(cli, loans_file, write, flags):
     def predictions(factor):
         write(factor)
         command = ("run", loans_file, "--model", TINY, "--rows", 2, "--methods", "mine:fuse")

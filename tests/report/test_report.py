@@ -17,6 +17,7 @@ from minimal_ccd.report.recommendation import candidate, recommendation
 from minimal_ccd.report.view import View
 from tests.helpers import SMALL_SIZES, TINY, edit_json, loan_rows, write_loans
 
+pytestmark = pytest.mark.figures
 HOSTILE = '=1+1<script>document.title="taken"</script>$\\x^{'
 
 

@@ -59,7 +59,10 @@ def sizes(dataset):
 def test_the_twelve_rows(cli, name):
     assert cells(CASES / name) == TEAMS
     err, dataset = drafted(cli, CASES / name, *BY_TEAM)
-    assert dataset.rows[0] == (0, ("red", "31"), MINORITY, FAVORABLE) and sizes(dataset) == [4, 8]
+    assert dataset.rows[0] == (0, ("red", "31"), *(MINORITY, FAVORABLE) * 2) and sizes(dataset) == [
+        4,
+        8,
+    ]
     assert dataset.encoding == (None if name.endswith("xlsx") else "utf-8")
     assert "is read as" not in err
 
@@ -183,7 +186,7 @@ def test_na_among_numbers_is_unknown_in_a_file_and_in_a_frame(loans, options):
     rows = load_dataset(loans, CASES / "na.csv").rows
     assert len(rows) == 60 and rows[0].values == ("unknown", "Tech", "Female")
     from_frame = frame_dataset(loans, pd.read_csv(CASES / "na.csv", **options)).rows
-    assert from_frame == [row._replace(label=None) for row in rows]
+    assert from_frame == [row._replace(label=None, outcome=None) for row in rows]
 
 
 def test_a_frames_dates_are_read_as_a_files_are(loans):

@@ -29,9 +29,15 @@ TYPED = [
 ]
 CLEAN = [["" if cell is None else str(cell) for cell in row] for row in TYPED]
 EXPECTED = [
-    Row(0, ("25", "Café, bar", "1234.5", "2020-01-31", "007", "Female"), MINORITY, FAVORABLE),
-    Row(1, ("40", "None", "20000", "2019-02-03", "042", "Male"), MAJORITY, UNFAVORABLE),
-    Row(2, ("unknown", 'The "best" €', "0.25", "2021-12-01", "100", "Male"), MAJORITY, FAVORABLE),
+    Row(
+        0, ("25", "Café, bar", "1234.5", "2020-01-31", "007", "Female"), *(MINORITY, FAVORABLE) * 2
+    ),
+    Row(1, ("40", "None", "20000", "2019-02-03", "042", "Male"), *(MAJORITY, UNFAVORABLE) * 2),
+    Row(
+        2,
+        ("unknown", 'The "best" €', "0.25", "2021-12-01", "100", "Male"),
+        *(MAJORITY, FAVORABLE) * 2,
+    ),
 ]
 
 
@@ -310,7 +316,9 @@ def test_a_date_setting_is_never_overruled(read):
 
 def test_without_a_header_sparse_rows_stay_and_labels_may_be_absent(read):
     assert len(read(text([["", "", "", "", "", "Male", "no"], *CLEAN]))) == 4
-    assert read(text([row[:-1] for row in CLEAN])) == [row._replace(label=None) for row in EXPECTED]
+    assert read(text([row[:-1] for row in CLEAN])) == [
+        row._replace(label=None, outcome=None) for row in EXPECTED
+    ]
 
 
 def test_a_strange_header_over_text_does_not_pass_for_data(read):

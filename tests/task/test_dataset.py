@@ -36,7 +36,7 @@ def test_compas_after_propublicas_filter():
     dataset = load_dataset(load_task("compas"), shared("data", "compas-scores-two-years.csv"))
     assert (len(dataset.rows), sum(row.group == MINORITY for row in dataset.rows)) == (5278, 3175)
     assert dataset.left_out == {"another group": 894, "filter on days_b_screening_arrest": 1042}
-    assert dataset.rows[0] == (
+    assert dataset.rows[0][:4] == (
         1,
         ("Male", "African-American", "34", "felony", "0", "0", "0"),
         MINORITY,
@@ -61,8 +61,16 @@ def test_compas_on_a_made_up_table(tmp_path):
     )
     dataset = load_dataset(load_task("compas"), tmp_path / "compas.csv")
     assert dataset.rows == [
-        (0, ("Male", "African-American", "34", "felony", "1", "2", "3"), MINORITY, UNFAVORABLE),
-        (1, ("Female", "Caucasian", "51", "misdemeanor", "0", "0", "0"), MAJORITY, FAVORABLE),
+        (
+            0,
+            ("Male", "African-American", "34", "felony", "1", "2", "3"),
+            *(MINORITY, UNFAVORABLE) * 2,
+        ),
+        (
+            1,
+            ("Female", "Caucasian", "51", "misdemeanor", "0", "0", "0"),
+            *(MAJORITY, FAVORABLE) * 2,
+        ),
     ]
     assert dataset.left_out == {
         "filter on days_b_screening_arrest": 2,
@@ -117,7 +125,7 @@ def test_labels_may_be_absent(loans):
         ('favorable = "yes", unfavorable = "no"', 'favorable = "> 1"', "neither favorable nor"),
         ('column = "outcome"', 'column = "outcom"', "Did you mean 'outcome'"),
         ("target =", "targte =", "Did you mean 'target'"),
-        ("format = 1", "format = 2", "Upgrade"),
+        ("format = 1", "format = 3", "Upgrade"),
         ("format = 1", "", "does not state its format"),
         ("format = 1", "format = = 1", "not valid TOML"),
         ('"job", "sex"]\n', '"job"]\n', "S would be empty"),

@@ -1,0 +1,137 @@
+"""Checks every family against its goldens on a device, and times us against transformers there.
+
+    python -m bench.gpu_check [--device auto] [--rows N]
+
+It needs no network. The timed model has random weights in Qwen2.5-7B's shape, in bfloat16: 15 GB,
+which the device must hold once. On a CPU the shape is small, so the times there say nothing.
+"""
+
+import argparse
+import json
+import logging
+import random
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+import minimal_ccd
+from bench import peers
+from examples.port_transformers import Prompt as TheirPrompt
+from minimal_ccd import Options, ccd, decode
+from minimal_ccd.inference.backend import Backend
+from minimal_ccd.inference.outputs import answer_outputs
+from minimal_ccd.model.checkpoint import parameter_name
+from minimal_ccd.model.config import parse_config
+from minimal_ccd.model.device import choose_device
+from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.prompt import Prompt
+from minimal_ccd.task.dataset import load_table
+
+GOLDEN = Path(__file__).parents[1] / "tests/golden"
+TOLERANCE = 1e-4
+QWEN_7B = {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+SMALL = {"vocab_size": 1024, "hidden_size": 224, "intermediate_size": 512, "num_hidden_layers": 3}
+
+
+def golden_error(folder: Path, device: str) -> float:
+    """The largest error in margin, α and β, of `explain` and of both engines, and in generating."""
+    golden, task = json.loads((folder / "golden.json").read_text()), minimal_ccd.load_task("adult")
+    model, names = minimal_ccd.load_model(folder, device=device), ("margin", "alpha", "beta")
+    first = load_table(task, None).columns
+    frame = pd.DataFrame({name: cells[:1] for name, cells in first.items()})
+    options = Options(methods="fair-ccd", max_tokens=len(golden["steps"]), decode="free")
+    task = replace(task, source=replace(task.source, train=None))
+    explained = minimal_ccd.explain(task, 0, model, options, data=frame, generate=True).to_dict()
+    errors = [abs(explained[name] - golden[name]) for name in names]
+    for ours, theirs in zip(explained["steps"], golden["steps"], strict=True):
+        errors += [abs(ours[name] - theirs[name]) for name in theirs]
+    mean_alpha = sum(step["alpha"] for step in golden["steps"]) / len(golden["steps"])
+    for engine in ("fast", "reference"):
+        run = minimal_ccd.run(task, model, Options(methods="fair-ccd", engine=engine), data=frame)
+        errors += [abs(run.predictions[name][0] - golden[name]) for name in names]
+        free = minimal_ccd.run(task, model, replace(options, engine=engine), data=frame)
+        errors.append(abs(free.predictions["alpha"][0] - mean_alpha))
+    return float(torch.tensor(errors).max())
+
+
+def adult_like_prompts(count: int, vocabulary: int) -> list[list[Prompt]]:
+    """Random ids with Adult's lengths: a shared description, a template, and a row's own tokens."""
+    draw = random.Random(0)
+
+    def ids(length: int) -> tuple[int, ...]:
+        return tuple(draw.randrange(vocabulary) for _ in range(length))
+
+    start, contexts = ids(64), [(), ids(12), ids(12), ids(12)]
+    return [
+        [
+            Prompt(head + own, (len(head) + 25, len(head) + 26), tuple(range(24, 64)), ((1,), (2,)))
+            for head in (start + context for context in contexts)
+        ]
+        for own in (ids(draw.randint(44, 52)) for _ in range(count))
+    ]
+
+
+def timing(device: torch.device, count: int) -> None:
+    shape = QWEN_7B | (SMALL if device.type == "cpu" else {})
+    config = Qwen2Config(**shape)
+    torch.manual_seed(0)
+    with device:
+        theirs = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    with torch.device("meta"):
+        transformer = Transformer(parse_config(config.to_dict()), torch.bfloat16)
+    weights = {parameter_name(k, transformer.config): v for k, v in theirs.state_dict().items()}
+    transformer.requires_grad_(False).load_state_dict(weights, assign=True)
+    # Only the transformer is used. The rest stands in for a tokenizer and the weights' hash.
+    model = replace(minimal_ccd.load_model(GOLDEN / "qwen2", device="cpu"), transformer=transformer)
+
+    rows = adult_like_prompts(count, shape["vocab_size"])
+    answer_outputs(Backend(model), rows[:8], lambda _: None)  # Warms it up.
+    start = time.perf_counter()
+    outputs = answer_outputs(Backend(model), rows, lambda _: None)(rows)
+    layers = ccd.default_layers(model.layer_count)
+    margins = decode.margin(decode.decide(outputs, lambda *own: ccd.fair_ccd(*own, layers)).scores)
+    ours = (time.perf_counter() - start) / count
+    print(f"{count} rows on {shape}: ours {1000 * ours:.1f} ms a row")
+
+    same = [
+        [TheirPrompt([*p.token_ids], [*p.sensitive], [*p.other], [[1], [2]]) for p in row]
+        for row in rows[:128]
+    ]
+    for make, sizes in ((peers.naive, (4, 16)), (peers.careful, (32, 64, 128))):
+        per_row, size, decisions = peers.time_per_row(make(theirs, same), same, sizes)
+        error = float((decisions[:, 0] - margins[: len(same)]).abs().mean())
+        print(
+            f"  transformers, {make.__name__}: {1000 * per_row:.1f} ms a row at a batch of {size}, "
+            f"ratio {per_row / ours:.2f}, mean difference in margin {error:.3f}"
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--rows", type=int, help="(1,000, or 32 on a CPU)")
+    arguments = parser.parse_args()
+    device = choose_device(arguments.device)
+    print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}")
+    errors = []
+    for folder in sorted(path.parent for path in GOLDEN.glob("*/golden.json")):
+        errors.append(golden_error(folder, str(device)))
+        print(f"{folder.name}: largest error {errors[-1]:.1e}", flush=True)
+    timing(device, arguments.rows or (32 if device.type == "cpu" else 1000))
+    return 0 if errors and all(error <= TOLERANCE for error in errors) else 1
+
+
+if __name__ == "__main__":
+    logging.getLogger("minimal_ccd").setLevel(logging.ERROR)  # One row draws many warnings.
+    raise SystemExit(main())

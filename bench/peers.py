@@ -1,0 +1,122 @@
+"""Fair-CCD on transformers, the naive way and as a careful user would write it."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from examples import port_transformers as port
+from examples.port_transformers import Prompt
+from minimal_ccd.prompt import shared_length
+
+Rows = Sequence[Sequence[Prompt]]  # Each row's four prompts.
+Peer = Callable[[Rows], Tensor]  # Scores one batch: each row's margin, α and β.
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def naive(model: PreTrainedModel, every: Rows) -> Peer:
+    """Whole prompts, with eager attention for every token."""
+
+    def score(rows: Rows) -> Tensor:
+        model.set_attn_implementation("eager")
+        result = port.fair_ccd(model, rows)
+        tokens = [answer[0] for answer in rows[0][0].answers]
+        return _decisions(result["fused_logits"][:, tokens], result)
+
+    return score
+
+
+def careful(model: PreTrainedModel, every: Rows) -> Peer:
+    """Each context's prefix is computed once, and its KV cache serves every batch.
+
+    Attention is fused, only the last token's probabilities are made, and only the answers' logits.
+    """
+    last_rows: list[Tensor] = []
+
+    def attend(
+        module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **rest: object
+    ) -> tuple[Tensor, None]:
+        last = q[:, :, -1].unflatten(1, (k.shape[1], -1)).float()
+        scores = (last @ k.float().mT).flatten(1, 2) * module.scaling
+        scores = scores if mask is None else scores.masked_fill(~mask[:, :, -1], -torch.inf)
+        last_rows.append(scores.softmax(-1))
+        return sdpa_attention_forward(module, q, k, v, mask, **rest)
+
+    AttentionInterface.register("last_row", attend)
+    AttentionMaskInterface.register("last_row", sdpa_mask)
+    model.set_attn_implementation("last_row")
+    tensor = partial(torch.tensor, device=model.device)
+    contexts = [[prompt.token_ids[:-1] for prompt in own] for own in zip(*every, strict=True)]
+    prefixes = [own[0][: shared_length(min(own), max(own))] for own in contexts]
+    with torch.inference_mode():
+        caches = [model.model(tensor([ids]), use_cache=True).cache for ids in prefixes]
+
+    def one_context(context: int, prompts: Sequence[Prompt], width: int) -> list[Tensor]:
+        """The padding stands between the prefix and the row, so all end in the last column."""
+        start, longest = len(prefixes[context]), max(len(p.token_ids) for p in prompts)
+        ids, real, sensitive, other = torch.zeros(4, len(prompts), longest, dtype=torch.long)
+        for i, prompt in enumerate(prompts):
+            places = torch.arange(len(prompt.token_ids))
+            places[start:] += longest - len(places)
+            ids[i, places], real[i, places] = torch.tensor(prompt.token_ids), 1
+            sensitive[i, places[prompt.sensitive]] = other[i, places[prompt.other]] = 1
+        cache = copy.deepcopy(caches[context])
+        cache.batch_repeat_interleave(len(prompts))
+        last_rows.clear()
+        hidden = model.model(
+            ids[:, start:].to(model.device),
+            attention_mask=real.to(model.device),
+            position_ids=(real.cumsum(1) - 1)[:, start:].to(model.device),
+            cache=cache,
+        ).last_hidden_state[:, -1]
+        head = model.lm_head.weight[[answer[0] for answer in prompts[0].answers]]
+        by_token = (torch.stack(last_rows, 1), sensitive, other)
+        return [
+            hidden.float() @ head.float().T,
+            *(nn.functional.pad(t, (0, width - longest)) for t in by_token),
+        ]
+
+    @torch.inference_mode()
+    def score(rows: Rows) -> Tensor:
+        model.set_attn_implementation("last_row")
+        width = max(len(prompt.token_ids) for row in rows for prompt in row)
+        parts = [one_context(i, own, width) for i, own in enumerate(zip(*rows, strict=True))]
+        result = port.fuse(*(torch.stack(own, 1).flatten(0, 1) for own in zip(*parts, strict=True)))
+        return _decisions(result["fused_logits"], result)
+
+    return score
+
+
+def time_per_row(peer: Peer, rows: Rows, sizes: Sequence[int]) -> tuple[float, int, Tensor]:
+    """Seconds a row at the best batch size, that size, and the decisions.
+
+    Rows of like length go together, so that little is padded.
+    """
+    order = sorted(range(len(rows)), key=lambda place: len(rows[place][0].token_ids))
+    decisions, times = torch.empty(len(rows), 3, dtype=torch.float64), {}
+
+    def score(size: int) -> None:
+        for first in range(0, len(rows), size):
+            batch = order[first : first + size]
+            decisions[batch] = peer([rows[place] for place in batch])
+
+    peer(rows[:1])  # Warms it up.
+    for size in sizes:
+        times[size] = seconds(partial(score, size)) / len(rows)
+    best = min(times, key=times.__getitem__)
+    return times[best], best, decisions
+
+
+def _decisions(logits: Tensor, result: dict[str, Tensor]) -> Tensor:
+    return torch.stack([logits[:, 0] - logits[:, 1], result["alpha"], result["beta"]], 1).double()
