@@ -12,10 +12,10 @@ from torch import Tensor
 
 from minimal_ccd.decode import LastToken
 from minimal_ccd.inference import shapes
-from minimal_ccd.inference.attention import FusedAttention
+from minimal_ccd.inference.attention import TreeAttention
 from minimal_ccd.inference.prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
 from minimal_ccd.model.device import free_memory, is_out_of_memory
-from minimal_ccd.model.transformer import Attend, KVCache, Transformer
+from minimal_ccd.model.transformer import KVCache, Transformer
 from minimal_ccd.prompt import Ids
 
 _CPU_CHUNK, _LARGEST_CHUNK = 512, 4096  # Tokens in a forward pass. The first suits a CPU's cache.
@@ -42,10 +42,10 @@ def run_chunks(
     while cursor.prompt < len(prompts):
         chunk = next_chunk(prompts, starts, cursor, size)
         rows, keys = [end.row for end in chunk.ends], [end.keys for end in chunk.ends]
-        visible, attend = torch.from_numpy(chunk.visible), FusedAttention(block)
+        visible = torch.from_numpy(chunk.visible)
         try:
             lasts, grown = run(
-                model, chunk.tokens, chunk.positions, visible, rows, keys, cache, attend
+                model, chunk.tokens, chunk.positions, visible, rows, keys, cache, block
             )
         except (RuntimeError, MemoryError) as error:
             if size == 1 or not is_out_of_memory(error):
@@ -68,7 +68,7 @@ def run(
     rows: Sequence[int],
     keys: Sequence[list[int]],
     cache: KVCache,
-    attend: Attend,
+    block_size: int | None = None,
 ) -> tuple[list[LastToken], KVCache]:
     """One pass over some nodes of a tree. `keys` holds the path that leads to each of `rows`."""
 
@@ -78,22 +78,16 @@ def run(
     width = max(map(len, keys), default=0)
     sizes = cache.positions.shape[1], len(tokens), len(rows), width
     before, after, more_rows, wider = (shapes.padding(size, model.device) for size in sizes)
-    places = torch.zeros(len(rows) + more_rows, width + wider, dtype=torch.long)
+    places = torch.full((len(rows) + more_rows, width + wider), -1)
     for row, own in enumerate(keys):
         places[row, : len(own)] = torch.tensor(own) + before
-    paths = places.to(model.device)
-
-    def attend_on_paths(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-        mixed, probabilities = attend(*arguments)
-        return mixed, probabilities.gather(-1, paths.expand(*probabilities.shape[:2], -1, -1))
-
     hidden, attention, grown = model(
         tensor(tokens, after)[None],
         tensor(positions, after)[None],
         shapes.padded_mask(visible, before, after).to(model.device)[None],
         tensor(rows, more_rows),
         shapes.resized(cache, before),
-        attend_on_paths,
+        TreeAttention(places.to(model.device), block_size),
     )
     attention = attention[0].cpu()
     lasts = [LastToken(hidden[0, i], attention[:, :, i, : len(own)]) for i, own in enumerate(keys)]

@@ -15,7 +15,7 @@ from minimal_ccd.decode import LastToken
 from minimal_ccd.inference import fast
 from minimal_ccd.inference.sequences import Contexts
 from minimal_ccd.model.device import is_out_of_memory
-from minimal_ccd.model.transformer import KVCache, Transformer, attention
+from minimal_ccd.model.transformer import KVCache, Transformer
 from minimal_ccd.prompt import Ids, shared_length
 
 Steps = list[tuple[int, float, float]]  # Each token with its α and β.
@@ -119,5 +119,5 @@ def _step(
     for row, own in enumerate(keys):
         visible[row, own] = True
     positions = [len(branch.keys) for branch in branches]
-    lasts, pool = fast.run(model, tokens, positions, visible, rows, keys, pool, attention)
+    lasts, pool = fast.run(model, tokens, positions, visible, rows, keys, pool)
     return pool, list(map(_Branch, keys, lasts))

@@ -28,13 +28,13 @@ _scratch = threading.local()
 
 
 def with_fast_products(model: Transformer) -> Transformer:
-    """A second model on the same weights, whose linear layers call `linear`."""
-    if model.device.type != "cpu" or model.dtype != torch.float32:
+    """A second model on the same weights, whose float32 products call `linear`."""
+    if model.device.type != "cpu":
         return model
     with torch.device("meta"):
         fast = Transformer(model.config, model.dtype)
     fast.requires_grad_(False).load_state_dict(model.state_dict(), assign=True)
-    for layer in fast.modules():
+    for layer in fast.modules() if model.dtype == torch.float32 else [fast.lm_head]:
         if isinstance(layer, Linear):
             layer.forward = partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
     return fast

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from minimal_ccd.inference import fast, generation, shapes
+from minimal_ccd.inference.attention import TreeAttention
 from minimal_ccd.inference.backend import Backend
 from minimal_ccd.inference.outputs import answer_outputs
 from minimal_ccd.inference.text import perplexities
@@ -79,7 +80,7 @@ def test_padded_passes_have_few_shapes_and_the_same_results(family, loans, monke
     seen, forward = set(), Transformer.forward
 
     def spy(self, tokens, positions, visible, rows, cache, *rest):
-        if len(rest) and rest[0].__name__ == "attend_on_paths":
+        if rest and isinstance(rest[0], TreeAttention):
             seen.update([tokens.numel(), len(rows), cache.positions.numel()])
         return forward(self, tokens, positions, visible, rows, cache, *rest)
 
