@@ -1,6 +1,6 @@
 """Our whole process against transformers, and our engine against a bare matmul, on the CPU.
 
-    python -m bench.speed [--compas FILE] [--parts engine,adult,small,compas,free]
+    python -m bench.speed [--compas FILE] [--parts engine,adult,small,compas,free,bfloat16]
 
 Nothing else may run on the machine meanwhile. docs/performance.md gives the method.
 """
@@ -8,7 +8,7 @@ Nothing else may run on the machine meanwhile. docs/performance.md gives the met
 import argparse
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import pandas as pd
 import torch
@@ -34,6 +34,7 @@ TOLERANCE = 1e-4
 DECISION = ["margin", "alpha", "beta"]
 
 
+@cache
 def ours(task: str, model: str, *flags: object) -> tuple[Cost, pd.DataFrame]:
     """The cost of the whole command, and fair-ccd's predictions."""
     with tempfile.TemporaryDirectory() as out:
@@ -56,10 +57,10 @@ def against_transformers(
         encode = partial(port.encode, tokenizer, task.description)
         return [encode(context, instance, task.answers) for context in ("", *task.templates)]
 
-    encoded, runs = list(map(prompts, rows)), {}
+    encoded = list(map(prompts, rows))
     flags = [*(["--data", data] if data else []), *(["--rows", count] if count else [])]
     for dtype in dtypes:
-        runs[dtype] = cost, expected = ours(name, model, "--dtype", dtype, *flags)
+        cost, expected = ours(name, model, "--dtype", dtype, *flags)
         print(f"{model}, {dtype}, {len(expected):,} rows of {name}: ours {cost}")
         own = torch.tensor(expected.loc[[row.number for row in rows], DECISION].to_numpy())
         theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
@@ -76,14 +77,13 @@ def against_transformers(
             )
             if dtype == "float32" and not error <= TOLERANCE:
                 raise SystemExit(f"The answers differ by more than {TOLERANCE}.")
-    if len(runs) > 1:
-        bfloat16_against_float32(runs["bfloat16"], runs["float32"])
 
 
-def bfloat16_against_float32(
-    narrow: tuple[Cost, pd.DataFrame], wide: tuple[Cost, pd.DataFrame]
-) -> None:
-    (cost, rows), (wide_cost, wide_rows) = narrow, wide
+def bfloat16_against_float32(model: str, count: int) -> None:
+    (cost, rows), (wide_cost, wide_rows) = (
+        ours("adult", model, "--dtype", dtype, "--rows", count) for dtype in ("bfloat16", "float32")
+    )
+    print(f"{model}, {count:,} rows of adult")
     print(f"  bfloat16 is {wide_cost.seconds / cost.seconds:.2f} times as fast as float32")
     for name in DECISION[:2]:
         errors, spread = (rows[name] - wide_rows[name]).abs(), wide_rows[name].std()
@@ -142,7 +142,8 @@ def against_matmul(name: str, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default="engine,adult,small,compas,free")
+    parser.add_argument("--parts", default="engine,adult,small,compas,free,bfloat16")
+    parser.add_argument("--dtypes", default="float32,bfloat16", help="against the peers")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--small-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--compas", help="the COMPAS file, if it is not to be downloaded")
@@ -151,15 +152,14 @@ def main() -> None:
     parser.add_argument("--free-rows", type=int, default=200)
     parser.add_argument("--sample", type=int, default=32, help="rows that a peer scores")
     given = parser.parse_args()
-    versus, both = partial(against_transformers, sample=given.sample), ["float32", "bfloat16"]
+    versus = partial(against_transformers, sample=given.sample, dtypes=given.dtypes.split(","))
     parts = {
         "engine": lambda: against_matmul(given.model, given.sample),
-        "adult": lambda: versus(given.model, "adult", None, given.adult_rows, dtypes=both),
-        "small": lambda: versus(given.small_model, "adult", None, given.adult_rows, dtypes=both),
-        "compas": lambda: versus(
-            given.model, "compas", given.compas, given.compas_rows, dtypes=both[:1]
-        ),
+        "adult": lambda: versus(given.model, "adult", None, given.adult_rows),
+        "small": lambda: versus(given.small_model, "adult", None, given.adult_rows),
+        "compas": lambda: versus(given.model, "compas", given.compas, given.compas_rows),
         "free": lambda: free_decoding(given.model, given.free_rows, max(1, given.sample // 8)),
+        "bfloat16": lambda: bfloat16_against_float32(given.model, given.adult_rows),
     }
     if unknown := set(given.parts.split(",")) - parts.keys():
         parser.error(f"there is no part {min(unknown)!r}")
