@@ -6,6 +6,7 @@ costs a fixed number of copies between host and device, however many prompts end
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -27,10 +28,10 @@ def forward(
     model: Transformer, sequences: Iterable[Ids], chunk_size: int | None = None
 ) -> Iterator[dict[Ids, LastToken]]:
     """Yields the last tokens of the sequences that end in each chunk."""
-    return (lasts for _, lasts, _ in run_chunks(model, sequences, chunk_size))
+    # A loop's variable would keep a chunk's keys alive while the next chunk makes its own.
+    return map(itemgetter(1), run_chunks(model, sequences, chunk_size))
 
 
-@torch.inference_mode()
 def run_chunks(
     model: Transformer, sequences: Iterable[Ids], size: int | None = None
 ) -> Iterator[tuple[Chunk, dict[Ids, LastToken], KVCache]]:
@@ -60,6 +61,7 @@ def run_chunks(
         del grown
 
 
+@torch.inference_mode()  # Around `run_chunks`, it would hold on to the chunk before.
 def run(
     model: Transformer,
     tokens: Sequence[int],

@@ -107,6 +107,7 @@ def _prefill(model: Transformer, sequences: Collection[Ids]) -> tuple[KVCache, d
             for (k, v), (new_k, new_v) in zip(pool.layers, cache.layers, strict=True)
         ]
         pool = KVCache(torch.cat([pool.positions, cache.positions[:, new]], dim=1), layers)
+        del cache  # Before the next chunk makes its own.
     return pool, ends
 
 

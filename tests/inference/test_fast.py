@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -33,6 +35,20 @@ def check_engines_agree(transformer, sequences, chunk_size=None):
 def test_any_prompts_in_any_order_at_any_chunk_size(family, ids, chunk_size):
     ids += [ids[0], ids[0][:-1] or (7,)]  # A duplicate, and a prompt that ends inside another.
     check_engines_agree(family.transformer, ids, chunk_size)
+
+
+def test_a_chunks_keys_are_freed_before_the_next_chunk_runs(model, monkeypatch):
+    keys, alive, run = [], [], fast.run
+
+    def watched(*arguments):
+        alive.append(sum(each() is not None for each in keys))
+        lasts, grown = run(*arguments)
+        keys.append(weakref.ref(grown.layers[0][0]))
+        return lasts, grown
+
+    monkeypatch.setattr(fast, "run", watched)
+    list(fast.forward(model.transformer, [STEM], 30))
+    assert alive == [0, 0, 0]
 
 
 def test_margins_alpha_and_beta_agree_on_adult_rows(family, adult_frame):
