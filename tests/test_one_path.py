@@ -3,6 +3,8 @@
 import ast
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -120,3 +122,8 @@ def test_the_help_states_the_true_defaults(cli):
     )
     assert f"decoding({Options.max_tokens})" in shown and Options.max_tokens == MAX_TOKENS
     assert all(part in shown for part in PARTS)
+
+
+def test_init_does_not_load_torch():
+    code = "import sys, minimal_ccd.cli.init; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

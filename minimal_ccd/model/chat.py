@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.checkpoint import damaged, read_json
+from minimal_ccd.model.files import damaged, read_json
 
 # Some templates print today's date. Llama 3.2's falls back on the first of these. SmolLM3's prints
 # a knowledge cutoff of June 2025 beside the date, so it needs a later one.

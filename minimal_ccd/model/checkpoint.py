@@ -3,12 +3,9 @@
 Weights stay memory-mapped in their stored dtype. Nothing in a checkpoint is ever executed.
 """
 
-import json
 import re
-import shlex
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +13,7 @@ from torch import Tensor
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.model.config import Config
+from minimal_ccd.model.files import check_file, damaged, read_json
 from minimal_ccd.model.transformer import Transformer
 
 INDEX = "model.safetensors.index.json"
@@ -25,7 +23,6 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|language_model\.|model\.)")
 _UNUSED = re.compile(r"^(vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_CACHED_FILE = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
 _OTHER_LAYOUTS = {
     r"consolidated.*": "has only consolidated weights ({}), whose tensors are laid out for "
     "Mistral's or Meta's own code. Use the model's release in the Hugging Face format.",
@@ -34,16 +31,6 @@ _OTHER_LAYOUTS = {
     "Convert them to safetensors.",
     r".*\.gguf": "has only GGUF weights ({}). Use the model's release in safetensors.",
 }
-
-
-def damaged(path: Path, fault: str) -> InputError:
-    """The error for a bad file. In the Hub's cache, only a forced download replaces one."""
-    if cached := _CACHED_FILE.fullmatch(path.absolute().as_posix()):
-        cache, repo, commit, name = cached.groups()
-        command = ["hf", "download", repo.replace("--", "/"), name, "--force-download"]
-        command += ["--revision", commit, "--cache-dir", cache]
-        return InputError(f"{path} {fault}. To download it again, run `{shlex.join(command)}`.")
-    return InputError(f"{path} {fault}. Copy or download it again from the model's source.")
 
 
 def check_layout(model: object, names: Collection[str]) -> None:
@@ -56,27 +43,6 @@ def check_layout(model: object, names: Collection[str]) -> None:
         if found := [name for name in names if re.fullmatch(pattern, name)]:
             raise InputError(f"{model} {problem.format(min(found))}")
     raise InputError(f"{model} has neither {SINGLE} nor {INDEX}. Give a model with its weights.")
-
-
-def check_file(path: Path) -> Path:
-    """Refuses a file that is missing, or that Git LFS has not fetched."""
-    if not path.is_file():
-        raise damaged(path, "is missing")
-    with path.open("rb") as file:
-        if file.read(24).startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
-    return path
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    text = check_file(path).read_bytes()
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"is not valid JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise damaged(path, "does not hold a JSON object")
-    return content
 
 
 def parameter_name(key: str, config: Config) -> str | None:

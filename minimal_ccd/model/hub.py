@@ -15,8 +15,9 @@ import huggingface_hub as hub  # Its parts are imported when first used.
 from huggingface_hub import constants
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.checkpoint import INDEX, check_layout, damaged, read_json, shard_names
+from minimal_ccd.model.checkpoint import INDEX, check_layout, shard_names
 from minimal_ccd.model.config import parse_config
+from minimal_ccd.model.files import damaged, read_json
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.checkpoint import load_transformer, read_json, weight_files
+from minimal_ccd.model.checkpoint import load_transformer, weight_files
 from minimal_ccd.model.config import parse_config
 from minimal_ccd.model.device import choose_device, choose_dtype, enough_memory
+from minimal_ccd.model.files import read_json
 from minimal_ccd.model.hub import locate
 from minimal_ccd.model.tokenizer import Tokenizer, load_tokenizer
 from minimal_ccd.model.transformer import Transformer

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.model.chat import ChatTemplate, find_template
-from minimal_ccd.model.checkpoint import read_json
+from minimal_ccd.model.files import read_json
 from minimal_ccd.model.vocabulary import Span, Token, Vocabulary, load_vocabulary
 
 _STAND_IN = "\ue000{}\ue000"  # Private-use characters, which no template holds.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import tokenizers
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.checkpoint import check_file, damaged
+from minimal_ccd.model.files import check_file, damaged
 
 Span = tuple[int, int]  # Characters from the first up to, but without, the second.
 

@@ -11,8 +11,9 @@ import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from minimal_ccd.model import chat
-from minimal_ccd.model.checkpoint import INDEX, parameter_name, read_json
+from minimal_ccd.model.checkpoint import INDEX, parameter_name
 from minimal_ccd.model.config import parse_config
+from minimal_ccd.model.files import read_json
 from minimal_ccd.model.tokenizer import load_tokenizer
 from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import encode
