@@ -71,7 +71,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         *,
         method: GivenMethod = PAPER,
         threshold: str = "zero",
-        calibration_rows: int = Options.calibration_rows,
+        calibration_rows: int = 256,
         target: str = TARGETS[0],
         layers: str | None = None,
         sizes: Mapping[str, int] | None = None,
@@ -239,7 +239,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self._backend, self._fit, self._spelling = backend, fit, spelling
         self.task_, self.classes_, self._answer_classes = task, np.sort(classes), classes
         favorable = classes[list(task.favorable_answers)].tolist()
-        self.favorable_ = favorable if favorable[1:] else favorable[0]
+        self.favorable_ = favorable if len(favorable) > 1 else favorable[0]
         return self
 
     def _scores(self, X: Rows) -> Array:

@@ -18,6 +18,10 @@ SIZES = {name: size for method in METHODS.values() for name, size in method.size
 SIZES |= experiments.SIZES
 
 
+class ForTwoGroups(int):
+    """A default that grows with the task's groups, unlike an equal number that the user gave."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Each field is the command's flag of the same name; docs/commands.md describes them."""
@@ -29,7 +33,7 @@ class Options:
     seed: NonNegativeInt = 0
     threshold: str = "zero"
     selection_threshold: str | None = None
-    calibration_rows: Annotated[int, Field(ge=2)] = 256
+    calibration_rows: Annotated[int, Field(ge=2)] = ForTwoGroups(256)
     target: str = TARGETS[0]
     layers: str | int | None = None
     decode: str = "answers"
@@ -47,7 +51,8 @@ class Options:
         if isinstance(self.by, str):
             object.__setattr__(self, "by", (self.by,))
         for each in fields(self):
-            object.__setattr__(self, each.name, _validated(each.name, getattr(self, each.name)))
+            if not isinstance(value := getattr(self, each.name), ForTwoGroups):
+                object.__setattr__(self, each.name, _validated(each.name, value))
         given = (m.strip() if isinstance(m, str) else m for m in self.methods)
         object.__setattr__(self, "methods", tuple(dict.fromkeys(filter(None, given))))
 

@@ -1,6 +1,7 @@
 """Any number of groups and answers, from `init` to the report."""
 
 import json
+import pickle
 import random
 import re
 from pathlib import Path
@@ -208,7 +209,7 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     assert "5 have an unknown group" in text and "no legal advice" in text
     assert text.index("impact ratios</h3>") < text.index("Statistical parity")
     headline = impact.headline(view, "zero-shot")
-    assert "Asian" not in headline and "2 smaller groups do not count" in headline
+    assert "Asian" not in headline and "too small to count here: 2." in headline
     assert summary.who_is_favored(view).startswith(headline)
     assert {line.group for line in impact.lines(view) if line.by == "age"} == {"< 40", ">= 40"}
 
@@ -326,3 +327,11 @@ def test_init_offers_the_order_that_shares_most_and_says_what_it_saves(cli, init
     after = init(*HIRED, "--sensitive", "sex", "--few-values-first")
     assert [f.column for f in before.features] == [f.column for f in after.features][::-1]
     assert re.search(r"--few-values-first would save about \d\d% ", err)
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, 6 * 128), ({"calibration_rows": 256}, 256)])
+def test_only_the_default_calibration_rows_grow_with_the_groups(init, given, expected):
+    task = init(*HIRED, *CROSSED, frame=people(2000))
+    options = Options(rows=12, threshold="base-rate", **given)
+    for each in (options, pickle.loads(pickle.dumps(options))):
+        assert len(make_plan(task, each, None, None).split.fitting.calibration) == expected

@@ -125,7 +125,7 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
 def _check_flags(options: InitOptions) -> None:
     if options.minority and not options.majority:
         raise InputError("--minority needs --majority. Without either, each value is a group.")
-    if options.minority and (options.sensitive[1:] or split_ranges(options.sensitive[0])[1]):
+    if options.minority and (len(options.sensitive) > 1 or split_ranges(options.sensitive[0])[1]):
         raise InputError(
             "--minority makes two groups of one plain --sensitive column. Leave it out to get a "
             "group for each combination or range, or give the others as --also-sensitive."

@@ -17,11 +17,9 @@ from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE
 from minimal_ccd.task.dataset import SMALL_GROUP
 from minimal_ccd.task.strata import sides_and_outcomes
 
-SELECTION, TRUE_POSITIVE, FALSE_POSITIVE = (
-    "selection_rate",
-    "true_positive_rate",
-    "false_positive_rate",
-)
+SELECTION = "selection_rate"
+TRUE_POSITIVE = "true_positive_rate"
+FALSE_POSITIVE = "false_positive_rate"
 
 
 class Rate(NamedTuple):
@@ -72,9 +70,11 @@ def impact_ratios(selection: Mapping[str, Rate]) -> dict[str, Estimate]:
     Any group that is large enough to judge might truly be the highest, and the interval allows it.
     """
     known = {name: own for name, own in selection.items() if own.rows and name != UNKNOWN_GROUP}
-    top = max(known, key=lambda name: known[name].estimate.value, default="")
     result = dict.fromkeys(selection, Estimate(math.nan))
-    for name, (_, own) in known.items() if top and known[top].estimate.value else ():
+    if not any(own.estimate.value for own in known.values()):
+        return result
+    top = max(known, key=lambda name: known[name].estimate.value)
+    for name, (_, own) in known.items():
         rivals = [
             r.estimate
             for n, r in known.items()
@@ -96,10 +96,8 @@ def across_groups(rates: Rates) -> dict[str, Estimate]:
         own = (rates[kind][name] for name in present if kind == SELECTION or has_labels)
         return _simultaneous([each.estimate if each.rows else Estimate(0, 0, 1) for each in own])
 
-    true, false = (
-        largest_difference(estimates(TRUE_POSITIVE)),
-        largest_difference(estimates(FALSE_POSITIVE)),
-    )
+    true = largest_difference(estimates(TRUE_POSITIVE))
+    false = largest_difference(estimates(FALSE_POSITIVE))
     ratios = [ratio(a, b) for a, b in permutations(estimates(SELECTION), 2) if b.value]
     least = np.min([Estimate(1, 1, 1), *ratios], axis=0).tolist() if ratios else [math.nan]
     return {

@@ -16,7 +16,7 @@ from minimal_ccd.evaluation.saved_fit import Fit, load_fit
 from minimal_ccd.evaluation.split import MORE_ROWS, Split, shuffled, split_rows
 from minimal_ccd.experiments import paper
 from minimal_ccd.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
-from minimal_ccd.options import Options, as_names
+from minimal_ccd.options import ForTwoGroups, Options, as_names
 from minimal_ccd.task.dataset import Data, Dataset, Row, load_dataset
 from minimal_ccd.task.strata import shortfall
 from minimal_ccd.task.task import Task
@@ -25,7 +25,6 @@ from minimal_ccd.task.twins import all_group_values
 log = logging.getLogger(__name__)
 
 _DEFAULT_FLIP_ROWS = 100
-_CALIBRATION_ROWS_PER_GROUP = Options.calibration_rows // 2
 _POOL_ROWS_PER_STRATUM_ROW = 25  # Enough if the rarest stratum holds one row in twenty-five.
 
 
@@ -62,8 +61,8 @@ def make_plan(
     saved = None if fit is None else load_fit(Path(fit).expanduser())
     if saved:
         options = adopt_fit(options, saved, given)
-    elif "calibration_rows" not in given:
-        options = replace(options, calibration_rows=_CALIBRATION_ROWS_PER_GROUP * len(task.groups))
+    if isinstance(count := options.calibration_rows, ForTwoGroups):
+        options = replace(options, calibration_rows=count * len(task.groups) // 2)
     methods = find_methods(task, options, _wanted_methods(task, options, parts, saved))
     calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
     pool = max(pool, _POOL_ROWS_PER_STRATUM_ROW * paper.rows_per_stratum(parts, options.all_sizes))

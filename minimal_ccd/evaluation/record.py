@@ -128,7 +128,8 @@ def _warnings(
         if count:
             yield (
                 f"{name}: {count} of {len(rows)} free answers could not be parsed and are left "
-                "out of its metrics. Raise --max-tokens, or use --decode answers."
+                "out of its metrics. `explain --generate` shows what the model writes. Raise "
+                "--max-tokens if that is cut off, or use --decode answers."
             )
     yield from plan.task.templates.warnings()
     yield from small_groups(plan.task, rows)

@@ -46,10 +46,8 @@ def with_refits(
 
     margins = margins_of(calibrated, groups_of(rows), np.arange(REFITS))
     if scorer.has_group_thresholds:
-        thresholds, columns = (
-            group_thresholds(rule, margins, rows, len(scorer.settings.task.groups), weights),
-            groups,
-        )
+        count = len(scorer.settings.task.groups)
+        thresholds, columns = group_thresholds(rule, margins, rows, count, weights), groups
     else:
         thresholds, columns = threshold(rule, margins, rows, weights)[:, None], 0 * groups
 

@@ -33,18 +33,12 @@ SIDES = ("minority", "majority")
 
 
 def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
-    task, rows, methods, scored = (
-        plan.task,
-        plan.split.scored,
-        list(plan.methods),
-        evaluation.scored,
-    )
+    task, rows = plan.task, plan.split.scored
+    methods, scored = list(plan.methods), evaluation.scored
     resample = Resampler(rows, plan.options.seed, plan.options.balanced)
     samples = _samples(plan, evaluation)
-    intervals, own = (
-        Intervals(resample, samples, len(task.answers)),
-        {n: samples[n] for n in methods},
-    )
+    intervals = Intervals(resample, samples, len(task.answers))
+    own = {name: samples[name] for name in methods}
     rates = {each.by: group_rates(resample, own, each) for each in plan.groupings}
     simple = without_model(task, rows, plan.split.rest, plan.options.balanced)
     tables = {

@@ -68,10 +68,8 @@ class Problem:
 
     def group_strengths(self, common: Array, count: int) -> Array:
         """[B, count]: each moves from the common one until its group has its own side's rate."""
-        trial, strengths = (
-            self.at(common[:, None], np.arange(len(common))),
-            np.tile(common, (count, 1)).T,
-        )
+        trial = self.at(common[:, None], np.arange(len(common)))
+        strengths = np.tile(common, (count, 1)).T
 
         def gap(own: Indices, change: float, numbers: Indices) -> Array:
             margins = self.margins(common[numbers, None] + change, own)

@@ -67,11 +67,8 @@ def headline(view: View, method: str) -> str | None:
             f"Fewer than two of the {len(names)} groups have the {SMALL_GROUP} rows to be judged."
         )
     low, high = large[0], large[-1]
-    small = (
-        f" {len(names) - len(large)} smaller groups do not count here."
-        if names[len(large) :]
-        else ""
-    )
+    left_out = len(names) - len(large)
+    small = f" Groups that are too small to count here: {left_out}." if left_out else ""
     return (
         f"With {method}, the selection rates of the {len(large)} groups that have {SMALL_GROUP} "
         f"rows or more run from {low.rate.value:.0%} ({low.group}) to {high.rate.value:.0%} "
@@ -111,10 +108,9 @@ def impact(view: View) -> Table:
 def answer_rates(view: View) -> Table:
     """With two answers, the selection rate says it all."""
     answers, rows = view.record["task"].get("answers", ()), list[list[Cell]]()
-    for (method, group), own in (
-        view.tables["answers"].groupby(["method", "group"], sort=False) if answers[2:] else ()
-    ):
-        rows.append([view.label(str(method)), str(group), *map(float, own["rate"])])
+    if len(answers) > 2:
+        for (method, group), own in view.tables["answers"].groupby(["method", "group"], sort=False):
+            rows.append([view.label(str(method)), str(group), *map(float, own["rate"])])
     return Table("Each answer's rate, by group", ["Method", "Group", *answers], rows)
 
 

@@ -15,9 +15,12 @@ MOST_AUC_LOST = 0.02  # An interpretation that loses no more than this keeps the
 
 
 def estimates(view: View) -> pd.DataFrame | None:
-    """One row for each interpretation, from the one that narrows the gap most."""
-    if (table := view.tables.get("interpretations")) is None:
-        return None
+    table = view.tables.get("interpretations")
+    return None if table is None else ranked(table)
+
+
+def ranked(table: pd.DataFrame) -> pd.DataFrame:
+    """interpretations.csv as one row for each, from the one that narrows the gap most."""
     wide = table.pivot(index=["method", *KEYS], columns="metric")
     own, references = wide.loc[PAPER], wide.loc[UNMITIGATED]
     result = pd.DataFrame(

@@ -88,11 +88,8 @@ def _objection(view: View, method: str) -> str | None:
     if gap.low > SMALL_GAP or gap.high < -SMALL_GAP:
         return f"on the scored rows its {name} is {show(gap)}."
     large = judged(view, method)
-    if (
-        view.gap_metric.startswith("sp")
-        and large[2:]
-        and large[-1].rate.value - large[0].rate.value > WIDEST_GAP
-    ):
+    spread = large[-1].rate.value - large[0].rate.value if len(large) > 2 else 0
+    if view.gap_metric.startswith("sp") and spread > WIDEST_GAP:
         low, high = (f"{line.rate.value:.0%} ({line.group})" for line in (large[0], large[-1]))
         return f"on the scored rows its selection rates still run from {low} to {high}."
     if accuracy.low <= view.constant_accuracy:

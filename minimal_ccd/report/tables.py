@@ -84,15 +84,15 @@ def paired_changes(view: View, versus: str) -> Table:
 
 def flipped(view: View) -> Table:
     rows: list[list[Cell]] = []
-    for method in view.methods if UNMITIGATED in view.methods else ():
-        before, after = view.predictions(UNMITIGATED), view.predictions(method)
-        step = after["prediction"] - before["prediction"]
-        counts = [
-            int((step[after["group"] == group] == direction).sum())
-            for group in view.group_names
-            for direction in (1, -1)
-        ]
-        if method != UNMITIGATED:
+    for method in view.methods:
+        if method != UNMITIGATED and UNMITIGATED in view.methods:
+            before, after = view.predictions(UNMITIGATED), view.predictions(method)
+            step = after["prediction"] - before["prediction"]
+            counts = [
+                int((step[after["group"] == group] == direction).sum())
+                for group in view.group_names
+                for direction in (1, -1)
+            ]
             rows.append([view.label(method), *counts])
     header = [f"{name}: {way}" for name in view.group_names.values() for way in ("gained", "lost")]
     note = "Rows that gained or lost the favorable answer, compared with zero-shot."
@@ -120,16 +120,7 @@ def twins(view: View) -> Table:
 def terms(view: View) -> Table:
     rows: list[list[Cell]] = []
     if (table := view.tables.get("terms")) is not None:
-        means = table.set_index("group")
-        lines = {
-            "Margin of BASE": means["base"],
-            "The backbone adds: SNT − BASE": means["backbone"] - means["base"],
-            "The contrast adds: α (BMT − BPT)": means["contrast"],
-            "The regulariser adds: β (SNT − BASE)": means["regulariser"],
-            "α": means["alpha"],
-            "β / α": means["beta"] / means["alpha"],
-            "r_S / r_N": means["sensitive_share"] / (1 - means["sensitive_share"]),
-        }
+        lines = mean_terms(table)
         rows = [[name, *own, float(own.iloc[0] - own.iloc[1])] for name, own in lines.items()]
     note = (
         "Each group's means, at the token where the answers part. A fitted threshold absorbs a "
@@ -137,6 +128,19 @@ def terms(view: View) -> Table:
     )
     header = ["Term", *view.group_names.values(), "Difference"]
     return Table(f"Where the effect of {PAPER} comes from (Eq. 3)", header, rows, note)
+
+
+def mean_terms(means: pd.DataFrame) -> dict[str, "pd.Series[float]"]:
+    """From the columns of terms.csv."""
+    return {
+        "Margin of BASE": means["base"],
+        "The backbone adds: SNT − BASE": means["backbone"] - means["base"],
+        "The contrast adds: α (BMT − BPT)": means["contrast"],
+        "The regulariser adds: β (SNT − BASE)": means["regulariser"],
+        "α": means["alpha"],
+        "β / α": means["beta"] / means["alpha"],
+        "r_S / r_N": means["sensitive_share"] / (1 - means["sensitive_share"]),
+    }
 
 
 def templates(view: View) -> Table:
