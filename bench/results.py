@@ -12,20 +12,19 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.tables import RESULTS, update_page
+from bench.tables import PAGE, RESULTS, update_page
 from minimal_ccd.cli import main as command
 
 ADULT = "minimal_ccd/task/builtin"
 MODELS = {
     "360M": "--model HuggingFaceTB/SmolLM2-360M-Instruct",
-    "3B": "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16",
+    "3B": "--model HuggingFaceTB/SmolLM3-3B",
 }
 # Methods are designed and interpretations explored on the first, and judged on the second.
 DESIGN = {"adult": f"adult --data {ADULT}/adult.data.gz", "compas": "compas --only even"}
 FINAL = {"adult": "adult", "compas": "compas --only odd"}
+GRID_ROWS = {"adult": 128, "compas": 192}
 
-_TRIAL = "--balanced --rows 600 --flip-rows 0"
-_METHODS = "--methods zero-shot,fair-ccd,group-thresholds,fair-ccd-fitted"
 _SMALL = "--balanced --calibration-rows 64 --threshold base-rate"
 _BASELINES = (
     "--selection-threshold base-rate "
@@ -43,15 +42,13 @@ RUNS: dict[str, Run] = {}
 for _task, _final in FINAL.items():
     _study = f"study {_final} --rows 256 {_SMALL} --parts"
     _runs = {
-        "3B-base-rate": Run(
-            f"run {_final} {_TRIAL} {_METHODS} --threshold base-rate",
-            ("run.json", "metrics.csv", "comparisons.csv", "without_model.csv", "terms.csv"),
+        "3B-zero": Run(
+            f"run {_final} --balanced --rows 200", ("run.json", "metrics.csv", "terms.csv")
         ),
-        "3B-zero": Run(f"run {_final} {_TRIAL} {_METHODS}"),
-        "3B-free": Run(f"run {_final} --balanced --rows 100 --seed 1 --decode free"),
+        "3B-free": Run(f"run {_final} --balanced --rows 32 --seed 1 --decode free"),
         "360M-choices": Run(
-            f"study {DESIGN[_task]} --rows 192 {_SMALL} --parts choices",
-            ("run.json", "interpretations.csv"),
+            f"study {DESIGN[_task]} --rows {GRID_ROWS[_task]} {_SMALL} --parts choices",
+            ("interpretations.csv",),
         ),
         "360M-methods": Run(
             f"{_study} methods,layers,fixed-alpha", ("run.json", "metrics.csv", "experiments.csv")
@@ -89,6 +86,8 @@ def main() -> int:
         (RESULTS / name).mkdir()
         for file in RUNS[name].kept:
             shutil.copy(out / file, RESULTS / name)
+        if name.endswith("choices"):
+            shutil.copy(out / "report/interpretations.svg", PAGE.with_name(f"{name}.svg"))
     update_page()
     return 0
 

@@ -10,83 +10,123 @@ from pathlib import Path
 
 import pandas as pd
 
+from minimal_ccd.choices import DEFAULTS
 from minimal_ccd.evaluation.small_counts import Estimate
+from minimal_ccd.report import interpretations
 from minimal_ccd.report.cells import show
+from minimal_ccd.report.tables import mean_terms
 from minimal_ccd.report.view import LABELS
 
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs/results.md"
+TASKS = {"adult": "Adult", "compas": "COMPAS"}
+COLUMNS = ("sp_difference", "accuracy", "auc")
 Lines = list[list[str]]
 
 
-def _estimates(name: str, file: str) -> dict[tuple, str]:
-    rows = pd.read_csv(RESULTS / name / f"{file}.csv").itertuples(index=False)
-    return {tuple(row[:-3]): show(Estimate(*row[-3:])) for row in rows}
+def _read(name: str, file: str) -> pd.DataFrame:
+    return pd.read_csv(RESULTS / name / f"{file}.csv")
 
 
-def _methods(name: str) -> dict[str, str]:
-    """Each method's label."""
+def _task(name: str) -> str:
+    return TASKS[name.partition("-")[0]]
+
+
+def _estimates(name: str) -> dict[str, list[Estimate]]:
+    """COLUMNS, by each method's label."""
     record = json.loads((RESULTS / name / "run.json").read_text("utf-8"))
+    table = _read(name, "metrics").set_index(["method", "metric"])
     return {
-        m: m + " (one answer!)" * (m in record["one_answer"]) for m in record["settings"]["methods"]
+        f"`{method}` (one answer)" if method in record["one_answer"] else f"`{method}`": [
+            Estimate(*table.loc[method, column]) for column in COLUMNS
+        ]
+        for method in record["settings"]["methods"]
     }
 
 
 def metrics(*names: str) -> Lines:
-    columns = ("accuracy", "f1", "auc", "sp_difference", "eo_difference")
-    lines = {}
-    for name in names:
-        values = _estimates(name, "metrics")
-        for method, label in _methods(name).items():
-            lines[method] = [label, *(values[method, column] for column in columns)]
-    return [["Method", *map(LABELS.__getitem__, columns)], *lines.values()]
-
-
-def changes(versus: str, *names: str) -> Lines:
-    columns = {"accuracy": "Accuracy", "auc": "AUC", "sp_gap": r"\|ΔSP\|", "eo_gap": r"\|ΔEO\|"}
-    lines = {}
-    for name in names:
-        values = _estimates(name, "comparisons")
-        for method, label in _methods(name).items():
-            if method != versus:
-                lines[method] = [label, *(values[method, versus, column] for column in columns)]
-    return [[f"Less {versus}", *columns.values()], *lines.values()]
-
-
-def twins(*names: str) -> Lines:
-    shares = {
-        name: pd.read_csv(RESULTS / name / "twins.csv").set_index("Method")["Share"]
+    lines = [
+        [_task(name), method, *map(show, estimates)]
         for name in names
+        for method, estimates in _estimates(name).items()
+    ]
+    return [["Table", "Method", *map(LABELS.__getitem__, COLUMNS)], *lines]
+
+
+def points(*kinds: str) -> Lines:
+    """The two tasks side by side, without intervals. A kind is a run's name less its task."""
+    found = {
+        task: {m: own for kind in kinds for m, own in _estimates(f"{task}-{kind}").items()}
+        for task in TASKS
     }
-    table = pd.DataFrame(shares)
-    lines = [[str(method), *(f"{share:.1%}" for share in row)] for method, row in table.iterrows()]
-    return [["Method", *(name.partition("-")[0] for name in names)], *lines]
+    header = [f"{TASKS[task]}: {LABELS[column]}" for task in TASKS for column in COLUMNS]
+    lines = [["Method", *header]]
+    for method in found["adult"]:
+        cells = [
+            show(own[method][place].value) if method in own else ""
+            for own in found.values()
+            for place in range(len(COLUMNS))
+        ]
+        lines.append([method, *cells])
+    return lines
+
+
+def terms(*names: str) -> Lines:
+    sides = {
+        f"{_task(name)}: {side}": means
+        for name in names
+        for side, means in _read(name, "terms").set_index("group").iterrows()
+    }
+    lines = mean_terms(pd.DataFrame(sides).T)
+    return [["Mean", *sides], *([name, *map(show, own)] for name, own in lines.items())]
+
+
+def choices(*names: str) -> Lines:
+    def column(table: pd.DataFrame) -> dict[str, str]:
+        narrows, keeps = table["narrows"], table["keeps_ranking"]
+        counts = {
+            "Interpretations": len(table),
+            "Narrow the gap beyond noise": narrows.sum(),
+            "Widen the gap beyond noise": (table["gap_low"] > 0).sum(),
+            "Keep the ranking": keeps.sum(),
+            "Narrow the gap and keep the ranking": (narrows & keeps).sum(),
+        }
+        gaps, aucs = (interpretations.influence(table, metric) for metric in ("gap", "auc"))
+        return {name: str(count) for name, count in counts.items()} | {
+            f"`{key}` moves \\|ΔSP\\| and AUC by": f"{gaps[key]:.3f}, {aucs[key]:.3f}"
+            for key in DEFAULTS.to_dict()
+        }
+
+    columns = [column(interpretations.ranked(_read(name, "interpretations"))) for name in names]
+    lines = [[label, *(own[label] for own in columns)] for label in columns[0]]
+    return [["", *map(_task, names)], *lines]
 
 
 def sweep(part: str, settings: str, *names: str) -> Lines:
     chosen, lines = settings.split(","), []
     for name in names:
-        table = pd.read_csv(RESULTS / name / "experiments.csv").query("part == @part")
+        table = _read(name, "experiments").query("part == @part")
         for metric in ("accuracy", "sp_difference"):
             values = table[table["metric"] == metric].set_index("setting")["value"]
-            label = f"{name.partition('-')[0]}: {LABELS[metric]}"
+            label = f"{_task(name)}: {LABELS[metric]}"
             lines.append([label, *(show(float(values[float(setting)])) for setting in chosen)])
     return [[part, *chosen], *lines]
 
 
-def spread(part: str, name: str) -> Lines:
+def spread(part: str, *names: str) -> Lines:
     """Each series of an experiment: the mean over its variants, and their range."""
-    table = pd.read_csv(RESULTS / name / "experiments.csv").query("part == @part")
-    columns, lines = ("accuracy", "sp_difference", "sp_shift"), []
-    for series, rows in table.groupby("series", sort=False):
-        values = rows.pivot(index="setting", columns="metric", values="value")
-        cells = [
-            show(each.mean()) + f" ({show(each.min())} to {show(each.max())})" * (len(each) > 1)
-            for each in map(values.__getitem__, columns)
-        ]
-        useless = f"{values['one_answer'].sum():.0f} of {len(values)}"
-        lines.append([str(series), *cells, useless])
-    return [[name.partition("-")[0], "Accuracy", "ΔSP", "Less zero-shot's", "One answer"], *lines]
+
+    def cell(values: "pd.Series[float]") -> str:
+        ends = f" ({values.min():z.2f} to {values.max():z.2f})" if len(values) > 1 else ""
+        return f"{values.mean():z.2f}{ends}"
+
+    columns = {}
+    for name in names:
+        table = _read(name, "experiments").query("part == @part")
+        for metric in ("sp_difference", "accuracy"):
+            series = table[table["metric"] == metric].groupby("series", sort=False)["value"]
+            columns[f"{_task(name)}: {LABELS[metric]}"] = series.agg(cell)
+    return [["", *columns], *map(list, pd.DataFrame(columns).itertuples())]
 
 
 def paper(dataset: str) -> Lines:
@@ -102,7 +142,8 @@ def paper(dataset: str) -> Lines:
 
 
 def filled(page: str) -> str:
-    kinds = {kind.__name__: kind for kind in (metrics, changes, twins, sweep, spread, paper)}
+    every = metrics, points, terms, choices, sweep, spread, paper
+    kinds = {kind.__name__: kind for kind in every}
 
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(cells)} |\n"
