@@ -78,8 +78,8 @@ def scorer(settings: Settings, state: Strength) -> Scorer:
 
 def fit(training: Training) -> Strength:
     rows, settings = training.calibration, training.settings
-    both = [each for row in rows for each in (row, twin(settings.task, row))]
-    scores = training.scores([zero_shot.scorer(settings)], both).reshape(len(rows), 2, -1)
+    of_twin = Scorer(settings, lambda row: [settings.question(twin(settings.task, row).values)])
+    scores = training.scores([zero_shot.scorer(settings), of_twin], rows).swapaxes(0, 1)
     return fit_strength(settings, scores, rows, training.threshold, training.target)
 
 

@@ -36,7 +36,7 @@ def prediction(view: View) -> Table:
 
 
 def without_model(view: View) -> Table:
-    names, table = ("accuracy", "f1", "auc", "sp_difference"), view.tables.get("without_model")
+    names, table = ("accuracy", "auc", "sp_difference"), view.tables.get("without_model")
     methods = [] if table is None else list(table["method"].unique())
     rows: list[list[Cell]] = [
         [method, *(view.metric(method, name, "without_model") for name in names)]

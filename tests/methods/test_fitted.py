@@ -160,3 +160,10 @@ def test_the_search_goes_on_past_strengths_that_give_one_answer():
     rows, margins = make_rows([1] * 20 + [0] * 20, [None] * 40), np.tile(np.linspace(1, 2, 20), 2)
     state = fit_strength(margins, -np.ones(40), rows, "zero", "statistical-parity")
     assert state.reached and 1 < state.strength < 2
+
+
+def test_progress_counts_rows_and_not_their_prompts(model, loans):
+    totals = set()
+    options = Options(methods="fair-ccd,fair-ccd-fitted", rows=5, calibration_rows=12, flip_rows=0)
+    minimal_ccd.run(loans, model, options, progress=lambda stage, _, n: totals.add((stage, n)))
+    assert totals == {("Fitting fair-ccd-fitted", 12), ("Calibrating", 12), ("Scoring", 5)}
