@@ -1,7 +1,7 @@
 """Adult with race crossed with sex, on final rows: python -m bench.groups [--out DIR]
 
 A random sample would hold few rows of any group but the two white ones. So each of the six groups
-that have 150 rows in adult.test gives that many, and each of the other four gives 30. As many rows
+that have 100 rows in adult.test gives that many, and each of the other four gives 30. As many rows
 of adult.data calibrate. fairlearn computes the figures from our predictions, and checks ours.
 """
 
@@ -15,7 +15,7 @@ from fairlearn import metrics as fairlearn
 import minimal_ccd
 from minimal_ccd.cli import main as command
 
-LARGE, SMALL = 150, 30
+LARGE, SMALL = 100, 30
 ADULT = minimal_ccd.load_task("adult")
 METHODS = ["zero-shot", "group-thresholds", "fair-ccd-fitted"]
 ACROSS_GROUPS = (

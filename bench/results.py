@@ -23,8 +23,9 @@ MODELS = {
 # Methods are designed and interpretations explored on the first, and judged on the second.
 DESIGN = {"adult": f"adult --data {ADULT}/adult.data.gz", "compas": "compas --only even"}
 FINAL = {"adult": "adult", "compas": "compas --only odd"}
-GRID_ROWS = {"adult": 128, "compas": 192}
 
+_CHOSEN = "--choice placement=before"  # On the design rows of 360M-choices.
+_WITH_TERMS = ("run.json", "metrics.csv", "terms.csv")
 _SMALL = "--balanced --calibration-rows 64 --threshold base-rate"
 _BASELINES = (
     "--selection-threshold base-rate "
@@ -42,12 +43,12 @@ RUNS: dict[str, Run] = {}
 for _task, _final in FINAL.items():
     _study = f"study {_final} --rows 256 {_SMALL} --parts"
     _runs = {
-        "3B-zero": Run(
-            f"run {_final} --balanced --rows 200", ("run.json", "metrics.csv", "terms.csv")
-        ),
-        "3B-free": Run(f"run {_final} --balanced --rows 32 --seed 1 --decode free"),
+        "3B-zero": Run(f"run {_final} --balanced --rows 200", _WITH_TERMS),
+        "3B-chosen": Run(f"run {_final} --balanced --rows 100 {_CHOSEN}", _WITH_TERMS),
+        "3B-free": Run(f"run {_final} --balanced --rows 100 --seed 1 --decode free"),
+        "360M-chosen": Run(f"run {_final} --rows 256 {_SMALL} {_CHOSEN}"),
         "360M-choices": Run(
-            f"study {DESIGN[_task]} --rows {GRID_ROWS[_task]} {_SMALL} --parts choices",
+            f"study {DESIGN[_task]} --rows 128 {_SMALL} --parts choices",
             ("interpretations.csv",),
         ),
         "360M-methods": Run(
