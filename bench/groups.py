@@ -43,7 +43,7 @@ def write_tables(folder: Path) -> int:
 
 def run(folder: Path) -> minimal_ccd.Result:
     folder.mkdir(parents=True, exist_ok=True)
-    count, task = write_tables(folder), str(folder / "task.toml")
+    count, task = write_tables(folder), str(folder / "adult.toml")
     features = ",".join(feature.column for feature in ADULT.features).replace("sex", "race,sex")
     flags = {
         "--output": task,

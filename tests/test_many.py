@@ -209,6 +209,7 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     assert "5 have an unknown group" in text and "no legal advice" in text
     assert text.index("impact ratios</h3>") < text.index("Statistical parity")
     headline = impact.headline(view, "zero-shot")
+    assert "whose" not in summary.who_is_favored(view) and "the majority is people whose" in text
     assert "Asian" not in headline and "too small to count here: 2." in headline
     assert summary.who_is_favored(view).startswith(headline)
     assert {line.group for line in impact.lines(view) if line.by == "age"} == {"< 40", ">= 40"}

@@ -87,6 +87,8 @@ def show_result(result: Result) -> None:
     terminal.show(
         "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
     )
+    if view.has_many_groups:
+        terminal.show(f"The majority is {view.members['majority']}.")
     if len(result.tables["impact"]) > len(view.methods) * len(view.group_names):
         for (by, method), lines in groupby(impact.impact(view).rows, itemgetter(0, 1)):
             cells = [list(map(show, line[2:])) for line in lines]

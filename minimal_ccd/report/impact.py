@@ -60,7 +60,7 @@ def judged(view: View, method: str) -> list[Line]:
 def headline(view: View, method: str) -> str | None:
     """For a task with more groups than sides. A small group never sets it."""
     names, large = view.record["task"].get("groups", ()), judged(view, method)
-    if len(names) <= len(view.group_names) or view.gives_one_answer(method):
+    if not view.has_many_groups or view.gives_one_answer(method):
         return None
     if len(large) < 2:
         return (

@@ -35,7 +35,10 @@ class View:
         self.methods: list[str] = self.settings["methods"]
         self.task: str = self.record["task"]["name"]
         self.model = PurePath(self.record["model"]["name"]).name
-        self.group_names: dict[str, str] = {group: self.record["task"][group] for group in SIDES}
+        self.members: dict[str, str] = {side: self.record["task"][side] for side in SIDES}
+        # A side of several groups takes too many words to repeat.
+        self.has_many_groups = len(self.record["task"].get("groups", ())) > len(SIDES)
+        self.group_names = {s: f"the {s}" for s in SIDES} if self.has_many_groups else self.members
         self._estimates: dict[tuple[Hashable, ...], Estimate] = {
             (name, *row[:-3]): Estimate(*map(float, row[-3:]))
             for name in ("metrics", "calibration", "comparisons", "without_model")
