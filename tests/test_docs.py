@@ -86,3 +86,12 @@ def test_every_method_size_and_flag_of_run_is_documented():
 def test_the_tables_of_results_are_those_of_the_kept_runs():
     page = PAGES[ROOT / "docs/results.md"]
     assert "<!-- metrics" in page and tables.filled(page) == page
+
+
+@pytest.mark.real_model
+def test_the_readmes_example_runs_in_ten_lines(capsys):
+    [code] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "README.md"], re.DOTALL)
+    exec(code, {})
+    answer, alpha, beta = capsys.readouterr().out.split()
+    assert len(code.splitlines()) <= 10 and answer in ("Yes", "No")
+    assert float(alpha) + float(beta) == pytest.approx(1)
