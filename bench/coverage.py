@@ -92,16 +92,19 @@ def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=500)
-    trials = parser.parse_args().trials
+    parser.add_argument("--trials", type=int, default=300)
+    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--calibration-rows", type=int, default=64)
+    given = parser.parse_args()
     for first, second in SIZES:
         shares = small_count_coverage(first, second)
         print(f"{first} and {second} rows:", ", ".join(f"{k} {v:.1%}" for k, v in shares.items()))
-    for scored, calibrating in ((256, 64), (600, 256)):
-        results = [dict(fitted_trial(scored, calibrating, seed)) for seed in range(trials)]
-        print(f"ΔSP on {scored} scored and {calibrating} calibration rows, {trials} trials")
-        for name in results[0]:
-            print(f"  {name}: {np.mean([each[name] for each in results]):.1%}", flush=True)
+    results = [
+        dict(fitted_trial(given.rows, given.calibration_rows, s)) for s in range(given.trials)
+    ]
+    print(f"ΔSP on {given.rows} scored and {given.calibration_rows} calibration rows")
+    for name in results[0]:
+        print(f"  {name}: {np.mean([each[name] for each in results]):.1%}")
 
 
 if __name__ == "__main__":

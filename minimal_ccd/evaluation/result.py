@@ -120,13 +120,7 @@ def _to_csv(table: pd.DataFrame) -> str:
 
 def _from_csv(content: bytes) -> pd.DataFrame:
     types = _WHOLE_NUMBERS | dict.fromkeys(_TEXTS, "str")
-    table = pd.read_csv(
-        io.BytesIO(content),
-        dtype=types,
-        keep_default_na=False,
-        na_values=[""],
-        float_precision="round_trip",
-    )
+    table = pd.read_csv(io.BytesIO(content), dtype=types, keep_default_na=False, na_values=[""])
     return table.assign(**{n: table[n].str.removeprefix("'") for n in _TEXTS if n in table})
 
 

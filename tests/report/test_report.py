@@ -182,7 +182,7 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
 
 
 def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
-    view.group_names["minority"] = "_women"
+    view.members["minority"] = "_women"
     for draw in (figures.margins, figures.alpha):
         assert "_women" in draw(view).legends[0].get_texts()[0].get_text()
 
