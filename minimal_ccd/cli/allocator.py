@@ -1,7 +1,10 @@
-"""A setting of the whole process, which the command may change and a library may not."""
+"""Settings of the whole process, which the command may change and a library may not."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
@@ -12,3 +15,13 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # The most that it takes.
         mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
+
+
+@contextmanager
+def no_cycle_collection() -> Iterator[None]:
+    """A table is millions of objects without a cycle, and the collector would keep walking them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

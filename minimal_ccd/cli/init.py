@@ -12,6 +12,7 @@ from typing import Any
 
 from minimal_ccd.authoring.draft import InitOptions, draft_task
 from minimal_ccd.cli import terminal
+from minimal_ccd.cli.allocator import no_cycle_collection
 from minimal_ccd.errors import InputError
 from minimal_ccd.files import write_atomically
 from minimal_ccd.table.layout import Layout
@@ -24,6 +25,7 @@ _FIRST_ROWS_PER_GROUP = 100
 _LAYOUT_FLAGS = ("separator", "encoding", "sheet", "decimal", "dates")
 
 
+@no_cycle_collection()
 def main(arguments: Namespace) -> int:
     output = arguments.output
     if output.exists() and (not arguments.force or output.resolve() == arguments.file.resolve()):
