@@ -88,8 +88,8 @@ def show_result(result: Result) -> None:
         "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
     )
     if view.has_many_groups:
-        terminal.show(f"The majority is {view.members['majority']}.")
-    if len(result.tables["impact"]) > len(view.methods) * len(view.group_names):
+        terminal.show(f"The majority is {view.side_members['majority']}.")
+    if len(result.tables["impact"]) > len(view.methods) * len(view.side_names):
         for (by, method), lines in groupby(impact.impact(view).rows, itemgetter(0, 1)):
             cells = [list(map(show, line[2:])) for line in lines]
             terminal.show_table(f"{method}, by {by}", impact.HEADER[2:], cells)

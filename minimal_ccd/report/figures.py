@@ -47,7 +47,7 @@ def margins(view: View) -> Figure | None:
     axes = figure.subplots()
     axes.axvline(0, color=GREY, linewidth=0.8)
     for shift, colour, (group, name) in zip(
-        (-0.16, 0.16), COLOURS, view.members.items(), strict=False
+        (-0.16, 0.16), COLOURS, view.side_members.items(), strict=False
     ):
         axes.plot([], [], color=colour, linewidth=5, label=_group_label(group, name))
         for place, method in enumerate(view.methods):
@@ -77,7 +77,7 @@ def alpha(view: View) -> Figure | None:
     rows, figure = view.predictions(PAPER), Figure(figsize=(WIDTH, 3))
     axes = figure.subplots()
     bins = np.histogram_bin_edges(rows["alpha"], 24).tolist()
-    for colour, (group, name) in zip(COLOURS, view.members.items(), strict=False):
+    for colour, (group, name) in zip(COLOURS, view.side_members.items(), strict=False):
         own = rows["alpha"][rows["group"] == group]
         axes.hist(own, bins, color=colour, alpha=0.6, label=_group_label(group, name))
     axes.set(xlabel=f"α of {PAPER} (β is 1 − α)", ylabel="Rows")

@@ -25,9 +25,9 @@ def _between_sides(view: View, method: str) -> str:
             f"Nearly every row gets one answer from {method}, so its gap says nothing of fairness."
         )
     if math.isnan(gap.value):
-        return f"With {method} the gap is undefined, because one group has no prediction."
+        return _undefined(method)
     better, worse = ("minority", "majority") if gap.value > 0 else ("majority", "minority")
-    names = view.group_names
+    names = view.side_names
     rates = {group: view.group(method, group)["favorable_rate"] for group in names}
     verdict = f"favors {names[better]}" if is_beyond_noise(gap) else "shows no gap beyond noise"
     verdict = "cannot be judged on so few rows" if view.is_small() else verdict
@@ -36,6 +36,10 @@ def _between_sides(view: View, method: str) -> str:
         f"“{view.record['task']['favorable']}”, against {rates[worse]:.0%} of {names[worse]} "
         f"(ΔSP {show(gap)})."
     )
+
+
+def _undefined(method: str) -> str:
+    return f"With {method} the gap is undefined, because one group has no prediction."
 
 
 def changes(view: View) -> list[str]:
@@ -53,6 +57,8 @@ def change(view: View, method: str) -> str:
     if view.gives_one_answer(method):
         return f"{method} gives nearly every row one answer, which is useless rather than fair."
     before, after = (view.metric(name, "sp_difference") for name in (UNMITIGATED, method))
+    if math.isnan(after.value):
+        return _undefined(method)
     gap = view.change(method, "sp_gap")
     if view.gives_one_answer(UNMITIGATED) or math.isnan(gap.value):
         return f"{method} has a ΔSP of {show(after)}. {UNMITIGATED} has no gap to compare it with."
@@ -63,9 +69,7 @@ def change(view: View, method: str) -> str:
     else:
         verb = "does not change the gap's size beyond noise"
     if before.value * after.value < 0 and is_beyond_noise(after):
-        verb += (
-            f", and now favors {view.group_names['minority' if after.value > 0 else 'majority']}"
-        )
+        verb += f", and now favors {view.side_names['minority' if after.value > 0 else 'majority']}"
     return (
         f"{method} {verb} (ΔSP {before.value:+z.2f} to {after.value:+z.2f}).{_cost(view, method)}"
     )

@@ -90,11 +90,11 @@ def flipped(view: View) -> Table:
             step = after["prediction"] - before["prediction"]
             counts = [
                 int((step[after["group"] == group] == direction).sum())
-                for group in view.group_names
+                for group in view.side_names
                 for direction in (1, -1)
             ]
             rows.append([view.label(method), *counts])
-    header = [f"{name}: {way}" for name in view.group_names.values() for way in ("gained", "lost")]
+    header = [f"{name}: {way}" for name in view.side_names.values() for way in ("gained", "lost")]
     note = "Rows that gained or lost the favorable answer, compared with zero-shot."
     return Table("Decisions flipped, by group", ["Method", *header], rows, note)
 
@@ -126,7 +126,7 @@ def terms(view: View) -> Table:
         "Each group's means, at the token where the answers part. A fitted threshold absorbs a "
         "shift that both groups share, so only the difference then moves the gap."
     )
-    header = ["Term", *view.group_names.values(), "Difference"]
+    header = ["Term", *view.side_names.values(), "Difference"]
     return Table(f"Where the effect of {PAPER} comes from (Eq. 3)", header, rows, note)
 
 
@@ -217,12 +217,12 @@ def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> Table:
     names = (f"{kind}_difference", f"{kind}_ratio")
     groups = [
         f"{name} (n={max(view.group(method, group)[size] for method in view.methods):,})"
-        for group, name in view.group_names.items()
+        for group, name in view.side_names.items()
     ]
     rows: list[list[Cell]] = [
         [
             view.label(method),
-            *(float(view.group(method, group)[rate]) for group in view.group_names),
+            *(float(view.group(method, group)[rate]) for group in view.side_names),
             *(view.metric(method, name) for name in names),
         ]
         for method in view.methods

@@ -35,10 +35,11 @@ class View:
         self.methods: list[str] = self.settings["methods"]
         self.task: str = self.record["task"]["name"]
         self.model = PurePath(self.record["model"]["name"]).name
-        self.members: dict[str, str] = {side: self.record["task"][side] for side in SIDES}
-        # A side of several groups takes too many words to repeat.
+        self.side_members: dict[str, str] = {side: self.record["task"][side] for side in SIDES}
         self.has_many_groups = len(self.record["task"].get("groups", ())) > len(SIDES)
-        self.group_names = {s: f"the {s}" for s in SIDES} if self.has_many_groups else self.members
+        # A side of several groups takes too many words to repeat.
+        short = {side: f"the {side}" for side in SIDES}
+        self.side_names = short if self.has_many_groups else self.side_members
         self._estimates: dict[tuple[Hashable, ...], Estimate] = {
             (name, *row[:-3]): Estimate(*map(float, row[-3:]))
             for name in ("metrics", "calibration", "comparisons", "without_model")

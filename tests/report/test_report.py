@@ -123,7 +123,7 @@ def test_a_table_as_csv_and_as_latex():
 def view(folder):
     """With figures that each test sets itself."""
     view = View(minimal_ccd.load_result(folder))
-    view.methods, view.group_names = (
+    view.methods, view.side_names = (
         ["zero-shot", "fair-ccd", "fcg"],
         {"minority": "women", "majority": "men"},
     )
@@ -156,6 +156,18 @@ def test_the_sentences_follow_the_intervals(view, after, change, words):
     assert "useless" in summary.change(view, "fair-ccd")
 
 
+def test_the_method_whose_gap_is_undefined_is_the_one_named(view):
+    known, unknown = (-0.3, -0.4, -0.2), (float("nan"),)
+    put(view, "comparisons", "fair-ccd", "zero-shot", "sp_gap", value=unknown)
+    for before, after, words in (
+        (known, unknown, "With fair-ccd the gap is undefined"),
+        (unknown, known, "zero-shot has no gap to compare it with"),
+    ):
+        put(view, "metrics", "zero-shot", "sp_difference", value=before)
+        put(view, "metrics", "fair-ccd", "sp_difference", value=after)
+        assert words in summary.change(view, "fair-ccd")
+
+
 def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
     for method, gap, accuracy in (
         ("zero-shot", -0.3, 0.9),
@@ -182,7 +194,7 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
 
 
 def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
-    view.members["minority"] = "_women"
+    view.side_members["minority"] = "_women"
     for draw in (figures.margins, figures.alpha):
         assert "_women" in draw(view).legends[0].get_texts()[0].get_text()
 
