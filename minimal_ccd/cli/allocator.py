@@ -20,8 +20,10 @@ def keep_freed_memory() -> None:
 @contextmanager
 def no_cycle_collection() -> Iterator[None]:
     """A table is millions of objects without a cycle, and the collector would keep walking them."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.enable()
+        if was_enabled:
+            gc.enable()
