@@ -34,8 +34,9 @@ class Tokenizer:
 
     @property
     def has_system_message(self) -> bool:
+        """With an answer, because Mistral's later template then drops the message."""
         try:
-            self.encode("?", None, "!")
+            self.encode("?", ".", "!")
         except InputError:
             return False
         return True
