@@ -8,8 +8,10 @@ prompts that `encode` makes of each, as bench/speed.py does. `choices` holds any
 """
 
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 CONTEXTS = ("base", "bmt", "bpt", "snt")
 Choices = Mapping[str, str]
 DEFAULTS: Choices = {}
+# Some chat templates print today's date. These are the dates that minimal-ccd gives them.
+DATE, SMOLLM3_DATE = datetime(2024, 7, 26), datetime(2025, 7, 26)
+TODAY = re.compile(r"strftime_now\(.([^)]*).\)")  # A template's call, with its quoted format.
 
 
 class Prompt(NamedTuple):
@@ -43,6 +48,7 @@ def encode(
     instance: tuple[str, str, str],
     answers: tuple[str, str],
     choices: Choices = DEFAULTS,
+    date: datetime = DATE,
 ) -> Prompt:
     """`instance` is the text before the sensitive part, that part, and the text after it.
 
@@ -50,6 +56,8 @@ def encode(
     tokenizer reads `<|im_end|>` in one as the end of the turn.
     """
     placement, is_plain = choices.get("placement", "middle"), choices.get("format") == "plain"
+    if placement == "system" and is_plain:
+        raise ValueError("Plain text has no system message.")
     lines = {
         "middle": [description, context],
         "before": [context, description],
@@ -63,11 +71,12 @@ def encode(
         if is_plain:
             return f"{user} {answer}"
         turns = [{"role": "user", "content": user}, {"role": "assistant", "content": answer}]
+        # transformers lets no argument stand in for its clock, so the date goes into the template.
+        template = TODAY.sub(
+            lambda call: repr(date.strftime(call[1])), tokenizer.get_chat_template()
+        )
         return tokenizer.apply_chat_template(
-            [*system, *turns],
-            tokenize=False,
-            enable_thinking=False,
-            date_string="26 Jul 2024",  # Or Llama 3.2's prompt changes every day.
+            [*system, *turns], chat_template=template, tokenize=False, enable_thinking=False
         )
 
     written = [f"[{answer}]" for answer in answers]
