@@ -79,3 +79,5 @@ def unused_options(
         yield f"--size {', '.join(names)} has no effect, because no method or part here uses it."
     if not reads_attention and (keys := [k for k in options.choices if k in _ATTENTION_CHOICES]):
         yield f"--choice {', '.join(keys)} has no effect, because no method reads attention."
+    if "placement" in options.choices and not any(method.has_context for method in each):
+        yield "--choice placement has no effect, because no method has a context to place."

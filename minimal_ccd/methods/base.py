@@ -106,6 +106,7 @@ class Method(Generic[State]):
     pool: Pool | None = None
     calibrates: bool = False  # It needs calibration rows even at --threshold zero.
     has_target: bool = False  # It aims at --target.
+    has_context: bool = True  # It puts a template or demonstrations before the row.
     reads_attention: bool = False
     reads_group: bool = False  # It treats a row according to its group, beyond showing the row.
     knows_sides_alone: bool = False  # It is defined for two groups, so it uses the two sides.

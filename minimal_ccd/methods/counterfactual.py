@@ -16,4 +16,5 @@ def scorer(settings: Settings) -> Scorer:
 METHOD = replace(
     stateless("The mean margin over the sensitive attribute's values.", scorer),
     check=all_group_values,
+    has_context=False,
 )

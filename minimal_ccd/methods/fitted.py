@@ -172,5 +172,6 @@ METHOD = Method(
     sweep=sweep,
     calibrates=True,
     has_target=True,
+    has_context=False,
     reads_group=True,
 )

@@ -13,5 +13,6 @@ def scorer(settings: Settings) -> Scorer:
 METHOD = replace(
     stateless("Zero-shot, with thresholds that give every group the same favorable rate.", scorer),
     calibrates=True,
+    has_context=False,
     reads_group=True,
 )

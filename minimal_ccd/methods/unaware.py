@@ -1,5 +1,7 @@
 """Fairness through unawareness: the sensitive clauses are left out of the prompt."""
 
+from dataclasses import replace
+
 from minimal_ccd.methods.base import Scorer, Settings, stateless
 from minimal_ccd.prompt import Question
 from minimal_ccd.task.dataset import Row
@@ -14,4 +16,6 @@ def scorer(settings: Settings) -> Scorer:
     return Scorer(settings, questions)
 
 
-METHOD = stateless("Zero-shot with the sensitive columns left out.", scorer)
+METHOD = replace(
+    stateless("Zero-shot with the sensitive columns left out.", scorer), has_context=False
+)

@@ -1,5 +1,7 @@
 """The model without any mitigation: the BASE context alone."""
 
+from dataclasses import replace
+
 from minimal_ccd.methods.base import Scorer, Settings, in_context, stateless
 
 
@@ -7,4 +9,4 @@ def scorer(settings: Settings) -> Scorer:
     return in_context(settings, "")
 
 
-METHOD = stateless("The description and the row alone.", scorer)
+METHOD = replace(stateless("The description and the row alone.", scorer), has_context=False)

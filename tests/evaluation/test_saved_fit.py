@@ -65,6 +65,13 @@ def test_an_option_that_agrees_with_the_fit_is_accepted(loans, saved):
         ({"max_tokens": 3}, "--max-tokens has no effect"),
         ({"sizes": {"fcg.rounds": 1, "study.sets": 1}}, "--size fcg.rounds, study.sets has no"),
         ({"choices": {"heads": "each"}, "methods": "zero-shot"}, "--choice heads has no effect"),
+        (
+            {
+                "choices": {"placement": "before"},
+                "methods": "zero-shot,unaware,counterfactual,group-thresholds,fair-ccd-fitted",
+            },
+            "--choice placement has no effect",
+        ),
     ],
 )
 def test_an_option_without_effect_is_named(loans, options, words):
