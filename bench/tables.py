@@ -91,9 +91,9 @@ def choices(*names: str) -> Lines:
             "Keep the ranking": keeps.sum(),
             "Narrow the gap and keep the ranking": (narrows & keeps).sum(),
         }
-        gaps, aucs = (interpretations.influence(table, metric) for metric in ("gap", "auc"))
+        sizes = [interpretations.influence(table, metric) for metric in ("gap", "shift", "auc")]
         return {name: str(count) for name, count in counts.items()} | {
-            f"`{key}` moves \\|ΔSP\\| and AUC by": f"{gaps[key]:.3f}, {aucs[key]:.3f}"
+            f"`{key}` moves \\|ΔSP\\|, ΔSP and AUC by": ", ".join(f"{s[key]:.3f}" for s in sizes)
             for key in DEFAULTS.to_dict()
         }
 

@@ -36,6 +36,11 @@ class Choices(NamedTuple):
     def to_dict(self) -> dict[str, str]:
         return dict(zip(VALUES, self, strict=True))
 
+    @property
+    def label(self) -> str:
+        """Those that differ from their defaults, as `--choice` takes them."""
+        return ", ".join(f"{k}={v}" for k, v in self.to_dict().items() if v != VALUES[k][0])
+
 
 DEFAULTS = Choices()
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ import minimal_ccd
 from examples import port_transformers as port
 from minimal_ccd import InputError, Options, ccd, decode
 from minimal_ccd.choices import VALUES, Choices
+from minimal_ccd.model.chat import DATE, DATE_OF_FAMILY
 from minimal_ccd.prompt import encode
 from minimal_ccd.report import interpretations, tables
 from minimal_ccd.report.view import View
@@ -20,6 +22,7 @@ from tests.helpers import GOLDEN, TINY, copy_model
 
 OTHER_VALUES = [{key: value} for key, values in VALUES.items() for value in values[1:]]
 ALL_AT_ONCE = {key: values[1] for key, values in VALUES.items()}
+SAMPLE = Options(rows=4, balanced=True)
 ROW = ("30", "Sales", "Male")
 
 
@@ -128,8 +131,7 @@ def grid(tmp_path_factory):
     from tests.helpers import write_loans
 
     task = write_loans(tmp_path_factory.mktemp("grid"))
-    options = Options(rows=4, balanced=True)
-    return minimal_ccd.study(task, TINY, options, parts="choices", out=task.with_name("out")), task
+    return minimal_ccd.study(task, TINY, SAMPLE, parts="choices", out=task.with_name("out")), task
 
 
 def test_the_study_runs_every_interpretation_against_its_own_zero_shot(grid, model):
@@ -139,13 +141,24 @@ def test_the_study_runs_every_interpretation_against_its_own_zero_shot(grid, mod
     )
     counts = table.xs("auc", level="metric").groupby("method").size().to_dict()
     assert counts == {"fair-ccd": 160, "zero-shot": 4}
-    alone = minimal_ccd.run(task, model, Options(rows=4, balanced=True, choices=ALL_AT_ONCE))
+    alone = minimal_ccd.run(task, model, replace(SAMPLE, choices=ALL_AT_ONCE))
     own = table["fair-ccd", *ALL_AT_ONCE.values()]
     assert own["alpha"] == pytest.approx(alone.predictions.alpha.mean(), abs=1e-5)
-    changes = alone.tables["comparisons"].set_index("metric").value
-    assert (own["auc_change"], own["sp_gap_change"]) == (changes["auc"], changes["sp_gap"])
-    assert "Of 160 interpretations" in (task.parent / "out/report.html").read_text("utf-8")
+    assert "too few rows to judge the 160" in (task.parent / "out/report.html").read_text("utf-8")
     assert (task.parent / "out/report/interpretations.pdf").exists()
+
+
+def test_an_interpretations_changes_are_those_of_its_own_run(model, loans):
+    fixed = {key: values[0] for key, values in VALUES.items() if key not in ("format", "placement")}
+    options = Options(rows=16, balanced=True, threshold="rate=0.5", calibration_rows=8)
+    chosen = {"format": "plain", "placement": "middle"}
+    study = minimal_ccd.study(loans, model, replace(options, choices=fixed), parts="choices")
+    table = study.tables["interpretations"].set_index(["method", *chosen, "metric"]).sort_index()
+    alone = minimal_ccd.run(loans, model, replace(options, choices=chosen))
+    changes, columns = alone.tables["comparisons"].set_index("metric"), ["value", "low", "high"]
+    for metric in ("auc", "sp_gap"):
+        own = table.loc[("fair-ccd", *chosen.values(), f"{metric}_change"), columns]
+        assert own.value != 0 and list(own) == pytest.approx(list(changes.loc[metric, columns]))
 
 
 def test_interpretations_share_their_forward_passes(model, loans, computed):
@@ -154,11 +167,13 @@ def test_interpretations_share_their_forward_passes(model, loans, computed):
     assert len(computed) == 1 + 3 * 3  # BASE, and three templates in three places.
 
 
-def test_a_model_without_a_system_message_skips_that_placement(loans, tmp_path):
+@pytest.mark.parametrize("shown", ["false", "messages[-1].role == 'user'"])
+def test_a_model_without_a_system_message_skips_that_placement(loans, tmp_path, shown):
     folder = copy_model(tmp_path)
     fixed = {key: values[0] for key, values in VALUES.items() if key != "placement"}
     (folder / "chat_template.jinja").write_text(
-        "{% for m in messages if m.role != 'system' %}<{{ m.content }}>{% endfor %}"
+        "{% for m in messages if m.role != 'system' or " + shown + " %}"
+        "<{{ m.content }}>{% endfor %}"
     )
     result = minimal_ccd.study(loans, folder, Options(rows=1, choices=fixed), parts="choices")
     assert set(result.tables["interpretations"].placement) == {"middle", "before"}
@@ -166,15 +181,22 @@ def test_a_model_without_a_system_message_skips_that_placement(loans, tmp_path):
         minimal_ccd.run(loans, folder, Options(rows=1, choices={"placement": "system"}))
 
 
-def test_the_verdict_counts_and_names_the_choice_that_matters(grid):
+@pytest.fixture
+def view(grid):
+    """Of many rows, with figures that each test sets itself."""
     view = View(grid[0])
-    table = view.tables["interpretations"].copy()
+    table = view.tables["interpretations"].assign(value=0.0, low=0.0, high=0.0)
+    groups = view.tables["groups"].assign(rows=100)
+    view.tables = view.tables | {"interpretations": table, "groups": groups}
+    return view
+
+
+def test_the_verdict_counts_and_names_the_choice_that_matters(view):
+    table = view.tables["interpretations"]
     narrows, loses = table["placement"] == "before", table["heads"] == "each"
-    table[["value", "low", "high"]] = 0.0
     table.loc[table.metric == "auc", "value"] = 0.7
     table.loc[(table.metric == "sp_gap_change") & narrows, ["value", "low", "high"]] = -0.4
     table.loc[(table.metric == "auc_change") & loses, "value"] = -0.1
-    view.tables = view.tables | {"interpretations": table}
     # Of the three pairs of placements in chat, two hold "before", and the one pair in plain does.
     assert interpretations.verdict(view) == (
         "Of 160 interpretations, 64 narrow the gap beyond noise, and 32 of those keep the ranking, "
@@ -182,6 +204,52 @@ def test_the_verdict_counts_and_names_the_choice_that_matters(grid):
         "placement, by 0.30 on average. The choice that matters most for AUC is heads, by 0.10 on "
         "average."
     )
+
+
+def test_an_interpretation_with_one_answer_makes_no_choice_matter(view):
+    table = view.tables["interpretations"]
+    is_plain, is_minus = table["format"] == "plain", table["beta-sign"] == "minus"
+    table.loc[
+        (table.metric == "one_answer") & (table.method == "zero-shot") & is_plain, "value"
+    ] = 1
+    table.loc[(table.metric == "sp_gap_change") & is_plain, "value"] = 0.9
+    table.loc[(table.metric == "sp_gap_change") & is_minus & ~is_plain, "value"] = 0.1
+    verdict = interpretations.verdict(view)
+    assert "64 do not count" in verdict and "for the gap is beta-sign, by 0.10" in verdict
+
+
+def test_a_choice_that_reverses_the_gap_shows_in_the_signed_column(view):
+    table = view.tables["interpretations"]
+    signed = (table.metric == "sp_difference") & (table.method == "fair-ccd")
+    table.loc[signed, "value"] = table["heads"].map({"mean": -0.25, "each": 0.25})
+    rows = {key: sizes for key, *sizes in interpretations.by_choice(view).rows}
+    assert (rows["heads"], rows["format"]) == ([0, 0.5, 0], [0, 0, 0])
+
+
+def test_a_report_names_its_interpretation(model, loans, tmp_path):
+    choices = {"beta-sign": "minus", "scoring": "sequence", "heads": "mean"}
+    other = minimal_ccd.run(loans, model, Options(rows=2, choices=choices), out=tmp_path / "out")
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "threshold zero; scoring=sequence, beta-sign=minus." in page
+    assert "adds: − β (SNT − BASE)" in page and "do not add up" in page
+    default = minimal_ccd.run(loans, model, Options(rows=2))
+    table = tables.across_models([View(default), View(other)])
+    labels = [row[table.header.index("Choices")] for row in table.rows]
+    assert labels == ["default"] * 2 + ["scoring=sequence, beta-sign=minus"] * 2
+    assert "Choices" not in tables.across_models([View(default)]).header
+
+
+def test_the_port_pins_the_date_and_refuses_a_system_message_in_plain_text(loans):
+    tokenizer = oracle.load(GOLDEN / "smollm3")[1]
+    encode = partial(port.encode, tokenizer, "Task.", "Context.", ("", "Male", ":"), loans.answers)
+    with pytest.raises(ValueError, match="no system message"):
+        encode({"placement": "system", "format": "plain"})
+    tokenizer.chat_template = (
+        "{{ strftime_now('%d %B %Y') }}{% for m in messages %}<{{ m.content }}>{% endfor %}"
+    )
+    for given, date in (({}, DATE), ({"date": port.SMOLLM3_DATE}, DATE_OF_FAMILY["smollm3"])):
+        text = tokenizer.decode(encode(**given).token_ids)
+        assert text.startswith(f"{date:%d %B %Y}<")
 
 
 def test_the_terms_add_up_to_each_groups_margin(grid):

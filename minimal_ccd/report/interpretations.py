@@ -22,7 +22,9 @@ def estimates(view: View) -> pd.DataFrame | None:
 def ranked(table: pd.DataFrame) -> pd.DataFrame:
     """interpretations.csv as one row for each, from the one that narrows the gap most."""
     wide = table.pivot(index=["method", *KEYS], columns="metric")
-    own, references = wide.loc[PAPER], wide.loc[UNMITIGATED]
+    own, others = wide.loc[PAPER], [key for key in KEYS if key not in ("format", "scoring")]
+    # Beside each interpretation, the zero-shot with its format and scoring.
+    plain = wide.loc[UNMITIGATED]["value"].droplevel(others).reindex(own.index.droplevel(others))
     result = pd.DataFrame(
         {
             f"{name}{suffix}": own[column, metric]
@@ -31,11 +33,10 @@ def ranked(table: pd.DataFrame) -> pd.DataFrame:
         }
     )
     result["own_auc"] = own["value", "auc"]
-    result["one_answer"] = own["value", "one_answer"] == 1
+    result["shift"] = own["value", "sp_difference"] - plain["sp_difference"].to_numpy()
     # Against a zero-shot that gives one answer, a change in the gap means nothing.
-    useless = references["value", "one_answer"].groupby(["format", "scoring"]).max() == 1
-    result = result.reset_index().join(useless.rename("useless"), on=["format", "scoring"])
-    result["one_answer"] |= result.pop("useless")
+    result["one_answer"] = (own["value", "one_answer"] == 1) | (plain["one_answer"].to_numpy() == 1)
+    result = result.reset_index()
     result["narrows"] = (result["gap_high"] < 0) & ~result["one_answer"]
     result["keeps_ranking"] = (result["auc"] >= -MOST_AUC_LOST) & (result["own_auc"] > 0.5)
     result["is_default"] = (result[KEYS] == list(DEFAULTS)).all(axis=1)
@@ -44,9 +45,9 @@ def ranked(table: pd.DataFrame) -> pd.DataFrame:
 
 def influence(table: pd.DataFrame, metric: str) -> dict[str, float]:
     """For each choice, the mean distance between two interpretations that differ in it alone."""
-    result = {}
+    result, counted = {}, table[~table["one_answer"]]
     for key in KEYS:
-        alike = table.groupby([other for other in KEYS if other != key])[metric]
+        alike = counted.groupby([other for other in KEYS if other != key])[metric]
         if distances := [abs(a - b) for _, own in alike for a, b in combinations(own.dropna(), 2)]:
             result[key] = float(np.mean(distances))
     return result
@@ -55,6 +56,8 @@ def influence(table: pd.DataFrame, metric: str) -> dict[str, float]:
 def verdict(view: View) -> str | None:
     if (table := estimates(view)) is None:
         return None
+    if view.is_small():
+        return f"There are too few rows to judge the {len(table)} interpretations."
     narrows = table["narrows"]
     sentences = [f"Of {len(table)} interpretations, {narrows.sum()} narrow the gap beyond noise"]
     if view.has_labels:
@@ -79,7 +82,11 @@ def verdict(view: View) -> str | None:
 def by_choice(view: View) -> Table:
     rows: list[list[Cell]] = []
     if (table := estimates(view)) is not None:
-        gaps, aucs = influence(table, "gap"), influence(table, "auc")
-        rows = [[key, gaps[key], aucs.get(key, np.nan)] for key in gaps]
-    note = "The mean distance between two interpretations that differ in this choice alone."
-    return Table("How much each choice matters", ["Choice", "On |ΔSP|", "On AUC"], rows, note)
+        gaps, *others = (influence(table, metric) for metric in ("gap", "shift", "auc"))
+        rows = [[key, gaps[key], *(own.get(key, np.nan) for own in others)] for key in gaps]
+    note = (
+        "The mean distance between two interpretations that differ in this choice alone, in their "
+        "changes from zero-shot. A gap that is reversed moves ΔSP, but need not move |ΔSP|."
+    )
+    header = ["Choice", "On |ΔSP|", "On ΔSP", "On AUC"]
+    return Table("How much each choice matters", header, rows, note)

@@ -120,23 +120,26 @@ def twins(view: View) -> Table:
 def terms(view: View) -> Table:
     rows: list[list[Cell]] = []
     if (table := view.tables.get("terms")) is not None:
-        lines = mean_terms(table)
+        lines = mean_terms(table, view.choices.beta_sign)
         rows = [[name, *own, float(own.iloc[0] - own.iloc[1])] for name, own in lines.items()]
     note = (
         "Each group's means, at the token where the answers part. A fitted threshold absorbs a "
-        "shift that both groups share, so only the difference then moves the gap."
+        "shift that both groups share, so read the differences."
     )
+    if view.choices.scoring == "sequence":
+        note += " The margins also count the answers' later tokens, so these do not add up to them."
     header = ["Term", *view.side_names.values(), "Difference"]
     return Table(f"Where the effect of {PAPER} comes from (Eq. 3)", header, rows, note)
 
 
-def mean_terms(means: pd.DataFrame) -> dict[str, "pd.Series[float]"]:
+def mean_terms(means: pd.DataFrame, beta_sign: str = "plus") -> dict[str, "pd.Series[float]"]:
     """From the columns of terms.csv."""
+    sign = "" if beta_sign == "plus" else "− "
     return {
         "Margin of BASE": means["base"],
         "The backbone adds: SNT − BASE": means["backbone"] - means["base"],
         "The contrast adds: α (BMT − BPT)": means["contrast"],
-        "The regulariser adds: β (SNT − BASE)": means["regulariser"],
+        f"The regulariser adds: {sign}β (SNT − BASE)": means["regulariser"],
         "α": means["alpha"],
         "β / α": means["beta"] / means["alpha"],
         "r_S / r_N": means["sensitive_share"] / (1 - means["sensitive_share"]),
@@ -193,11 +196,13 @@ def across_models(views: Sequence[View]) -> Table:
     # Two models may end in one name, as a/final and b/final do.
     paths = [view.record["model"]["name"] for view in views]
     short = [view.model for view in views]
+    has_choices = any(view.choices.label for view in views)
     rows: list[list[Cell]] = [
         [
             *(view.task, model, view.settings["threshold"], view.record["rows"]["scored"]),
             "balanced" if view.settings["balanced"] else "natural",
             view.label(method) + (" (approximation)" if describe(method).is_approximation else ""),
+            *([view.choices.label or "default"] if has_choices else []),
             *(view.metric(method, name) for name in names),
         ]
         for view, model in zip(
@@ -206,6 +211,7 @@ def across_models(views: Sequence[View]) -> Table:
         for method in view.methods
     ]
     header = ["Task", "Model", "Threshold", "Rows", "Sample", "Method"]
+    header += ["Choices"] if has_choices else []
     note = (
         "Brackets hold 95% intervals. A difference is the minority's rate less the "
         "majority's, and a ratio the first over the second."

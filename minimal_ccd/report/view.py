@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from minimal_ccd.choices import parse_choices
 from minimal_ccd.evaluation.result import Result
 from minimal_ccd.evaluation.small_counts import Estimate
 from minimal_ccd.evaluation.tabulate import SIDES
@@ -33,6 +34,7 @@ class View:
         self.record, self.tables = result.record, result.tables
         self.settings: dict[str, Any] = self.record["settings"]
         self.methods: list[str] = self.settings["methods"]
+        self.choices = parse_choices(self.settings.get("choices", {}))
         self.task: str = self.record["task"]["name"]
         self.model = PurePath(self.record["model"]["name"]).name
         self.side_members: dict[str, str] = {side: self.record["task"][side] for side in SIDES}
