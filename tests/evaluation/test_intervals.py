@@ -92,6 +92,22 @@ def test_a_weighted_fit_is_the_fit_on_repeated_rows():
         assert (alone == cuts[number]).all()
 
 
+def test_each_resample_gets_its_own_strength():
+    rows, groups, scores = coverage.sample(40, np.random.default_rng(0))
+    settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
+    scorer = fitted.scorer(settings, fitted.fit_strength(settings, scores, rows, *aim))
+    weights = np.random.default_rng(1).integers(1, 4, (3, 40))
+    margins = scorer.refit(scores, rows, aim[0], weights.astype(float))(
+        scores, groups, np.arange(3)
+    )
+    assert len({own.tobytes() for own in margins}) > 1
+    for own, counts in zip(margins, weights, strict=True):
+        repeated = [rows[i] for i in np.arange(40).repeat(counts)]
+        strength = fitted.fit_strength(settings, scores.repeat(counts, 0), repeated, *aim).strength
+        fused = fitted.contrast(scores[:, 0], scores[:, 1], strength)
+        assert own == pytest.approx(settings.margins(fused))
+
+
 def test_few_calibration_rows_widen_the_interval_of_what_they_fitted(model, loans, tmp_path):
     options = Options(methods="group-thresholds", calibration_rows=8, threshold="rate=0.5")
     fitted_here = minimal_ccd.run(loans, model, options, out=tmp_path / "run")
