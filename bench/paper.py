@@ -2,7 +2,8 @@
 
     python -m bench.paper [--models A,B] [--compas FILE] [--out DIR] [the options of study]
 
-So `--choice KEY=VALUE` runs another interpretation, and `--parts choices` runs them all.
+So `--parts choices` runs every interpretation. `--choice KEY=VALUE` runs one; give each its own
+`--out`, or it takes the place of the one before in the table.
 
 It resumes. Llama and Mistral are gated: accept their terms and run `hf auth login` first. A model
 that fails does not stop the others.

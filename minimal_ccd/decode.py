@@ -1,13 +1,14 @@
 """The four-way decode: BASE, BMT, BPT and SNT as one padded batch.
 
-Every decision, in every command, is these three steps:
+A decision, in every command, is these three steps:
 
     last_tokens = forward(model, [prompt.token_ids for prompt in prompts])
     outputs = logits_and_shares(model, prompts, last_tokens, prompts[0].answer_tokens)
     decision = decide(outputs, fusion)
 
 A fusion is `ccd.fair_ccd` with its layers. The fast engine replaces the first step alone, and the
-cache keeps the result of the second. `generate` repeats the steps for each new token.
+cache keeps the result of the second. `generate` and `sequence_scores` take the first two steps and
+the fusion again for each token.
 
 Shapes: C contexts; T tokens; L layers; H heads; D hidden size; V vocabulary; A answers.
 """

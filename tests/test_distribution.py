@@ -96,10 +96,11 @@ def test_the_papers_benchmark_on_tiny_models(tmp_path):
     }
 
 
-def test_the_papers_benchmark_gives_each_model_its_own_folder(monkeypatch):
+def test_the_papers_benchmark_gives_each_model_the_choices_and_its_own_folder(monkeypatch):
     commands = []
     monkeypatch.setattr(paper, "command", lambda arguments: commands.append(arguments) or 0)
-    assert paper.main(["--models", "a/final,b/final"]) == 0
+    assert paper.main(["--models", "a/final,b/final", "--choice", "heads=each"]) == 0
+    assert [command[-2:] for command in commands[:-1]] == [["--choice", "heads=each"]] * 4
     assert len({command[command.index("--out") + 1] for command in commands[:-1]}) == 4
 
 

@@ -28,7 +28,8 @@ _LAYER = {
 _FINAL = {
     "final_norm": "The last norm skipped, or another token than the last.",
     "logits": "The head tied to the embeddings though it has its own weights, or the reverse.",
-    "sensitive_share": "Eq. 4: the ratio taken before the mean over heads, or too wide an N.",
+    "sensitive_share": "Eq. 4: the ratio and the mean over heads in the wrong order (by default "
+    "the mean comes first), or too wide an N.",
     "alpha_by_layer": "Eq. 5: a missing absolute value or half, or another denominator than SNT.",
     "beta_by_layer": "Eq. 6: r_S in place of r_N, or another denominator than BASE.",
     "alpha": "Eq. 7: each layer normalised before the sum, or the wrong layers in L.",

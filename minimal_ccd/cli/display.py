@@ -31,6 +31,8 @@ def show_layers(explanation: Explanation) -> None:
         ["Layer", *(f"{name} {tokens}" for name in names for tokens in "SN")],
         [[layer, *(f"{each[i]:.6f}" for each in sums)] for i, layer in enumerate(layers)],
     )
+    if explanation.prompts[0].choices.heads == "each":
+        terminal.show("With heads=each, Eq. 4 takes each head's own sums, and not these means.")
     columns = [*shares, ccd.layer_alpha(shares), ccd.layer_beta(shares)]
     totals = [f"{column[list(explanation.layers)].sum():.5f}" for column in columns[len(names) :]]
     terminal.show_table(
