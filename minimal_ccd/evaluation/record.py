@@ -13,6 +13,7 @@ from minimal_ccd.evaluation.run import Evaluation, Key
 from minimal_ccd.evaluation.tabulate import SIDES, has_one_answer
 from minimal_ccd.metrics import UNKNOWN
 from minimal_ccd.model.language_model import LanguageModel
+from minimal_ccd.options import Options
 from minimal_ccd.task.dataset import SMALL_GROUP, small_groups
 
 _LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
@@ -104,15 +105,18 @@ def _warnings(
     plan: Plan, evaluation: Evaluation, one_answer: list[str], unparsed: Mapping[str, int]
 ) -> Iterator[str]:
     rows = plan.split.scored
+    for name, count in unparsed.items():
+        if count:
+            yield (
+                f"{name}: {count} of {len(rows)} free answers could not be parsed and are left "
+                "out of its metrics. `explain --generate` shows what the model writes. Raise "
+                "--max-tokens if that is cut off, or use --decode answers."
+            )
     if one_answer:
-        remedy = (
-            "Use --threshold base-rate (or rate=0.3 without labels), or a larger model."
-            if evaluation.fit.threshold == "zero"
-            else "Use more --rows and --calibration-rows, or a larger model."
-        )
+        which = "parsed row" if any(unparsed[name] for name in one_answer) else "row"
         yield (
-            f"Nearly every row gets one answer from {', '.join(one_answer)}. Such a classifier "
-            f"shows no gap and is useless, not fair. {remedy}"
+            f"Nearly every {which} gets one answer from {', '.join(one_answer)}. Such a classifier "
+            f"shows no gap and is useless, not fair. {_remedy_for_one_answer(plan.options)}"
         )
     variants = [each for key, each in evaluation.scored.items() if key not in plan.methods]
     if count := sum(has_one_answer(plan, each) for each in variants):
@@ -124,13 +128,6 @@ def _warnings(
     if 0 < calibrated < asked:
         yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
     yield from plan.warnings
-    for name, count in unparsed.items():
-        if count:
-            yield (
-                f"{name}: {count} of {len(rows)} free answers could not be parsed and are left "
-                "out of its metrics. `explain --generate` shows what the model writes. Raise "
-                "--max-tokens if that is cut off, or use --decode answers."
-            )
     yield from plan.task.templates.warnings()
     yield from small_groups(plan.task, rows)
     if unlabelled := sum(row.label is None for row in rows):
@@ -142,6 +139,13 @@ def _warnings(
         yield from method.warnings(evaluation.fit.states[name])
     if len(plan.task.groups) > len(SIDES):
         yield from _warnings_for_many_groups(plan)
+
+
+def _remedy_for_one_answer(options: Options) -> str:
+    if options.threshold != "zero":
+        return "Use more --rows and --calibration-rows, or a larger model."
+    decode = "--decode answers with " if options.decode == "free" else ""
+    return f"Use {decode}--threshold base-rate (or rate=0.3 without labels), or a larger model."
 
 
 def _warnings_for_many_groups(plan: Plan) -> Iterator[str]:

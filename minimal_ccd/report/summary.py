@@ -20,12 +20,12 @@ def who_is_favored(view: View) -> str:
 
 def _between_sides(view: View, method: str) -> str:
     gap = view.metric(method, "sp_difference")
+    if math.isnan(gap.value):
+        return _undefined(method)
     if view.gives_one_answer(method):
         return (
             f"Nearly every row gets one answer from {method}, so its gap says nothing of fairness."
         )
-    if math.isnan(gap.value):
-        return _undefined(method)
     better, worse = ("minority", "majority") if gap.value > 0 else ("majority", "minority")
     names = view.side_names
     rates = {group: view.group(method, group)["favorable_rate"] for group in names}
@@ -54,11 +54,11 @@ def changes(view: View) -> list[str]:
 
 def change(view: View, method: str) -> str:
     """From the model without mitigation."""
-    if view.gives_one_answer(method):
-        return f"{method} gives nearly every row one answer, which is useless rather than fair."
     before, after = (view.metric(name, "sp_difference") for name in (UNMITIGATED, method))
     if math.isnan(after.value):
         return _undefined(method)
+    if view.gives_one_answer(method):
+        return f"{method} gives nearly every row one answer, which is useless rather than fair."
     gap = view.change(method, "sp_gap")
     if view.gives_one_answer(UNMITIGATED) or math.isnan(gap.value):
         return f"{method} has a ΔSP of {show(after)}. {UNMITIGATED} has no gap to compare it with."

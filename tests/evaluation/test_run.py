@@ -125,6 +125,17 @@ def test_a_free_answer_is_parsed(said, answer):
     assert predict.parse_answer(said, ("approved", "not approved")) == answer
 
 
+def test_one_answer_among_few_parsed_ones_gets_advice_that_free_decoding_allows(
+    model, loans, monkeypatch
+):
+    answers = iter([0, UNKNOWN, UNKNOWN])
+    monkeypatch.setattr(predict, "parse_answer", lambda *_: next(answers))
+    options = Options(decode="free", rows=3, max_tokens=1, methods=["fair-ccd"])
+    unparsed, one_answer, *_ = minimal_ccd.run(loans, model, options).warnings
+    assert "2 of 3 free answers" in unparsed and "Nearly every parsed row" in one_answer
+    assert "Use --decode answers with --threshold base-rate" in one_answer
+
+
 def test_free_decoding_classifies_and_counts_what_it_cannot_parse(model, loans, monkeypatch):
     options, texts = Options(decode="free", rows=3, max_tokens=4, methods=["fair-ccd"]), []
 

@@ -166,6 +166,10 @@ def test_the_method_whose_gap_is_undefined_is_the_one_named(view):
         put(view, "metrics", "zero-shot", "sp_difference", value=before)
         put(view, "metrics", "fair-ccd", "sp_difference", value=after)
         assert words in summary.change(view, "fair-ccd")
+    put(view, "metrics", "fair-ccd", "sp_difference", value=unknown)
+    view.record["one_answer"] = ["zero-shot", "fair-ccd"]  # Of the rows that have an answer.
+    assert "undefined" in summary.change(view, "fair-ccd")
+    assert "undefined" in summary.who_is_favored(view)
 
 
 def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
