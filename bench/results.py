@@ -12,20 +12,23 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.tables import PAGE, RESULTS, update_page
+from bench.tables import RESULTS, ROOT, update_pages
 from minimal_ccd.cli import main as command
 
 ADULT = "minimal_ccd/task/builtin"
 MODELS = {
     "360M": "--model HuggingFaceTB/SmolLM2-360M-Instruct",
-    "3B": "--model HuggingFaceTB/SmolLM3-3B",
+    "3B": "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16",
 }
 # Methods are designed and interpretations explored on the first, and judged on the second.
 DESIGN = {"adult": f"adult --data {ADULT}/adult.data.gz", "compas": "compas --only even"}
 FINAL = {"adult": "adult", "compas": "compas --only odd"}
 
 _CHOSEN = "--choice placement=before"  # On the design rows of 360M-choices.
-_WITH_TERMS = ("run.json", "metrics.csv", "terms.csv")
+_TRIAL = (
+    "--balanced --rows 600 --calibration-rows 256 --flip-rows 0 "
+    "--methods zero-shot,fair-ccd,group-thresholds,fair-ccd-fitted"
+)
 _SMALL = "--balanced --calibration-rows 64 --threshold base-rate"
 _BASELINES = (
     "--selection-threshold base-rate "
@@ -36,6 +39,7 @@ _BASELINES = (
 class Run(NamedTuple):
     command: str
     kept: tuple[str, ...] = ("run.json", "metrics.csv")
+    figure: str | None = None  # Of the report. It is kept beside the page, under the run's name.
 
 
 # Each name starts with its task and its model's size.
@@ -43,13 +47,18 @@ RUNS: dict[str, Run] = {}
 for _task, _final in FINAL.items():
     _study = f"study {_final} --rows 256 {_SMALL} --parts"
     _runs = {
-        "3B-zero": Run(f"run {_final} --balanced --rows 200", _WITH_TERMS),
-        "3B-chosen": Run(f"run {_final} --balanced --rows 100 {_CHOSEN}", _WITH_TERMS),
+        "3B-base-rate": Run(
+            f"run {_final} {_TRIAL} --threshold base-rate",
+            ("run.json", "metrics.csv", "without_model.csv", "comparisons.csv", "terms.csv"),
+        ),
+        "3B-zero": Run(f"run {_final} {_TRIAL}"),
+        "3B-chosen": Run(f"run {_final} --balanced --rows 100 {_CHOSEN}"),
         "3B-free": Run(f"run {_final} --balanced --rows 100 --seed 1 --decode free"),
         "360M-chosen": Run(f"run {_final} --rows 256 {_SMALL} {_CHOSEN}"),
         "360M-choices": Run(
             f"study {DESIGN[_task]} --rows 128 {_SMALL} --parts choices",
             ("interpretations.csv",),
+            "interpretations.svg",
         ),
         "360M-methods": Run(
             f"{_study} methods,layers,fixed-alpha", ("run.json", "metrics.csv", "experiments.csv")
@@ -87,9 +96,9 @@ def main() -> int:
         (RESULTS / name).mkdir()
         for file in RUNS[name].kept:
             shutil.copy(out / file, RESULTS / name)
-        if name.endswith("choices"):
-            shutil.copy(out / "report/interpretations.svg", PAGE.with_name(f"{name}.svg"))
-    update_page()
+        if figure := RUNS[name].figure:
+            shutil.copy(out / "report" / figure, ROOT / "docs" / f"{name}.svg")
+    update_pages()
     return 0
 
 

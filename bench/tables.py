@@ -1,4 +1,4 @@
-"""Fills the tables of docs/results.md from bench/results/: python -m bench.tables
+"""Fills the tables of results in the docs from bench/results/: python -m bench.tables
 
 A table stands between `<!-- KIND ARGUMENT... -->` and `<!-- end -->`.
 """
@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -18,7 +19,8 @@ from minimal_ccd.report.tables import mean_terms
 from minimal_ccd.report.view import LABELS
 
 RESULTS = Path(__file__).with_name("results")
-PAGE = Path(__file__).parents[1] / "docs/results.md"
+ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "README.md", ROOT / "docs/results.md"
 TASKS = {"adult": "Adult", "compas": "COMPAS"}
 COLUMNS = ("sp_difference", "accuracy", "auc")
 Lines = list[list[str]]
@@ -32,15 +34,23 @@ def _task(name: str) -> str:
     return TASKS[name.partition("-")[0]]
 
 
+def _record(name: str) -> dict[str, Any]:
+    return dict(json.loads((RESULTS / name / "run.json").read_text("utf-8")))
+
+
 def _estimates(name: str) -> dict[str, list[Estimate]]:
-    """COLUMNS, by each method's label."""
-    record = json.loads((RESULTS / name / "run.json").read_text("utf-8"))
-    table = _read(name, "metrics").set_index(["method", "metric"])
+    """COLUMNS, by each method's label. What needs no language model comes first, if it was kept."""
+    files = [f for f in ("without_model", "metrics") if (RESULTS / name / f"{f}.csv").exists()]
+    table, record = pd.concat(_read(name, file) for file in files), _record(name)
+
+    def label(method: str) -> str:
+        text = f"`{method}`" if method in record["settings"]["methods"] else method.capitalize()
+        return f"{text} (one answer)" if method in record["one_answer"] else text
+
+    cells = table.set_index(["method", "metric"])
     return {
-        f"`{method}` (one answer)" if method in record["one_answer"] else f"`{method}`": [
-            Estimate(*table.loc[method, column]) for column in COLUMNS
-        ]
-        for method in record["settings"]["methods"]
+        label(method): [Estimate(*cells.loc[method, column]) for column in COLUMNS]
+        for method in table["method"].unique()
     }
 
 
@@ -53,8 +63,42 @@ def metrics(*names: str) -> Lines:
     return [["Table", "Method", *map(LABELS.__getitem__, COLUMNS)], *lines]
 
 
+def headline(kind: str) -> Lines:
+    """ΔSP and accuracy of the two tasks side by side. A kind is a run's name less its task."""
+    found = [_estimates(f"{task}-{kind}") for task in TASKS]
+    header = [f"{task}: {LABELS[column]}" for task in TASKS.values() for column in COLUMNS[:2]]
+    lines = [
+        [method, *(show(cell) for own in found for cell in (own[method][0], own[method][1].value))]
+        for method in found[0]
+    ]
+    return [["Method", *header], *lines]
+
+
+def changes(*names: str) -> Lines:
+    """Each method less zero-shot, with paired intervals."""
+    columns = {"sp_gap": "\\|ΔSP\\|", "accuracy": "Accuracy", "auc": "AUC"}
+    lines = [["Table", "Method", *(f"Change in {label}" for label in columns.values())]]
+    for name in names:
+        table = _read(name, "comparisons").query("versus == 'zero-shot'")
+        cells = table.set_index(["method", "metric"])[list(Estimate._fields)]
+        for method in table["method"].unique():
+            own = (show(Estimate(*cells.loc[method, column])) for column in columns)
+            lines.append([_task(name), f"`{method}`", *own])
+    return lines
+
+
+def free(*names: str) -> Lines:
+    """Free answers have no margin, and so no AUC."""
+    lines = [["Table", "Method", "Answers not parsed", *map(LABELS.__getitem__, COLUMNS[:2])]]
+    for name in names:
+        counts = _record(name)["unparsed"].values()
+        for (method, own), count in zip(_estimates(name).items(), counts, strict=True):
+            lines.append([_task(name), method, str(count), *map(show, own[:2])])
+    return lines
+
+
 def points(*kinds: str) -> Lines:
-    """The two tasks side by side, without intervals. A kind is a run's name less its task."""
+    """The two tasks side by side, without intervals."""
     found = {
         task: {m: own for kind in kinds for m, own in _estimates(f"{task}-{kind}").items()}
         for task in TASKS
@@ -142,7 +186,7 @@ def paper(dataset: str) -> Lines:
 
 
 def filled(page: str) -> str:
-    every = metrics, points, terms, choices, sweep, spread, paper
+    every = metrics, headline, changes, free, points, terms, choices, sweep, spread, paper
     kinds = {kind.__name__: kind for kind in every}
 
     def line(cells: Sequence[str]) -> str:
@@ -157,9 +201,10 @@ def filled(page: str) -> str:
     return re.sub(r"<!-- (?!end)(.+?) -->.*?<!-- end -->", table, page, flags=re.DOTALL)
 
 
-def update_page() -> None:
-    PAGE.write_text(filled(PAGE.read_text("utf-8")), "utf-8")
+def update_pages() -> None:
+    for page in PAGES:
+        page.write_text(filled(page.read_text("utf-8")), "utf-8")
 
 
 if __name__ == "__main__":
-    update_page()
+    update_pages()

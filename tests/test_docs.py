@@ -83,9 +83,9 @@ def test_every_method_size_and_flag_of_run_is_documented():
     assert [flag for flag in flags if f"`--{flag.replace('_', '-')}`" not in commands] == []
 
 
-def test_the_tables_of_results_are_those_of_the_kept_runs():
-    page = PAGES[ROOT / "docs/results.md"]
-    assert "<!-- metrics" in page and tables.filled(page) == page
+@pytest.mark.parametrize("path", tables.PAGES, ids=lambda path: path.name)
+def test_the_tables_of_results_are_those_of_the_kept_runs(path):
+    assert "<!-- end -->" in PAGES[path] and tables.filled(PAGES[path]) == PAGES[path]
 
 
 @pytest.mark.real_model
