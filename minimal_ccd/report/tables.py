@@ -221,10 +221,13 @@ def across_models(views: Sequence[View]) -> Table:
 
 def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> Table:
     names = (f"{kind}_difference", f"{kind}_ratio")
-    groups = [
-        f"{name} (n={max(view.group(method, group)[size] for method in view.methods):,})"
-        for group, name in view.side_names.items()
-    ]
+
+    def counted(group: str) -> str:
+        """Methods differ where some of their free answers could not be parsed."""
+        sizes = [view.group(method, group)[size] for method in view.methods]
+        return " to ".join(f"{n:,}" for n in sorted({min(sizes), max(sizes)}))
+
+    groups = [f"{name} (n={counted(group)})" for group, name in view.side_names.items()]
     rows: list[list[Cell]] = [
         [
             view.label(method),

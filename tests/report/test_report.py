@@ -156,6 +156,14 @@ def test_the_sentences_follow_the_intervals(view, after, change, words):
     assert "useless" in summary.change(view, "fair-ccd")
 
 
+def test_a_header_gives_the_range_of_rows_where_methods_answer_unequally_many(view):
+    groups = view.tables["groups"]
+    groups["rows"] = 50
+    groups.loc[(groups.method == "fair-ccd") & (groups.group == "majority"), "rows"] = 14
+    _, minority, majority, *_ = tables.parity(view).header
+    assert minority.endswith("(n=50)") and majority == "men (n=14 to 50)"
+
+
 def test_the_method_whose_gap_is_undefined_is_the_one_named(view):
     known, unknown = (-0.3, -0.4, -0.2), (float("nan"),)
     put(view, "comparisons", "fair-ccd", "zero-shot", "sp_gap", value=unknown)
