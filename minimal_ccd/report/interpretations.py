@@ -22,9 +22,9 @@ def estimates(view: View) -> pd.DataFrame | None:
 def ranked(table: pd.DataFrame) -> pd.DataFrame:
     """interpretations.csv as one row for each, from the one that narrows the gap most."""
     wide = table.pivot(index=["method", *KEYS], columns="metric")
-    own, others = wide.loc[PAPER], [key for key in KEYS if key not in ("format", "scoring")]
+    own, zero_shot = wide.loc[PAPER], wide.loc[UNMITIGATED]["value"].reset_index()
     # Beside each interpretation, the zero-shot with its format and scoring.
-    plain = wide.loc[UNMITIGATED]["value"].droplevel(others).reindex(own.index.droplevel(others))
+    plain = own.index.to_frame(index=False).merge(zero_shot, how="left", on=["format", "scoring"])
     result = pd.DataFrame(
         {
             f"{name}{suffix}": own[column, metric]
