@@ -7,8 +7,11 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
@@ -112,11 +115,94 @@ def test_a_pickled_task_and_options(model):
     assert len(minimal_ccd.run(task, model, options).predictions) == 3
 
 
-def test_every_released_name_argument_and_flag_is_still_there(stored, cli):
-    released = json.loads((stored / "interface.json").read_text())
+@pytest.mark.parametrize("release", ["1", "2"])
+def test_every_released_name_argument_and_flag_is_still_there(release, cli):
+    released = json.loads((ROOT / "tests/stored" / release / "interface.json").read_text())
     for name, arguments in released["names"].items():
-        thing = getattr(minimal_ccd, name)
+        thing = attrgetter(name)(minimal_ccd)
         if arguments:
             assert list(inspect.signature(thing).parameters)[: len(arguments)] == arguments
+    for name, members in released.get("members", {}).items():
+        kind = getattr(minimal_ccd, name)
+        fields = (field for base in kind.__mro__ for field in inspect.get_annotations(base))
+        assert set(members) <= {*dir(kind), *fields}, name
     for command, flags in released["flags"].items():
         assert set(flags) <= set(re.findall(r"--[\w-]+", cli(command, "--help").out))
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    """The second release: a task and a fit of format 2, many groups and classes, and choices."""
+    folder = shutil.copytree(ROOT / "tests/stored/2", tmp_path / "second")
+    shutil.copytree(TINY, folder / "model")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+CHOICES = {"placement": "before", "heads": "each", "beta-sign": "minus"}
+SECOND_RUNS = {
+    "run": Options(
+        rows=12,
+        threshold="base-rate",
+        calibration_rows=24,
+        methods="zero-shot,fair-ccd,group-thresholds,fair-ccd-fitted",
+        by="region",
+        flip_rows=2,
+        choices=CHOICES,
+    ),
+    "sequence": Options(rows=2, choices={"scoring": "sequence"}),
+    "free": Options(rows=2, decode="free", max_tokens=3),
+}
+
+
+@pytest.mark.parametrize("folder", SECOND_RUNS)
+def test_the_second_releases_outputs_are_reused(second, model, folder):
+    before, cache = minimal_ccd.load_result(folder), Path(folder, "readings.sqlite").read_bytes()
+    minimal_ccd.run("people.toml", model, SECOND_RUNS[folder], out=folder)
+    after = minimal_ccd.load_result(folder)
+    pd.testing.assert_frame_equal(after.predictions, before.predictions, atol=1e-9)
+    assert Path(folder, "readings.sqlite").read_bytes() == cache
+
+
+def test_a_fit_of_format_2(second, model):
+    minimal_ccd.run("people.toml", model, Options(rows=12), fit="run", out="again")
+    after, before = (minimal_ccd.load_result(folder).predictions for folder in ("again", "run"))
+    pd.testing.assert_frame_equal(after, before, atol=1e-4)
+
+
+@pytest.mark.figures
+def test_the_second_releases_folders_and_trace(cli, second):
+    assert cli("report", "run", "sequence", "free", "choices").status == 0
+    page = Path("comparison.html").read_text("utf-8")
+    assert "Asian, Male" in page and "Every interpretation" in page
+    choices = ("--choice", "scoring=sequence,format=plain")
+    cli("explain", "people.toml", "--row", 0, "--model", "model", *choices, "--trace", "new")
+    status, out, _ = cli("compare", "trace.safetensors", "new")
+    assert status == 0 and "Not compared" not in out
+
+
+def test_the_second_releases_estimators(second):
+    rows = pd.read_csv("people.csv")[:6].drop(columns="grade")
+    expected = json.loads(Path("estimators/expected.json").read_text())
+    for method, scores in expected.items():
+        classifier = pickle.loads(Path(f"estimators/{method}.pickle").read_bytes())
+        for each in (classifier, pickle.loads(pickle.dumps(classifier))):
+            np.testing.assert_allclose(each.decision_function(rows), scores, atol=1e-4)
+    loaded = minimal_ccd.FairCCDClassifier("people.toml", "model", method="fair-ccd-fitted")
+    actual = loaded.load_fit("estimators/fit.json").decision_function(rows)
+    np.testing.assert_allclose(actual, expected["fair-ccd-fitted"], atol=1e-4)
+
+
+def test_the_second_releases_other_pickles(second):
+    objects = pickle.loads(Path("objects.pickle").read_bytes())
+    for name in ("task", "options", "templates", "explanation", "generation"):
+        assert type(objects[name]) is getattr(minimal_ccd, name.title())
+    task, model, explanation = objects["task"], objects["model"], objects["explanation"]
+    assert len(minimal_ccd.run(task, model, objects["options"]).predictions) == 6
+    calibrated = minimal_ccd.run(task, model, replace(objects["options"], threshold="rate=0.5"))
+    assert calibrated.record["settings"]["calibration_rows"] == 128 * 6
+    assert json.loads(Path("explanation.json").read_text()).items() <= explanation.to_dict().items()
+    again = minimal_ccd.generate(model, "A woman.", "woman", objects["templates"], max_tokens=2)
+    assert again.text == objects["generation"].text
+    result = pickle.loads(Path("result.pickle").read_bytes())
+    assert result.warnings == minimal_ccd.load_result("run").warnings
