@@ -110,7 +110,7 @@ def as_task(task: Task | Place) -> Task:
 
 def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progress) -> Result:
     with ExitStack() as stack:
-        processes = stack.enter_context(join_processes())
+        processes = join_processes()
         folder = Path(out).expanduser() if out is not None and processes.is_leader else None
         caches: list[cache.Cache] = []
 

@@ -4,9 +4,9 @@ Every process runs the same program on the same rows. They split the model's wor
 results, so each ends up knowing everything. Only the leader touches the output folder.
 """
 
+import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -54,17 +54,17 @@ class Processes:
         return jobs[len(jobs) * self.rank // self.size : len(jobs) * (self.rank + 1) // self.size]
 
 
-@contextmanager
-def join_processes() -> Iterator[Processes]:
-    """Gloo serves every device, because only a few numbers for each prompt travel."""
+def join_processes() -> Processes:
+    """Gloo serves every device, because only a few numbers for each prompt travel.
+
+    The group lasts until the process ends. One that is made anew meets the keys of the one before
+    in torchrun's store, and hangs (PyTorch's issues 55967 and 74666).
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Processes()
-        return
-    is_ours = not distributed.is_initialized()
-    if is_ours:
+        return Processes()
+    if not distributed.is_initialized():
         distributed.init_process_group("gloo", timeout=timedelta(hours=2))
-    try:
-        yield Processes(distributed.get_rank(), distributed.get_world_size())
-    finally:
-        if is_ours:
-            distributed.destroy_process_group()
+        atexit.register(
+            lambda: distributed.is_initialized() and distributed.destroy_process_group()
+        )
+    return Processes(distributed.get_rank(), distributed.get_world_size())

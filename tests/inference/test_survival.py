@@ -35,6 +35,14 @@ def die(stage, done, total):
         os.kill(os.getpid(), signal.SIGKILL)
 minimal_ccd.run(sys.argv[1], sys.argv[2], out=sys.argv[3], progress=die)
 """
+FIVE_RUNS = """
+import sys, torch, minimal_ccd
+count, groups = 0, set()
+for rows in range(1, 6):
+    count += len(minimal_ccd.run(*sys.argv[1:], minimal_ccd.Options(rows=rows)).predictions)
+    groups.add(torch.distributed.group.WORLD)
+print(f"{count} predictions in {len(groups - {None})} group")
+"""
 
 
 def score(model, task, rows, cache=None):
@@ -57,25 +65,14 @@ def test_a_killed_run_goes_on_where_it_stopped(model, loans_file, tmp_path, comp
     assert 0 < len(computed) < whole / 2
 
 
-def test_two_ranks_on_loopback_equal_one_process(model, loans_file, tmp_path):
+def torchrun(*command):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        str(port),
-    ]
-    command = ["-m", "minimal_ccd", "run", loans_file, "--model", TINY, "--out", tmp_path / "out"]
-    flags = ["--rows", "30", "--threshold", "base-rate", "--methods", "fair-ccd,preamble"]
+    launcher = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(
-        [sys.executable, *launcher, *command, *flags],
+        [sys.executable, "-m", "torch.distributed.run", *launcher.split(), *command],
         env=os.environ | loopback,
         capture_output=True,
         text=True,
@@ -83,6 +80,19 @@ def test_two_ranks_on_loopback_equal_one_process(model, loans_file, tmp_path):
         timeout=200,
     )
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_five_runs_in_one_job_finish_in_one_process_group(loans_file, tmp_path):
+    (tmp_path / "five.py").write_text(FIVE_RUNS)
+    done = torchrun(tmp_path / "five.py", loans_file, TINY)
+    assert done.stdout.count("30 predictions in 1 group") == 2
+
+
+def test_two_ranks_on_loopback_equal_one_process(model, loans_file, tmp_path):
+    command = ["-m", "minimal_ccd", "run", loans_file, "--model", TINY, "--out", tmp_path / "out"]
+    flags = ["--rows", "30", "--threshold", "base-rate", "--methods", "fair-ccd,preamble"]
+    done = torchrun(*command, *flags)
     assert done.stdout.count("Statistical parity") == 1
     alone = minimal_ccd.run(
         loans_file, model, Options(rows=30, threshold="base-rate", methods="fair-ccd,preamble")
