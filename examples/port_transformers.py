@@ -19,6 +19,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+torch.zeros(1).cos()  # A first `cos` on several threads can be imprecise (PyTorch's issue 188792).
+
 CONTEXTS = ("base", "bmt", "bpt", "snt")
 Choices = Mapping[str, str]
 DEFAULTS: Choices = {}

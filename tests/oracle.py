@@ -8,6 +8,8 @@ from transformers import (
     MllamaForConditionalGeneration,
 )
 
+torch.zeros(1).cos()  # A first `cos` on several threads can be imprecise (PyTorch's issue 188792).
+
 DESCRIPTION = (
     "Predict whether the individual's income exceeds $50K per year. Answer with one of the "
     "following: [greater than 50K] [less than or equal to 50K]"

@@ -17,6 +17,10 @@ from torch.nn.functional import linear, silu
 
 from minimal_ccd.model.config import Config
 
+# A process's first `cos` can take a kernel of low precision if it is split among threads (PyTorch's
+# issue 188792). It would be RoPE's, so one that is too small to split goes first.
+torch.zeros(1, dtype=torch.float32, device="cpu").cos()
+
 KeysValues = tuple[Tensor, Tensor]  # Each [B, G, K, d].
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 

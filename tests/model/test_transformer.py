@@ -1,6 +1,8 @@
 """The block against transformers' golden values, and the faults that others have shipped."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -188,3 +190,25 @@ def test_a_weight_widened_in_slabs_gives_the_plain_product(monkeypatch, has_oned
         torch.randn(20).bfloat16(),
     )
     assert_close(matmul.linear(x, weight, bias), x @ weight.float().T + bias.float())
+
+
+FIRST_COS = """
+import sys, torch
+from torch.overrides import TorchFunctionMode
+
+class Watch(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function.__name__ == "cos":
+            print(arguments[0].numel())
+        return function(*arguments, **keywords or {})
+
+with Watch():
+    import minimal_ccd
+    minimal_ccd.decide(sys.argv[1], "a b", "b", [*"xyz"], ["Yes", "No"])
+"""
+
+
+def test_a_new_processs_first_cos_is_too_small_to_be_split_among_threads(model):
+    out = subprocess.check_output([sys.executable, "-c", FIRST_COS, model.folder], text=True)
+    first, rope = map(int, out.split())
+    assert first == 1 < rope
