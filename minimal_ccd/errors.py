@@ -1,11 +1,24 @@
 """The one exception for faults that the user can mend, and help with wording them."""
 
+import traceback
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the remedy; the command exits with 2."""
+
+
+def is_our_fault(error: Exception) -> bool:
+    """Whether one of our own calls does not fit a library, which says nothing of the user's input.
+
+    Libraries raise these types for damaged files too, but then from their own code.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_here = frame.f_globals["__name__"].startswith(f"{__package__}.")
+    return isinstance(error, ImportError | NameError) or (
+        is_here and isinstance(error, TypeError | AttributeError)
+    )
 
 
 def suggest(wrong: str, known: Iterable[str], most: int = 12) -> str:

@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.errors import InputError, is_our_fault
 from minimal_ccd.model.files import damaged, read_json
 
 # Some templates print today's date. Llama 3.2's falls back on the first of these. SmolLM3's prints
@@ -49,6 +49,8 @@ class ChatTemplate:
                 documents=None,
             )
         except Exception as error:  # A template is a program, and can fail as one.
+            if is_our_fault(error):
+                raise
             if system:
                 raise InputError(
                     f"The model's chat template takes no system message ({error}). "

@@ -14,7 +14,7 @@ from pathlib import Path
 import huggingface_hub as hub  # Its parts are imported when first used.
 from huggingface_hub import constants
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.errors import InputError, is_our_fault
 from minimal_ccd.model.checkpoint import INDEX, check_layout, shard_names
 from minimal_ccd.model.config import parse_config
 from minimal_ccd.model.files import damaged, read_json
@@ -81,9 +81,9 @@ def _snapshot(repo: str, revision: str) -> Path:
             unconfirmed, revision, state = folder, folder.name, "is only partly cached"
     try:
         return _download(repo, revision)
-    except InputError:
-        raise
     except Exception as error:  # The HTTP client's errors share no base with the Hub's own.
+        if isinstance(error, InputError) or is_our_fault(error):
+            raise
         if unconfirmed and not _cached_listing(repo, unconfirmed):
             log.warning("Using the cached %s. The Hub could not confirm that it is complete.", repo)
             return unconfirmed

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tokenizers
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.errors import InputError, is_our_fault
 from minimal_ccd.model.files import check_file, damaged
 
 Span = tuple[int, int]  # Characters from the first up to, but without, the second.
@@ -44,6 +44,8 @@ def load_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
             try:
                 return kind(content, settings)
             except Exception as error:  # tokenizers raises plain Exceptions.
+                if is_our_fault(error):
+                    raise
                 raise damaged(folder / name, f"is damaged ({error})") from error
     raise InputError(
         f"{folder} has neither tokenizer.json nor tokenizer.model. Add the model's own."

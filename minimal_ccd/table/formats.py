@@ -66,7 +66,9 @@ def _spss_or_stata(content: bytes, encoding: str | None) -> tuple[Rows, Layout, 
     request = pickle.dumps((content, encoding, LIMITS["cells"]))
     done = subprocess.run([sys.executable, "-Pc", _READSTAT], input=request, capture_output=True)
     if done.returncode:
-        raise ValueError(done.stderr.decode(errors="replace").strip().split("\n")[-1] or "a crash")
+        cause = done.stderr.decode(errors="replace").strip().split("\n")[-1] or "a crash"
+        is_our_call = re.match("(Type|Attribute|Import|ModuleNotFound)Error", cause)
+        raise TypeError(cause) if is_our_call else ValueError(cause)
     columns, about = pickle.loads(done.stdout)
     labels = {name: about.variable_value_labels.get(name, {}) for name in columns}
     cells = [[labels[name].get(code, code) for code in columns[name]] for name in columns]

@@ -9,7 +9,7 @@ from itertools import chain, filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.errors import InputError, is_our_fault, suggest
 from minimal_ccd.table.formats import read_rows
 from minimal_ccd.table.header import names_by_position, split_header
 from minimal_ccd.table.layout import Columns, Layout, Rows, check_size, fold
@@ -42,23 +42,17 @@ def read_table(path: Path, layout: Layout, expected: list[str], optional: str = 
     """The header should hold the `expected` names. A file without one may lack the `optional`."""
     wanted = set(map(fold, expected))
     try:
-        check_size(path.stat().st_size)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # About cell styles.
-            rows, found, declared = read_rows(content := path.read_bytes(), layout, wanted)
+        rows, found, declared, digest = _read(path, layout, wanted)
         header, rows = (rows[0], rows[1:]) if found.header else split_header(rows, layout, wanted)
         names = header or names_by_position(rows, layout.columns, optional)
         cells = _transpose(rows, len(names))
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from error
-    except Exception as error:  # Each library has its own kinds, and lets others through.
-        cause = getattr(error, "strerror", "") or f"it is damaged, or no table ({error})"
-        raise InputError(f"Cannot read {path}: {cause}.") from error
     if found.encoding not in (None, "utf-8"):
         values = list(dict.fromkeys(filterfalse(str.isascii, chain(names, *cells))) or rows[0])
         shown = f"values such as {', '.join(repr(value[:40]) for value in values[:5])}"
         log.warning("%s is read as %s, with %s. --encoding overrides.", path, found.encoding, shown)
     found = replace(found, columns=names, header=bool(header))
-    digest = hashlib.sha256(content).hexdigest()
     return Table(str(path), digest, _by_name(names, cells), found, declared)
 
 
@@ -70,6 +64,19 @@ def frame_table(frame: "pd.DataFrame") -> Table:
         cells.append(["" if is_missing else cell_text(value) for value, is_missing in pairs])
     digest = hashlib.sha256(json.dumps([names, cells]).encode()).hexdigest()
     return Table("The DataFrame", digest, _by_name(names, cells), Layout(names, header=True), {})
+
+
+def _read(path: Path, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Columns, str]:
+    try:
+        check_size(path.stat().st_size)
+        content = path.read_bytes()
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # About cell styles.
+            return *read_rows(content, layout, wanted), hashlib.sha256(content).hexdigest()
+    except Exception as error:  # Each library has its own kinds, and lets others through.
+        if isinstance(error, InputError) or is_our_fault(error):
+            raise
+        cause = getattr(error, "strerror", "") or f"It is damaged, or no table ({error})"
+        raise InputError(f"{cause}.") from error
 
 
 def _transpose(rows: Rows, width: int) -> list[list[str]]:
