@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-install lint gpu-check
 
 demo: $(READY)
 	$(BIN)/minimal-ccd run adult --model HuggingFaceTB/SmolLM2-360M-Instruct \
@@ -11,6 +11,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-install: $(READY)
+	$(BIN)/pytest -m install tests/test_install.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from minimal_ccd.task.task import Task
     from minimal_ccd.task.taskfile import load_task
 
+__version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "FairCCDClassifier",

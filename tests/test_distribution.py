@@ -1,11 +1,8 @@
 """The package as users get it, the examples, and the benchmark of the paper's models."""
 
 import runpy
-import shutil
-import site
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 import pandas as pd
@@ -24,39 +21,17 @@ def call(*command, cwd=None):
     return done.stdout
 
 
-def test_a_wheel_runs_outside_the_checkout_without_the_references(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(
-        ROOT / "minimal_ccd", source / "minimal_ccd", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
-    shutil.rmtree(source)
-
-    # A new environment that borrows our libraries, but not our link to the checkout.
-    venv.create(tmp_path / "env")
-    python, [packages] = tmp_path / "env/bin/python", tmp_path.glob("env/lib/*/site-packages")
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        "--no-index",
-        *tmp_path.glob("*.whl"),
-    )
-    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
-    for reference in ("transformers", "fairlearn"):
-        (packages / f"{reference}.py").write_text("raise SystemExit('a reference was imported')")
-
-    out = call(
-        tmp_path / "env/bin/minimal-ccd", "run", "adult", "--rows", 8, "--model", TINY, cwd=tmp_path
-    )
-    assert "8 rows scored" in out and (packages / "minimal_ccd/py.typed").exists()
-    assert (packages / "minimal_ccd/authoring/draft.toml.jinja").exists()
+def test_a_clone_runs_without_being_installed(tmp_path):
+    code = """
+import importlib.metadata as metadata, runpy
+found = metadata.Distribution.from_name
+metadata.Distribution.from_name = lambda name: found("absent" if "ccd" in name else name)
+runpy.run_module("minimal_ccd", run_name="__main__")
+"""
+    flags = ("--rows", 1, "--model", TINY, "--out", tmp_path)
+    assert "1 rows scored" in call(sys.executable, "-c", code, "run", "adult", *flags, cwd=ROOT)
+    versions = minimal_ccd.load_result(tmp_path).record["versions"]
+    assert versions["minimal-ccd"] == minimal_ccd.__version__
 
 
 def test_the_equations_import_torch_alone():

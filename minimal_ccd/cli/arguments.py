@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser
 from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from minimal_ccd import __version__
 from minimal_ccd.choices import VALUES
 from minimal_ccd.errors import InputError
 from minimal_ccd.model import DEFAULT_MODEL
@@ -22,7 +22,7 @@ def make_parser() -> ArgumentParser:
         prog="minimal-ccd",
         description="Fair-CCD: measure and reduce group bias when a model classifies table rows.",
     )
-    parser.add_argument("--version", action="version", version=version("minimal-ccd"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module, add_flags, summary in (
         ("ask", "ask", _ask, "decide or generate with Fair-CCD, for any text"),

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
+from minimal_ccd import __version__
 from minimal_ccd.evaluation.plan import Plan
 from minimal_ccd.evaluation.predict import Predictions
 from minimal_ccd.evaluation.run import Evaluation, Key
@@ -16,7 +17,7 @@ from minimal_ccd.model.language_model import LanguageModel
 from minimal_ccd.options import Options
 from minimal_ccd.task.dataset import SMALL_GROUP, small_groups
 
-_LIBRARIES = ("minimal-ccd", "torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
+_LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
 
 def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dict[str, Any]:
@@ -63,7 +64,8 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
             "task": fit.made_for["task"],
         },
         "encodings": {"data": plan.data.encoding, "train": plan.train and plan.train.encoding},
-        "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
+        "versions": {"python": platform.python_version(), "minimal-ccd": __version__}
+        | {name: version(name) for name in _LIBRARIES},
         "rows": {
             "scored": len(split.scored),
             "without_label": sum(row.label is None for row in split.scored),
