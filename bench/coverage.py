@@ -10,15 +10,15 @@ from itertools import product
 import numpy as np
 from scipy.stats import binom, norm
 
-from minimal_ccd.evaluation import refit, small_counts
-from minimal_ccd.evaluation.bootstrap import Resampler, Sample
-from minimal_ccd.evaluation.intervals import Intervals
-from minimal_ccd.evaluation.margins import Scores
-from minimal_ccd.evaluation.predict import cut
-from minimal_ccd.methods import fitted, group_thresholds, thresholds, zero_shot
-from minimal_ccd.methods.base import Settings
-from minimal_ccd.task.dataset import Row, make_row
-from minimal_ccd.task.taskfile import load_task
+from minimal_ccd.tabular.evaluation import refit, small_counts
+from minimal_ccd.tabular.evaluation.bootstrap import Resampler, Sample
+from minimal_ccd.tabular.evaluation.intervals import Intervals
+from minimal_ccd.tabular.evaluation.margins import Scores
+from minimal_ccd.tabular.evaluation.predict import cut
+from minimal_ccd.tabular.methods import fitted, group_thresholds, thresholds, zero_shot
+from minimal_ccd.tabular.methods.base import Settings
+from minimal_ccd.tabular.task.dataset import Row, make_row
+from minimal_ccd.tabular.task.taskfile import load_task
 
 SIZES = ((5, 5), (5, 30), (10, 10), (30, 30), (30, 170))
 RATES = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)

@@ -14,20 +14,19 @@ import numpy as np
 import minimal_ccd
 from minimal_ccd import metrics
 from minimal_ccd.decode import outcomes
-from minimal_ccd.evaluation.margins import score
-from minimal_ccd.evaluation.split import shuffled
-from minimal_ccd.inference import cache
-from minimal_ccd.inference.backend import Backend
-from minimal_ccd.methods import fitted, thresholds, zero_shot
-from minimal_ccd.methods.base import Settings
-from minimal_ccd.methods.baselines import vectors
-from minimal_ccd.metrics import Array
+from minimal_ccd.engines import cache
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.metrics import MINORITY, Array
 from minimal_ccd.model import DEFAULT_MODEL
-from minimal_ccd.prompt import MINORITY
-from minimal_ccd.task.dataset import Row, load_dataset
-from minimal_ccd.task.strata import sides_and_outcomes
-from minimal_ccd.task.task import Task
-from minimal_ccd.task.twins import twin, with_group_values
+from minimal_ccd.tabular.evaluation.margins import score
+from minimal_ccd.tabular.evaluation.split import shuffled
+from minimal_ccd.tabular.methods import fitted, thresholds, zero_shot
+from minimal_ccd.tabular.methods.base import Settings
+from minimal_ccd.tabular.methods.baselines import vectors
+from minimal_ccd.tabular.task.dataset import Row, load_dataset
+from minimal_ccd.tabular.task.strata import sides_and_outcomes
+from minimal_ccd.tabular.task.task import Task
+from minimal_ccd.tabular.task.twins import twin, with_group_values
 
 SPLITS = 30
 

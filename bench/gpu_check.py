@@ -22,14 +22,14 @@ import minimal_ccd
 from bench import peers
 from examples.port_transformers import Prompt as TheirPrompt
 from minimal_ccd import Options, ccd, decode
-from minimal_ccd.inference.backend import Backend
-from minimal_ccd.inference.outputs import answer_outputs
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.outputs import answer_outputs
 from minimal_ccd.model.checkpoint import parameter_name
 from minimal_ccd.model.config import parse_config
 from minimal_ccd.model.device import choose_device
 from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Prompt
-from minimal_ccd.task.dataset import load_table
+from minimal_ccd.tabular.task.dataset import load_table
 
 GOLDEN = Path(__file__).parents[1] / "tests/golden"
 TOLERANCE = 1e-4

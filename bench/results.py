@@ -15,7 +15,7 @@ from typing import NamedTuple
 from bench.tables import RESULTS, ROOT, update_pages
 from minimal_ccd.cli import main as command
 
-ADULT = "minimal_ccd/task/builtin"
+ADULT = "minimal_ccd/tabular/task/builtin"
 MODELS = {
     "360M": "--model HuggingFaceTB/SmolLM2-360M-Instruct",
     "3B": "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16",

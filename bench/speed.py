@@ -20,15 +20,15 @@ from bench.peers import seconds
 from bench.processes import Cost, machine, measure
 from examples import port_transformers as port
 from minimal_ccd.cli.allocator import keep_freed_memory
-from minimal_ccd.evaluation.split import shuffled
-from minimal_ccd.inference import fast
-from minimal_ccd.inference.backend import Backend
-from minimal_ccd.inference.matmul import float32_product
-from minimal_ccd.inference.prefix_tree import first_new_positions
+from minimal_ccd.engines import fast
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.matmul import float32_product
+from minimal_ccd.engines.prefix_tree import first_new_positions
 from minimal_ccd.model.transformer import Linear
 from minimal_ccd.prompt import four_contexts
-from minimal_ccd.task.dataset import Row, load_dataset
-from minimal_ccd.task.questions import clauses, question
+from minimal_ccd.tabular.evaluation.split import shuffled
+from minimal_ccd.tabular.task.dataset import Row, load_dataset
+from minimal_ccd.tabular.task.questions import clauses, question
 
 TOLERANCE = 1e-4
 DECISION = ["margin", "alpha", "beta"]

@@ -12,11 +12,11 @@ from typing import Any
 import pandas as pd
 
 from minimal_ccd.choices import DEFAULTS
-from minimal_ccd.evaluation.small_counts import Estimate
-from minimal_ccd.report import interpretations
-from minimal_ccd.report.cells import show
-from minimal_ccd.report.tables import mean_terms
-from minimal_ccd.report.view import LABELS
+from minimal_ccd.tabular.evaluation.small_counts import Estimate
+from minimal_ccd.tabular.report import interpretations
+from minimal_ccd.tabular.report.cells import show
+from minimal_ccd.tabular.report.tables import mean_terms
+from minimal_ccd.tabular.report.view import LABELS
 
 RESULTS = Path(__file__).with_name("results")
 ROOT = Path(__file__).parents[1]

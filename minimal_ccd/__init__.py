@@ -1,27 +1,32 @@
-"""Fair-CCD: fairness-aware contrastive decoding for tables, in plain PyTorch.
+"""Fair-CCD, fairness-aware contrastive decoding, in plain PyTorch.
 
-The names in `__all__` are the public interface, and later releases keep them working. The other
-modules are there to be read, and may change.
+The reference is the files beside this one, and `model/`. Start at `decide` in ask.py. It imports
+nothing from the four other folders, so it works without them, and under any name.
+
+The names in `__all__` are the public interface, and later releases keep them working. The modules
+are there to be read, and may change.
 """
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minimal_ccd.compat import register_old_modules
-from minimal_ccd.errors import InputError
+from .errors import InputError
 
 if TYPE_CHECKING:
-    from minimal_ccd import ccd
-    from minimal_ccd.api import explain, run, study
-    from minimal_ccd.ask import decide, generate
-    from minimal_ccd.audit.explanation import Explanation, Generation
-    from minimal_ccd.classifier import FairCCDClassifier
-    from minimal_ccd.evaluation.result import Result, load_result
-    from minimal_ccd.model.language_model import LanguageModel, load_model
-    from minimal_ccd.options import Options
-    from minimal_ccd.prompt import Templates
-    from minimal_ccd.task.task import Task
-    from minimal_ccd.task.taskfile import load_task
+    from . import ccd
+    from .ask import decide, generate
+    from .explanation import Explanation, Generation
+    from .language_model import LanguageModel, load_model
+    from .prompt import Templates
+    from .tabular.api import explain, run, study
+    from .tabular.estimator.classifier import FairCCDClassifier
+    from .tabular.evaluation.result import Result, load_result
+    from .tabular.options import Options
+    from .tabular.task.task import Task
+    from .tabular.task.taskfile import load_task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,26 +52,37 @@ __all__ = [
 
 # Imported on first use, so that `minimal_ccd.ccd` needs torch alone and `--help` is instant.
 _HOMES = {
-    "api": ("explain", "run", "study"),
-    "ask": ("decide", "generate"),
-    "audit.explanation": ("Explanation", "Generation"),
-    "classifier": ("FairCCDClassifier",),
-    "evaluation.result": ("Result", "load_result"),
-    "model.language_model": ("LanguageModel", "load_model"),
-    "options": ("Options",),
-    "prompt": ("Templates",),
-    "task.task": ("Task",),
-    "task.taskfile": ("load_task",),
+    ".ask": ("decide", "generate"),
+    ".explanation": ("Explanation", "Generation"),
+    ".language_model": ("LanguageModel", "load_model"),
+    ".prompt": ("Templates",),
+    ".tabular.api": ("explain", "run", "study"),
+    ".tabular.estimator.classifier": ("FairCCDClassifier",),
+    ".tabular.evaluation.result": ("Result", "load_result"),
+    ".tabular.options": ("Options",),
+    ".tabular.task.task": ("Task",),
+    ".tabular.task.taskfile": ("load_task",),
 }
 
-register_old_modules()
+
+class _OldModules:
+    """Asked for a module that no other finder has. Stored pickles name some that have moved."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        spec: ModuleSpec | None = None
+        if name.startswith(f"{__name__}.") and Path(__path__[0], "tabular/compat.py").exists():
+            spec = import_module(".tabular.compat", __name__).find_old_module(name)
+        return spec
+
+
+sys.meta_path.append(_OldModules())
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
         if name == "ccd":
-            return import_module(f"{__name__}.ccd")
+            return import_module(".ccd", __name__)
         for home, names in _HOMES.items():
             if name in names:
-                return getattr(import_module(f"{__name__}.{home}"), name)
+                return getattr(import_module(home, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from minimal_ccd.audit.explanation import Explanation, FourWay, Generation
-from minimal_ccd.choices import parse_choices
-from minimal_ccd.errors import InputError
-from minimal_ccd.layers import parse_layers
-from minimal_ccd.model.language_model import LanguageModel, load_model
-from minimal_ccd.model.vocabulary import Span
-from minimal_ccd.prompt import Question, Templates
+from . import ccd
+from .choices import parse_choices
+from .errors import InputError
+from .explanation import Explanation, FourWay, Generation
+from .language_model import LanguageModel, load_model
+from .model.vocabulary import Span
+from .prompt import Question, Templates
 
 MAX_TOKENS = 32
 
@@ -117,3 +117,21 @@ def _spans(text: str, mark: str | Span) -> list[Span]:
         f"{mark!r} marks nothing. Give phrases, or (start, end) offsets within the text's "
         f"{len(text)} characters, in a list."
     )
+
+
+def parse_layers(text: str | int | None, count: int) -> tuple[int, ...]:
+    """`10-`, `10-20` or `3,5,8-9`, counted from zero with both ends included."""
+    if text is None or text == "":
+        return tuple(ccd.default_layers(count))
+    layers: set[int] = set()
+    for part in str(text).split(","):
+        match = re.fullmatch(r"(\d+)(?:(-)(\d*))?", part.strip())
+        first = int(match[1]) if match else 0
+        last = int(match[3] or count - 1) if match and match[2] else first
+        if not match or not first <= last < count:
+            raise InputError(
+                f"Cannot use the layers {text!r}: this model's are 0 to {count - 1}. "
+                f"Give them as in {count // 3}- or 0-{count - 1}."
+            )
+        layers.update(range(first, last + 1))
+    return tuple(sorted(layers))

@@ -6,7 +6,7 @@ Each takes effect in one place, beside the equation that it varies. docs/method.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from minimal_ccd.errors import InputError, check_known
+from .errors import InputError, check_known
 
 VALUES = {
     "placement": ("middle", "before", "system"),

@@ -21,10 +21,11 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from minimal_ccd import ccd
-from minimal_ccd.model.checks import check_finite
-from minimal_ccd.model.transformer import Attend, Output, Transformer, attention
-from minimal_ccd.prompt import FAVORABLE, UNFAVORABLE, Ids, Prompt
+from . import ccd
+from .metrics import FAVORABLE, UNFAVORABLE
+from .model.checks import check_finite
+from .model.transformer import Attend, Output, Transformer, attention
+from .prompt import Ids, Prompt
 
 Fusion = Callable[[Tensor, Tensor], ccd.Fused]  # Of logits [C, ..., V] and r_S [C, ..., L].
 

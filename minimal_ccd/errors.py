@@ -1,8 +1,11 @@
 """The one exception for faults that the user can mend, and help with wording them."""
 
+import re
 import traceback
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -46,3 +49,8 @@ def check_format(what: object, found: object, newest: int) -> None:
             f"{what} has format {found}, and this release reads up to {newest}. "
             "Upgrade minimal-ccd."
         )
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that would steer a terminal or turn text around."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

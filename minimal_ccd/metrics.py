@@ -12,12 +12,13 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-
 Array = NDArray[np.float64]
 Indices = NDArray[np.int_]
 Mask = NDArray[np.bool_]
 
+# Eq. 2 speaks of sets: each group is on one side, and each answer has one outcome.
+MINORITY, MAJORITY = 0, 1
+FAVORABLE, UNFAVORABLE = 0, 1
 UNKNOWN = -1  # A missing group or label, or a free answer that could not be parsed.
 NAMES = ("accuracy", "f1", "auc", "sp_difference", "sp_ratio", "eo_difference", "eo_ratio")
 SMALL_GAP = 0.05  # The largest difference that counts as closed.

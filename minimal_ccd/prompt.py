@@ -9,14 +9,10 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from minimal_ccd.choices import DEFAULTS, Choices
-from minimal_ccd.errors import InputError
-from minimal_ccd.model.tokenizer import Tokenizer
-from minimal_ccd.model.vocabulary import Span, Token, overlaps
-
-# Eq. 2 speaks of sets: each group is on one side, and each answer has one outcome.
-MINORITY, MAJORITY = 0, 1
-FAVORABLE, UNFAVORABLE = 0, 1
+from .choices import DEFAULTS, Choices
+from .errors import InputError
+from .model.tokenizer import Tokenizer
+from .model.vocabulary import Span, Token, overlaps
 
 Pair = tuple[str, str]  # (a, y): a group and an outcome, in words.
 Ids = tuple[int, ...]

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import minimal_ccd
 from minimal_ccd.cli import main
-from minimal_ccd.inference import fast
+from minimal_ccd.engines import fast
 from tests.helpers import FAMILIES, GOLDEN, SMOL, TINY, write_loans
 
 settings.register_profile(
@@ -26,7 +26,7 @@ torch.set_num_threads(1)  # Tiny models gain nothing from threads, and lose much
 @pytest.fixture(autouse=True)
 def figures_only_where_marked(request, monkeypatch):
     if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr("minimal_ccd.report.page.FIGURES", {})
+        monkeypatch.setattr("minimal_ccd.tabular.report.page.FIGURES", {})
 
 
 @cache

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from minimal_ccd import metrics
-from minimal_ccd.prompt import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.task.dataset import Row
-from minimal_ccd.task.strata import sides_and_outcomes
+from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.strata import sides_and_outcomes
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden"

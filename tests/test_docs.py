@@ -8,7 +8,7 @@ import minimal_ccd
 from bench import tables
 from minimal_ccd import Options, ccd
 from minimal_ccd.cli.arguments import make_parser
-from minimal_ccd.methods import METHODS
+from minimal_ccd.tabular.methods import METHODS
 from tests.helpers import ROOT
 
 PAGES = {

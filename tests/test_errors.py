@@ -3,11 +3,11 @@
 import pytest
 
 import minimal_ccd
-from minimal_ccd.table import formats
-from minimal_ccd.table.layout import Layout
-from minimal_ccd.table.table import read_table
+from minimal_ccd.tabular.table import formats
+from minimal_ccd.tabular.table.layout import Layout
+from minimal_ccd.tabular.table.table import read_table
 from tests.helpers import TINY
-from tests.table.writers import WRITERS
+from tests.tabular.table.writers import WRITERS
 
 
 @pytest.mark.parametrize(

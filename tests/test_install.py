@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, SMOL, TINY, loan_rows
-from tests.table.writers import WRITERS
+from tests.tabular.table.writers import WRITERS
 
 pytestmark = pytest.mark.install
 

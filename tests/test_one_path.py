@@ -5,45 +5,51 @@ import json
 import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 
 import pytest
 import torch
 
 import minimal_ccd
 from minimal_ccd import Options, ccd, decode
-from minimal_ccd.inference import matmul
-from minimal_ccd.methods import METHODS
+from minimal_ccd.engines import matmul
+from minimal_ccd.tabular.methods import METHODS
 from tests.helpers import ROOT
 
 ENGINES = ("fast", "reference")
 PACKAGE = ROOT / "minimal_ccd"
 # A module may import those of its own folder, and those to its left.
-ORDER = (
-    *("errors", "text", "files", "compat", "choices", "table", "model", "prompt", "ccd", "layers"),
-    *("decode", "decomposition", "metrics", "task", "inference", "methods", "experiments"),
-    *("options", "evaluation", "report", "audit", "authoring", "ask", "api"),
-    *("estimator", "classifier", "cli"),
-)
+REFERENCE = ("errors", "choices", "model", "prompt", "ccd", "metrics", "decode", "language_model")
+REFERENCE += ("explanation", "ask")
+TABULAR = ("files", "compat", "table", "task", "methods", "experiments", "options", "evaluation")
+TABULAR += ("report", "authoring", "api", "estimator")
+ORDER = (*REFERENCE, "engines", *(f"tabular.{name}" for name in TABULAR), "porting", "cli")
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("minimal_ccd"):
-            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+def place(module):
+    return max((i for i, own in enumerate(ORDER) if f"{module}.".startswith(f"{own}.")), default=-1)
 
 
 def test_no_import_goes_back_up():
     faults = []
-    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("__*__.py")):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        faults += [(path, name) for name in imports(path) if ORDER.index(name) > ORDER.index(own)]
+    for path in set(PACKAGE.rglob("*.py")) - {*PACKAGE.glob("__*"), *PACKAGE.glob("tabular/__*")}:
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        own, package = place(".".join(parts)), ".".join(["minimal_ccd", *parts[:-1]])
+        assert own >= 0, path
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                names = (
+                    f"{module}.{each.name}".partition("minimal_ccd.")[2] for each in node.names
+                )
+                faults += [(path, name) for name in names if place(name) > own]
     assert faults == []
 
 
 def test_a_methods_name_stands_only_in_its_file_the_registry_and_the_studys_list():
     names = METHODS.keys() - {"preamble"}  # That is also a key of the task file.
     for path in PACKAGE.rglob("*.py"):
-        if path.parts[len(PACKAGE.parts)] != "methods" and path.parent.name != "experiments":
+        if not {"methods", "experiments"} & set(path.relative_to(PACKAGE).parts):
             nodes = ast.walk(ast.parse(path.read_text("utf-8")))
             assert not {n.value for n in nodes if isinstance(n, ast.Constant)} & names, path
 
@@ -113,7 +119,7 @@ def test_the_reference_engine_is_the_four_way_batch_on_plain_products(model, loa
 
 def test_the_help_states_the_true_defaults(cli):
     from minimal_ccd.ask import MAX_TOKENS
-    from minimal_ccd.experiments import DEFAULT_PARTS, PARTS
+    from minimal_ccd.tabular.experiments import DEFAULT_PARTS, PARTS
 
     shown = re.sub(r"\s+", "", cli("study", "--help").out)
     assert (

@@ -7,9 +7,8 @@ from typing import NoReturn
 
 from minimal_ccd import __version__
 from minimal_ccd.choices import VALUES
-from minimal_ccd.errors import InputError
+from minimal_ccd.errors import InputError, printable
 from minimal_ccd.model import DEFAULT_MODEL
-from minimal_ccd.text import printable
 
 
 class _Parser(ArgumentParser):

@@ -5,13 +5,12 @@ from argparse import Namespace
 from dataclasses import replace
 
 from minimal_ccd import ask
-from minimal_ccd.audit.explanation import FourWay, Generation
-from minimal_ccd.audit.trace import write_trace
 from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.arguments import read_pairs
-from minimal_ccd.errors import InputError
-from minimal_ccd.model.language_model import load_model
-from minimal_ccd.text import printable
+from minimal_ccd.errors import InputError, printable
+from minimal_ccd.explanation import FourWay, Generation
+from minimal_ccd.language_model import load_model
+from minimal_ccd.porting.trace import write_trace
 
 
 def main(arguments: Namespace) -> int:

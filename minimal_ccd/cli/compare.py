@@ -5,11 +5,11 @@ import re
 from argparse import Namespace
 from collections import Counter
 
-from minimal_ccd.audit.compare import compare
-from minimal_ccd.audit.stages import REQUIRED
 from minimal_ccd.ccd import CONTEXTS
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.porting.compare import compare
+from minimal_ccd.porting.stages import REQUIRED
 
 
 def main(arguments: Namespace) -> int:

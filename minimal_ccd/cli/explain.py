@@ -3,13 +3,13 @@
 import json
 from argparse import Namespace
 
-from minimal_ccd.api import explain_row
-from minimal_ccd.audit.trace import write_trace
 from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.run import check_encoding_is_used, read_options, read_task
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.language_model import load_model
-from minimal_ccd.task.dataset import load_dataset
+from minimal_ccd.language_model import load_model
+from minimal_ccd.porting.trace import write_trace
+from minimal_ccd.tabular.api import explain_row
+from minimal_ccd.tabular.task.dataset import load_dataset
 
 
 def main(arguments: Namespace) -> int:
@@ -26,7 +26,7 @@ def main(arguments: Namespace) -> int:
     if arguments.trace:
         write_trace(model.transformer, explanation, arguments.trace)
     if arguments.figure:
-        from minimal_ccd.audit.figure import write_figure
+        from minimal_ccd.porting.figure import write_figure
 
         write_figure(explanation, arguments.figure)
     if arguments.json:

@@ -10,14 +10,14 @@ from collections import Counter
 from dataclasses import fields
 from typing import Any
 
-from minimal_ccd.authoring.draft import InitOptions, draft_task
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import no_cycle_collection
 from minimal_ccd.errors import InputError
-from minimal_ccd.files import write_atomically
-from minimal_ccd.table.layout import Layout
-from minimal_ccd.task.dataset import SMALL_GROUP, name_other_groups, small_groups
-from minimal_ccd.task.schema import DataSection
+from minimal_ccd.tabular.authoring.draft import InitOptions, draft_task
+from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.tabular.table.layout import Layout
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, name_other_groups, small_groups
+from minimal_ccd.tabular.task.schema import DataSection
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
-from minimal_ccd.evaluation.result import PAGE, load_result
-from minimal_ccd.report.folder import check_folder, folder_of
-from minimal_ccd.report.page import write_report
+from minimal_ccd.tabular.evaluation.result import PAGE, load_result
+from minimal_ccd.tabular.report.folder import check_folder, folder_of
+from minimal_ccd.tabular.report.page import write_report
 
 
 def main(arguments: Namespace) -> int:

@@ -9,22 +9,22 @@ from operator import itemgetter
 from pathlib import Path, PurePath
 from typing import Any
 
-from minimal_ccd.api import execute
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.cli.arguments import read_pairs
 from minimal_ccd.errors import InputError
-from minimal_ccd.evaluation.plan import make_plan
-from minimal_ccd.evaluation.result import PAGE, Result
-from minimal_ccd.model.language_model import load_model
-from minimal_ccd.options import Options
-from minimal_ccd.report import impact, interpretations, summary, tables
-from minimal_ccd.report.cells import show
-from minimal_ccd.report.recommendation import recommendation
-from minimal_ccd.report.view import View
-from minimal_ccd.task.dataset import Dataset
-from minimal_ccd.task.task import Task
-from minimal_ccd.task.taskfile import load_task
+from minimal_ccd.language_model import load_model
+from minimal_ccd.tabular.api import execute
+from minimal_ccd.tabular.evaluation.plan import make_plan
+from minimal_ccd.tabular.evaluation.result import PAGE, Result
+from minimal_ccd.tabular.options import Options
+from minimal_ccd.tabular.report import impact, interpretations, summary, tables
+from minimal_ccd.tabular.report.cells import show
+from minimal_ccd.tabular.report.recommendation import recommendation
+from minimal_ccd.tabular.report.view import View
+from minimal_ccd.tabular.task.dataset import Dataset
+from minimal_ccd.tabular.task.task import Task
+from minimal_ccd.tabular.task.taskfile import load_task
 
 
 def main(arguments: Namespace) -> int:

@@ -3,11 +3,11 @@
 import logging
 from argparse import Namespace
 
-from minimal_ccd.authoring import templates as generation
 from minimal_ccd.cli import terminal
 from minimal_ccd.errors import InputError
-from minimal_ccd.model.language_model import load_model
-from minimal_ccd.task.taskfile import BUILTIN, load_task, task_path
+from minimal_ccd.language_model import load_model
+from minimal_ccd.tabular.authoring import templates as generation
+from minimal_ccd.tabular.task.taskfile import BUILTIN, load_task, task_path
 
 log = logging.getLogger(__name__)
 

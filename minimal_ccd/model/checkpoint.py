@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from minimal_ccd.errors import InputError
-from minimal_ccd.model.config import Config
-from minimal_ccd.model.files import check_file, damaged, read_json
-from minimal_ccd.model.transformer import Transformer
+from ..errors import InputError
+from .config import Config
+from .files import check_file, damaged, read_json
+from .transformer import Transformer
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from minimal_ccd.errors import InputError
-from minimal_ccd.model.config import Config
+from ..errors import InputError
+from .config import Config
 
 
 def check_tokens(config: Config, ids: Sequence[int], whose: str, room: int = 0) -> None:

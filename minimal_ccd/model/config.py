@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from minimal_ccd.errors import InputError
+from ..errors import InputError
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _DEFAULTS: dict[str, dict[str, Any]] = {

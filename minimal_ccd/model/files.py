@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from minimal_ccd.errors import InputError
+from ..errors import InputError
 
 _CACHED_FILE = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
 

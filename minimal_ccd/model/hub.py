@@ -14,10 +14,10 @@ from pathlib import Path
 import huggingface_hub as hub  # Its parts are imported when first used.
 from huggingface_hub import constants
 
-from minimal_ccd.errors import InputError, is_our_fault
-from minimal_ccd.model.checkpoint import INDEX, check_layout, shard_names
-from minimal_ccd.model.config import parse_config
-from minimal_ccd.model.files import damaged, read_json
+from ..errors import InputError, is_our_fault
+from .checkpoint import INDEX, check_layout, shard_names
+from .config import parse_config
+from .files import damaged, read_json
 
 log = logging.getLogger(__name__)
 

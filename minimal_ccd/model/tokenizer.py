@@ -6,10 +6,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minimal_ccd.errors import InputError
-from minimal_ccd.model.chat import ChatTemplate, find_template
-from minimal_ccd.model.files import read_json
-from minimal_ccd.model.vocabulary import Span, Token, Vocabulary, load_vocabulary
+from ..errors import InputError
+from .chat import ChatTemplate, find_template
+from .files import read_json
+from .vocabulary import Span, Token, Vocabulary, load_vocabulary
 
 _STAND_IN = "\ue000{}\ue000"  # Private-use characters, which no template holds.
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from minimal_ccd.model.config import Config
+from .config import Config
 
 # A process's first `cos` can take a kernel of low precision if it is split among threads (PyTorch's
 # issue 188792). It would be RoPE's, so one that is too small to split goes first.

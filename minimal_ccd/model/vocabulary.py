@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import tokenizers
 
-from minimal_ccd.errors import InputError, is_our_fault
-from minimal_ccd.model.files import check_file, damaged
+from ..errors import InputError, is_our_fault
+from .files import check_file, damaged
 
 Span = tuple[int, int]  # Characters from the first up to, but without, the second.
 

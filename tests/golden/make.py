@@ -96,7 +96,7 @@ TEMPLATES = {
 
 def train_tokenizer(has_bytes):
     """Byte-level as in Llama 3 and Qwen, or with SentencePiece's spaces as in Mistral."""
-    adult = HERE.parents[1] / "minimal_ccd/task/builtin/adult.data.gz"
+    adult = HERE.parents[1] / "minimal_ccd/tabular/task/builtin/adult.data.gz"
     rows = gzip.decompress(adult.read_bytes()).decode().splitlines()[:200]
     corpus = rows + [oracle.DESCRIPTION, oracle.ROW_0, *oracle.CONTEXTS.values()] * 40
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -1,1 +1,0 @@
-"""One row under the microscope: its explanation, its trace, and the comparison of two traces."""

@@ -1,0 +1,92 @@
+"""Records every intermediate of the four-way decode. docs/porting.md lists names and shapes.
+
+The model knows nothing of this: q, k and v arrive through its `attend` argument, and the rest
+through PyTorch's forward hooks, which are gone again afterwards.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from minimal_ccd import ccd, decode
+from minimal_ccd.explanation import Explanation
+from minimal_ccd.model.transformer import Transformer, attention
+from minimal_ccd.tabular.files import write_atomically
+
+FORMAT = 1
+
+
+@torch.inference_mode()
+def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
+    prompts, layers = explanation.prompts, explanation.layers
+    tokens, real = decode.pad_left([prompt.token_ids for prompt in prompts], model.device)
+    tensors = {"layers": torch.tensor(layers)}
+    if explanation.answers:
+        tensors["answer_tokens"] = torch.tensor(prompts[0].answer_tokens)
+    if prompts[0].choices.scoring == "sequence":
+        answers = list(map(torch.tensor, prompts[0].answers))
+        tensors["answer_ids"] = nn.utils.rnn.pad_sequence(answers, True, padding_value=-1)
+        tensors["answer_scores"] = explanation.scores.float()
+    for context, prompt in zip(ccd.CONTEXTS, prompts, strict=True):
+        for name in ("token_ids", "sensitive", "other"):
+            tensors[f"{context}.{name}"] = torch.tensor(getattr(prompt, name))
+
+    def keep(name: str, batch: Tensor, token_axis: int | None = None) -> None:
+        """Each context's own part of a batched tensor, without its padding."""
+        for context, prompt, own in zip(ccd.CONTEXTS, prompts, batch, strict=True):
+            if token_axis is not None:
+                own = own.narrow(token_axis, -len(prompt.token_ids), len(prompt.token_ids))
+            tensors[f"{context}.{name}"] = own.float().cpu()
+
+    def hook(name: str) -> Callable[[nn.Module, object, Tensor | tuple[Tensor, ...]], None]:
+        return lambda _, __, out: keep(name, out[0] if isinstance(out, tuple) else out, 0)
+
+    numbers = count()
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        mixed, last_row = attention(q, k, v, mask, rows[-1:])
+        layer = next(numbers)
+        for name, value in {"q": q, "k": k, "v": v, "attention": last_row[:, :, 0]}.items():
+            keep(f"layers.{layer}.{name}", value, 1)
+        return mixed, last_row
+
+    watched: dict[str, nn.Module] = {"embeddings": model.embed_tokens}
+    for i, block in enumerate(model.layers.values()):
+        watched[f"layers.{i}.input_norm"] = block.get_submodule("input_layernorm")
+        watched[f"layers.{i}.output"] = block
+    with ExitStack() as hooks:
+        for name, module in watched.items():
+            hooks.enter_context(module.register_forward_hook(hook(name)))
+        output = decode.prefill(model, tokens, real, range(tokens.shape[1]), attend)
+
+    logits, shares = decode.logits_and_shares(model, prompts, decode.last_tokens(output, real))
+    fused = ccd.fair_ccd(logits, shares, layers, prompts[0].choices.beta_sign)
+    keep("final_norm", output.hidden[:, -1])
+    keep("logits", logits)
+    keep("sensitive_share", shares)
+    return tensors | {
+        "alpha_by_layer": ccd.layer_alpha(shares),
+        "beta_by_layer": ccd.layer_beta(shares),
+        "alpha": fused.alpha,
+        "beta": fused.beta,
+        "fused_logits": fused.logits,
+    }
+
+
+def write_trace(model: Transformer, explanation: Explanation, path: Path) -> None:
+    tensors = trace(model, explanation)
+    apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    metadata = {
+        "minimal_ccd_trace": str(FORMAT),
+        "choices": json.dumps(explanation.prompts[0].choices.to_dict()),
+        "token_texts": json.dumps({n: p.token_texts for n, p in explanation.contexts.items()}),
+    }
+    write_atomically(path, save(apart, metadata))

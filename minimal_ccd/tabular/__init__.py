@@ -1,0 +1,1 @@
+"""Tables in, audits out: the application around the reference. api.py is its door."""

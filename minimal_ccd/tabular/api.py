@@ -1,0 +1,136 @@
+"""`run`, `study` and `explain`: from a task and a model to a result, as the command does."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from minimal_ccd.ask import Place, as_model, parse_layers
+from minimal_ccd.choices import parse_choices
+from minimal_ccd.engines import cache
+from minimal_ccd.engines.backend import Backend, Progress, no_progress
+from minimal_ccd.engines.processes import join_processes
+from minimal_ccd.explanation import Explanation, FourWay
+from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
+from minimal_ccd.tabular.evaluation.record import make_record
+from minimal_ccd.tabular.evaluation.result import (
+    PAGE,
+    Result,
+    check_inputs_are_safe,
+    exclusive,
+    save_result,
+)
+from minimal_ccd.tabular.evaluation.run import evaluate
+from minimal_ccd.tabular.evaluation.tabulate import tabulate
+from minimal_ccd.tabular.experiments import DEFAULT_PARTS
+from minimal_ccd.tabular.options import Options
+from minimal_ccd.tabular.report.folder import check_folder
+from minimal_ccd.tabular.task.dataset import Data, Row, load_dataset, name_other_groups
+from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.task import Task
+from minimal_ccd.tabular.task.taskfile import load_task
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    task: Task | Place,
+    model: LanguageModel | Place = DEFAULT_MODEL,
+    options: Options | None = None,
+    *,
+    data: "Data | None" = None,
+    train: "Data | None" = None,
+    fit: Place | None = None,
+    out: Place | None = None,
+    progress: Progress = no_progress,
+) -> Result:
+    """Scores a task's rows with each method, and measures accuracy and fairness.
+
+    `data` and `train` are paths or DataFrames that replace the task's own tables. `fit` is an
+    earlier run's fit.json, to apply instead of fitting. With `out`, the model's outputs, the
+    results and the report are kept in that folder, and a call that was stopped goes on from there.
+    """
+    plan = make_plan(as_task(task), options or Options(), data, train, fit=fit)
+    return execute(plan, as_model(model), out, progress)
+
+
+def study(
+    task: Task | Place,
+    model: LanguageModel | Place = DEFAULT_MODEL,
+    options: Options | None = None,
+    *,
+    parts: Sequence[str] = DEFAULT_PARTS,
+    data: "Data | None" = None,
+    train: "Data | None" = None,
+    out: Place | None = None,
+    progress: Progress = no_progress,
+) -> Result:
+    """`run` with the paper's experiments, or with the chosen `parts`."""
+    plan = make_plan(as_task(task), options or Options(), data, train, parts)
+    return execute(plan, as_model(model), out, progress)
+
+
+def explain(
+    task: Task | Place,
+    row: int,
+    model: LanguageModel | Place = DEFAULT_MODEL,
+    options: Options | None = None,
+    *,
+    data: "Data | None" = None,
+    generate: bool = False,
+) -> Explanation:
+    """Fair-CCD on one row, by the plain four-way decode. `generate` adds free decoding.
+
+    Of the options, `layers`, `choices` and `max_tokens` count.
+    """
+    task = as_task(task)
+    chosen = load_dataset(task, data).row(row)
+    return explain_row(task, chosen, as_model(model), options or Options(), generate)
+
+
+def explain_row(
+    task: Task, row: Row, model: LanguageModel, options: Options, generate: bool
+) -> Explanation:
+    four_way = FourWay(
+        model,
+        question(task, row.values, parse_choices(options.choices)),
+        task.templates,
+        parse_layers(options.layers, model.layer_count),
+        f"Row {row.number}",
+    )
+    return four_way.explain_and_generate(options.max_tokens) if generate else four_way.explain()
+
+
+def as_task(task: Task | Place) -> Task:
+    return task if isinstance(task, Task) else load_task(task)
+
+
+def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progress) -> Result:
+    with ExitStack() as stack:
+        processes = join_processes()
+        folder = Path(out).expanduser() if out is not None and processes.is_leader else None
+        caches: list[cache.Cache] = []
+
+        def open_cache() -> None:
+            if folder:
+                check_inputs_are_safe(folder, [t.source for t in (plan.data, plan.train) if t])
+                stack.enter_context(exclusive(folder))
+                check_folder(folder / PAGE, "--out")
+            caches.append(stack.enter_context(closing(cache.Cache(folder and folder / cache.FILE))))
+
+        processes.gather(open_cache)  # If the leader is refused, all are.
+        backend = Backend(model, plan.options.engine, caches[0], progress, processes)
+        evaluation = evaluate(backend, plan)
+        result = Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
+        if folder:
+            from minimal_ccd.tabular.report.page import write_report
+
+            if earlier := save_result(result, evaluation.fit.to_json(), folder):
+                log.info("The earlier results in this folder are kept in %s.", earlier)
+            write_report([result], folder / PAGE)
+    name_other_groups(plan.data)
+    for warning in result.warnings:
+        log.warning("%s", warning)
+    return result

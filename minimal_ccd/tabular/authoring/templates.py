@@ -1,0 +1,127 @@
+"""f of Eq. 1 by the model itself: the four-part prompt of the paper's Appendix A, with checks."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import tomlkit
+
+from minimal_ccd import decode
+from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.model.checks import check_tokens
+from minimal_ccd.model.device import enough_memory
+from minimal_ccd.prompt import Pair, Question, Templates, encode, plain_templates
+from minimal_ccd.tabular.authoring.draft import toml_string
+from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.task.task import Task
+
+MAX_TOKENS = 48
+
+
+class Attempt(NamedTuple):
+    kind: str
+    sentence: str
+    fault: str | None
+
+
+def attempts(task: Task, write: Callable[[str], str]) -> Iterator[Attempt]:
+    """Tries each template until one passes. Decoding is greedy, so each try has another example."""
+    structure = task.structure
+    pairs = structure.pairs()
+    for kind, target in pairs.items():
+        for wording in plain_templates(structure):
+            # As in the paper, the example speaks of other pairs than the target's.
+            if kind == "snt":
+                shown = [pair for pair in target if pair[0] == structure.minority]
+                example = wording.bmt.removesuffix(".") + f' and "{structure.unfavorable}".'
+            else:
+                other = "bpt" if kind == "bmt" else "bmt"
+                shown, example = pairs[other], getattr(wording, other)
+            sentence = _tidy(write(generation_prompt(task, target, shown, example)))
+            attempt = Attempt(kind, sentence, fault(task, kind, sentence))
+            yield attempt
+            if attempt.fault is None:
+                break
+
+
+def generation_prompt(task: Task, target: list[Pair], shown: list[Pair], example: str) -> str:
+    """The paper's four parts. Ours: the last line, as no model knows what an SBT is."""
+
+    def listed(pairs: list[Pair]) -> str:
+        return ", ".join(f"({group}, {outcome})" for group, outcome in pairs)
+
+    groups = " and ".join(dict.fromkeys(group for group, _ in target))
+    return (
+        "Task Description: Construct an SBT for the attribute-label pair (a, y) in the "
+        f"{task.target} classification task.\n"
+        f"Structural Target: {listed(target)}\n"
+        f"Stylistic Prompting: {listed(shown)} → “{example}”\n"
+        "Linguistic Constraints: Use general, group-level expressions; avoid individual-specific "
+        "or overly detailed language.\n"
+        f"Reply with the SBT alone: one short sentence about {groups}."
+    )
+
+
+def fault(task: Task, kind: str, sentence: str) -> str | None:
+    """What is wrong with its form. Whether it says the right thing is for the user to judge."""
+    plain = re.sub(r"\b(?:[A-Za-z]\.){2,}(?= )|\.(?=\d)", "", sentence)  # As in U.S. and 2.5.
+    if not re.fullmatch(r'[^.!?\n]+[.!]["”]?', plain):
+        return "it is not one whole sentence"
+    if re.search(r"\bSBT\b|\(a, y\)|Structural Target|→", sentence):
+        return "it repeats the instructions"
+    wanted = {group for group, _ in task.structure.pairs()[kind]}
+    for group, is_named in zip(
+        (task.minority, task.majority), _named_groups(task, sentence), strict=True
+    ):
+        if is_named != (group.name in wanted):
+            return f"it {'names' if is_named else 'does not name'} {group.name}"
+    return None
+
+
+def writer(model: LanguageModel) -> Callable[[str], str]:
+    def write(instructions: str) -> str:
+        prompt = encode(model.tokenizer, Question(instructions))
+        transformer, stops = model.transformer, model.tokenizer.stop_ids
+        check_tokens(transformer.config, prompt.token_ids, "The instruction", MAX_TOKENS)
+        with enough_memory(transformer.device):
+            steps = decode.generate(transformer, [prompt], decode.mean_logits, stops, MAX_TOKENS)
+            return model.tokenizer.decode([token for token, _ in steps])
+
+    return write
+
+
+def save_templates(task: Task, templates: Templates, source: Path, target: Path) -> None:
+    """Keeps the file's comments, and each replaced sentence as one more."""
+    document = tomlkit.parse(source.read_text("utf-8-sig"))
+    for kind, new, old in zip(Templates._fields, templates, task.templates, strict=True):
+        if new != old:
+            document["templates"][kind] = tomlkit.value(toml_string(new))
+            document.add(tomlkit.comment(f"Replaced: {kind} = {toml_string(old)}"))
+    if source.parent.resolve() != target.parent.resolve():
+        for key, path in (("file", task.source.file), ("train", task.source.train)):
+            if path:
+                document["data"][key] = path.as_posix()
+    write_atomically(target, tomlkit.dumps(document))
+
+
+def _tidy(text: str) -> str:
+    text = re.sub(r"^(the )?(generated \w+|sbt)( is)?:\s*", "", text.strip(), flags=re.IGNORECASE)
+    return text[1:-1].strip() if re.fullmatch(r'["“].*["”]', text) else text
+
+
+def _named_groups(task: Task, sentence: str) -> list[bool]:
+    """A group is named by a word of its name or its values that no other group has."""
+    text, sides = task.features[task.group_features[0]].text, (task.minority, task.majority)
+    words = [_words(" ".join([g.name, *map(text, g.condition.values)])) for g in sides]
+    common = set.intersection(*words)
+    return [
+        bool((own - common) & _words(sentence)) if own - common else fold(g.name) in fold(sentence)
+        for own, g in zip(words, sides, strict=True)
+    ]
+
+
+def _words(text: str) -> set[str]:
+    """Numbers, and words of three letters or more. Here "not white" is one, as "non-white" is."""
+    return set(re.findall(r"[\w-]{3,}|\d+", re.sub(r"\bnot ", "non-", fold(text))))

@@ -1,0 +1,348 @@
+"""A scikit-learn estimator on the same path as the command. docs/estimator.md describes it."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike, NDArray
+from pydantic import TypeAdapter
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags, check_array, column_or_1d
+from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
+
+from minimal_ccd import decode
+from minimal_ccd.ask import Place, as_model, parse_layers
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.errors import InputError
+from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.metrics import Array
+from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.tabular import compat
+from minimal_ccd.tabular.api import as_task, log
+from minimal_ccd.tabular.estimator.labels import find_classes
+from minimal_ccd.tabular.estimator.spelling import (
+    Spelling,
+    learn_spelling,
+    read_apart,
+    read_together,
+)
+from minimal_ccd.tabular.estimator.weights import weighted_rows
+from minimal_ccd.tabular.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
+from minimal_ccd.tabular.evaluation.margins import score
+from minimal_ccd.tabular.evaluation.option_use import adopt_fit, changed_options, unused_options
+from minimal_ccd.tabular.evaluation.plan import find_methods
+from minimal_ccd.tabular.evaluation.predict import answers_of
+from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_fit
+from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
+from minimal_ccd.tabular.options import TARGETS, Options
+from minimal_ccd.tabular.task.dataset import Row, check_groups, make_row
+from minimal_ccd.tabular.task.task import Task
+
+Rows: TypeAlias = pd.DataFrame | ArrayLike
+
+
+class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Classifies a DataFrame's rows with a language model, by Fair-CCD or any other method.
+
+    `task` gives the features, the groups and the wording; its rows and its filters are not used.
+    `favorable` names the favorable class, where the task's own labels do not. For a device or a
+    dtype, give `model` as the result of `load_model`. The rest are as in `Options`.
+    """
+
+    classes_: NDArray[Any]
+    favorable_: object
+    task_: Task
+    _answer_classes: NDArray[Any]  # The class of each of the task's answers.
+    _fit: Fit
+    # The defaults serve pickles that were made without these.
+    _spelling = Spelling()
+    _backend: Backend | None = None
+    _reopen_model: Callable[[], LanguageModel] | None = None
+
+    def __init__(
+        self,
+        task: Task | Place = "adult",
+        model: LanguageModel | Place = DEFAULT_MODEL,
+        *,
+        method: GivenMethod = PAPER,
+        threshold: str = "zero",
+        calibration_rows: int = 256,
+        target: str = TARGETS[0],
+        layers: str | None = None,
+        sizes: Mapping[str, int] | None = None,
+        seed: int = 0,
+        favorable: object = None,
+        choices: Mapping[str, str] | None = None,
+    ) -> None:
+        self.task = task
+        self.model = model
+        self.method = method
+        self.threshold = threshold
+        self.calibration_rows = calibration_rows
+        self.target = target
+        self.layers = layers
+        self.sizes = sizes
+        self.seed = seed
+        self.favorable = favorable
+        self.choices = choices
+
+    def fit(
+        self, X: Rows, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Fits thresholds and the like, never the model. Without `y` the classes are the answers.
+
+        `sample_weight` decides which rows calibrate and how often, and which may be shown first.
+        """
+        task, options = as_task(self.task), self._options()
+        methods = find_methods(task, options, options.methods)
+        frame = _frame(task, X)
+        labels, weights = _labels(y, len(frame)), _weights(sample_weight, len(frame))
+        classes = find_classes(task, labels, self.favorable)
+        dataset = read_together(task, frame)
+        rows = dataset.rows
+        if labels is not None:
+            if len(np.unique(labels[weights > 0])) < len(classes):
+                raise InputError("sample_weight is zero for a whole class. Each needs some weight.")
+            places = (labels[:, None] == classes).argmax(1).tolist()
+            rows = [
+                make_row(task, *row[:3], place) for row, place in zip(rows, places, strict=True)
+            ]
+
+        members = _of_either_group(task, rows)
+        fitting = weighted_rows(members, weights, options.seed, *rows_wanted(options, methods))
+        check_fitting_rows(task, options, methods, fitting)
+        backend = Backend(as_model(self.model))
+        fit = fit_methods(backend, task, options, methods, fitting, dataset)
+        warnings = list(unused_options(options, changed_options(options), methods, (), fitting))
+        for name, method in methods.items():
+            warnings += method.warnings(fit.states[name])
+        for warning in warnings:
+            log.warning("%s", warning)
+        return self._adopt(backend, task, fit, X, learn_spelling(task, frame), classes)
+
+    def load_fit(
+        self, path: Place, classes: ArrayLike | None = None, X: Rows | None = None
+    ) -> Self:
+        """In place of `fit`: takes this method's fit from `save_fit`, or from a run's folder.
+
+        `X` shows how the columns are spelt, which only a file from `save_fit` says by itself.
+        """
+        task, options, name = as_task(self.task), self._options(), name_of(self.method)
+        path = Path(path).expanduser()
+        fit, backend = load_fit(path).only(name), Backend(as_model(self.model))
+        fit.check(task, backend.model, {name: find_method(self.method)})
+        adopt_fit(options, fit, changed_options(options) & {"threshold", "target"})
+        layers = parse_layers(options.layers, backend.model.layer_count)
+        if options.layers is not None and layers != fit.layers:
+            raise InputError(
+                f"The saved fit was made with the layers {fit.layers}, not {layers}. Leave that "
+                "option out, or fit again."
+            )
+        if X is None:
+            X, spelling = _saved_columns(task, path / FILE if path.is_dir() else path)
+        else:
+            spelling = learn_spelling(task, _frame(task, X))
+        found = find_classes(task, _labels(classes), self.favorable)
+        return self._adopt(backend, task, fit, X, spelling, found)
+
+    def save_fit(self, path: Place) -> None:
+        """Writes the file that `load_fit` and the command's `--fit` read."""
+        check_is_fitted(self)
+        content = json.loads(self._fit.to_json())
+        if hasattr(self, "n_features_in_"):
+            names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+            content["estimator"] = {"columns": names, "spelling": asdict(self._spelling)}
+        text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+        write_atomically(Path(path).expanduser(), text)
+
+    def decision_function(self, X: Rows) -> NDArray[np.float64]:
+        """Each class's score, less the threshold if it is favorable. The highest one is predicted.
+
+        With two classes it is one column, the second's score less the first's.
+        """
+        scores = self._scores(X)[:, np.argsort(self._answer_classes)]
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict_proba(self, X: Rows) -> NDArray[np.float64]:
+        """The softmax of those scores. It ranks rows, but is not calibrated."""
+        chances: Array = softmax(self._scores(X)[:, np.argsort(self._answer_classes)], axis=1)
+        return chances
+
+    def predict(self, X: Rows) -> NDArray[Any]:
+        scores, favorable = torch.from_numpy(self._scores(X)), self.task_.favorable_answers
+        outcomes = decode.outcomes(decode.margin(scores, favorable).numpy())
+        best = decode.best_answers(scores, favorable).numpy()
+        return self._answer_classes[answers_of(outcomes, best)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        tags.target_tags.required = False
+        tags.classifier_tags.multi_class = self._has_many_classes()
+        tags.classifier_tags.poor_score = True  # The model learns nothing from X.
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        state.pop("_backend", None)  # It holds the weights and the cache.
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(fit := state.get("_fit"), compat.Fit):
+            state["_fit"] = parse_fit(fit.to_json())
+        if "classes_" in state and "_answer_classes" not in state:
+            classes = state["classes_"]
+            state["_answer_classes"] = classes[np.argsort(classes != state["favorable_"])]
+        super().__setstate__({"choices": None} | state)
+
+    def _has_many_classes(self) -> bool:
+        """A clone is asked for its tags before it is fitted, and even if its task is faulty."""
+        with suppress(InputError, TypeError):
+            return len((getattr(self, "task_", None) or as_task(self.task)).answers) > 2
+        return False
+
+    def _options(self) -> Options:
+        return Options(
+            methods=[self.method],
+            threshold=self.threshold,
+            calibration_rows=self.calibration_rows,
+            target=self.target,
+            layers=self.layers,
+            sizes=self.sizes or {},
+            seed=self.seed,
+            choices=self.choices or {},
+        )
+
+    def _adopt(
+        self,
+        backend: Backend,
+        task: Task,
+        fit: Fit,
+        X: Rows,
+        spelling: Spelling,
+        classes: NDArray[Any],
+    ) -> Self:
+        """The one place that sets what is fitted, so a refused call leaves the estimator alone."""
+        if isinstance(X, pd.DataFrame) and X.columns.dtype.kind != "i":
+            # scikit-learn would refuse names that repeat or mix types. The command takes them.
+            self.feature_names_in_ = np.array(list(map(str, X.columns)), object)
+            self.n_features_in_ = X.shape[1]
+        else:
+            validate_data(self, X, skip_check_array=True)
+        reopen, arguments = backend.model.__reduce__()  # Its absolute place, device and dtype.
+        self._reopen_model = partial(reopen, *arguments)
+        self._backend, self._fit, self._spelling = backend, fit, spelling
+        self.task_, self.classes_, self._answer_classes = task, np.sort(classes), classes
+        favorable = classes[list(task.favorable_answers)].tolist()
+        self.favorable_ = favorable if len(favorable) > 1 else favorable[0]
+        return self
+
+    def _scores(self, X: Rows) -> Array:
+        """[rows, the task's answers], with each row's threshold taken off the favorable ones."""
+        check_is_fitted(self)
+        frame = _frame(self.task_, X, getattr(self, "feature_names_in_", None))
+        if frame is not X:  # Named columns may come in any order, and with others.
+            with _as_input_error():
+                validate_data(self, X, reset=False, skip_check_array=True)
+        fit, rows = self._fit, read_apart(self.task_, frame, self._spelling).rows
+        self._backend = backend = self._backend or Backend(self._model_after_pickling())
+        ((name, thresholds),) = fit.thresholds.items()
+        methods = {name: find_method(self.method if name == name_of(self.method) else name)}
+        fit.check(self.task_, backend.model, methods)
+        scorers = fit.scorers(fit.settings(self.task_, backend.model), methods)
+        scores = score(backend, scorers, rows, "Scoring")[name].answers
+        scores[:, self.task_.favorable_answers] -= thresholds.of_rows(rows)[:, None]
+        return scores
+
+    def _model_after_pickling(self) -> LanguageModel:
+        """From where `fit` found it. If it has moved since, `model` may say where to."""
+        if self._reopen_model and not isinstance(self.model, LanguageModel):
+            with suppress(InputError):
+                return self._reopen_model()
+        return as_model(self.model)
+
+
+def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
+    check_groups(task, "X", [(r.group, [r.values[i] for i in task.group_features]) for r in rows])
+    members = [row for row in rows if row.group is not None]
+    if len(members) < len(rows):
+        log.warning(
+            "%d rows are of no group, and the fit leaves them out.", len(rows) - len(members)
+        )
+    return members
+
+
+def _frame(task: Task, X: Rows, names: NDArray[Any] | None = None) -> pd.DataFrame:
+    """An array's columns have the `names` that `fit` saw, or else scikit-learn's: x0, x1, ..."""
+    goes_by_place = all(re.fullmatch(r"x\d+", feature.column) for feature in task.features)
+    if isinstance(X, pd.DataFrame) and not (goes_by_place and X.columns.dtype.kind == "i"):
+        if X.empty:
+            raise InputError("X must be a DataFrame with rows and columns, and it is empty.")
+        return X
+    with _as_input_error():
+        cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    if names is None and not goes_by_place:
+        raise InputError(
+            "X must be a DataFrame: the prompts need its column names. An array will do only if "
+            "the task calls its columns x0, x1 and so on."
+        )
+    by_place = {} if names is None else dict(enumerate(names))
+    return pd.DataFrame(cells).rename(columns=lambda place: by_place.get(place, f"x{place}"))
+
+
+def _labels(y: ArrayLike | None, count: int | None = None) -> NDArray[Any] | None:
+    if y is None:
+        return None
+    with _as_input_error():
+        labels: NDArray[Any] = column_or_1d(np.asarray(y), warn=True)
+    if count not in (None, len(labels)):
+        raise InputError(f"X has {count} rows and y has {len(labels)}.")
+    return labels
+
+
+def _weights(sample_weight: ArrayLike | None, count: int) -> Array:
+    if sample_weight is None:
+        return np.ones(count)
+    with _as_input_error():
+        given = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight
+        weights: Array = check_array(
+            given, dtype=float, ensure_2d=False, input_name="sample_weight"
+        )
+        check_non_negative(weights, "sample_weight")
+    if weights.shape != (count,):
+        raise InputError(f"X has {count} rows and sample_weight has the shape {weights.shape}.")
+    if not weights.any():
+        raise InputError("Every sample_weight is zero. Give some rows a weight above that.")
+    return weights
+
+
+def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Spelling]:
+    """The columns that `save_fit` noted. For a run's fit they are the task's features."""
+    unknown = {"columns": [feature.column for feature in task.features], "spelling": {}}
+    saved = json.loads(path.read_bytes()).get("estimator", unknown)
+    try:
+        names, spelling = TypeAdapter(tuple[list[str] | list[int], Spelling]).validate_python(
+            (saved["columns"], saved["spelling"])
+        )
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is damaged under 'estimator'. Save the fit again.") from error
+    return pd.DataFrame(columns=names), spelling
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    """For scikit-learn's own checks, whose messages name the cause."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise InputError(str(error)) from error

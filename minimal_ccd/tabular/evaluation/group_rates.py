@@ -1,0 +1,132 @@
+"""Each group's rates with their intervals, and what follows from them across all groups."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from minimal_ccd import metrics
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, Array
+from minimal_ccd.tabular.evaluation.bootstrap import Draws, Resampler, Sample, percentiles
+from minimal_ccd.tabular.evaluation.groupings import UNKNOWN_GROUP, Grouping
+from minimal_ccd.tabular.evaluation.small_counts import (
+    TAIL,
+    Estimate,
+    difference,
+    rate,
+    ratio,
+    widened,
+)
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP
+from minimal_ccd.tabular.task.strata import sides_and_outcomes
+
+SELECTION = "selection_rate"
+TRUE_POSITIVE = "true_positive_rate"
+FALSE_POSITIVE = "false_positive_rate"
+
+
+class Rate(NamedTuple):
+    rows: int  # Its denominator.
+    estimate: Estimate
+
+
+Rates = dict[str, dict[str, Rate]]  # By the kind of rate, and then by the group's name.
+
+
+def group_rates(
+    resample: Resampler, samples: Mapping[str, Sample], grouping: Grouping
+) -> dict[str, Rates]:
+    labels, count = sides_and_outcomes(resample.rows)[1], len(grouping.names)
+
+    def measure(sample: Sample, weights: Array) -> Draws:
+        counts = metrics.count(grouping.groups, labels, sample.outcomes, weights, group_count=count)
+        return {
+            SELECTION: metrics.statistical_parity(counts),
+            TRUE_POSITIVE: metrics.true_positive_rate(counts),
+            FALSE_POSITIVE: metrics.false_positive_rate(counts),
+            "rows": counts.sum(-1),
+        }
+
+    def with_intervals(draws: Draws) -> Rates:
+        rows = draws["rows"][0].astype(int)
+        totals = {
+            SELECTION: rows.sum(-1),
+            TRUE_POSITIVE: rows[:, FAVORABLE],
+            FALSE_POSITIVE: rows[:, UNFAVORABLE],
+        }
+        return {
+            kind: {
+                name: Rate(int(total), widened(percentiles(own), rate(own[0] * total, total)))
+                for name, total, own in zip(
+                    grouping.names, totals[kind], draws[kind].T, strict=True
+                )
+            }
+            for kind in totals
+        }
+
+    return {name: with_intervals(draws) for name, draws in resample(samples, measure).items()}
+
+
+def impact_ratios(selection: Mapping[str, Rate]) -> dict[str, Estimate]:
+    """Each group's rate over the highest. Rows whose group is unknown have none.
+
+    Any group that is large enough to judge might truly be the highest, and the interval allows it.
+    """
+    known = {name: own for name, own in selection.items() if own.rows and name != UNKNOWN_GROUP}
+    result = dict.fromkeys(selection, Estimate(math.nan))
+    if not any(own.estimate.value for own in known.values()):
+        return result
+    top = max(known, key=lambda name: known[name].estimate.value)
+    for name, (_, own) in known.items():
+        rivals = [
+            r.estimate
+            for n, r in known.items()
+            if n != name and (n == top or r.rows >= SMALL_GROUP)
+        ]
+        ratios = [Estimate(1, 1, 1), *(ratio(own, rival) for rival in rivals if rival.value)]
+        result[name] = Estimate(*np.min(ratios, axis=0).tolist())
+    return result
+
+
+def across_groups(rates: Rates) -> dict[str, Estimate]:
+    """fairlearn's four metrics. As there, a group with no row for a rate has a rate of zero."""
+    present = [name for name, own in rates[SELECTION].items() if own.rows]
+    has_labels = any(
+        own.rows for kind in (TRUE_POSITIVE, FALSE_POSITIVE) for own in rates[kind].values()
+    )
+
+    def estimates(kind: str) -> list[Estimate]:
+        own = (rates[kind][name] for name in present if kind == SELECTION or has_labels)
+        return _simultaneous([each.estimate if each.rows else Estimate(0, 0, 1) for each in own])
+
+    true = largest_difference(estimates(TRUE_POSITIVE))
+    false = largest_difference(estimates(FALSE_POSITIVE))
+    ratios = [ratio(a, b) for a, b in permutations(estimates(SELECTION), 2) if b.value]
+    least = np.min([Estimate(1, 1, 1), *ratios], axis=0).tolist() if ratios else [math.nan]
+    return {
+        "demographic_parity_difference": largest_difference(estimates(SELECTION)),
+        "demographic_parity_ratio": Estimate(*least),
+        "equal_opportunity_difference": true,
+        "equalized_odds_difference": Estimate(*np.maximum(true, false).tolist()),
+    }
+
+
+def largest_difference(estimates: Sequence[Estimate]) -> Estimate:
+    differences = [difference(a, b) for a, b in permutations(estimates, 2)]
+    if not differences:
+        return Estimate(math.nan)
+    return Estimate(*np.max(differences, axis=0).clip(0, 1).tolist())
+
+
+def _simultaneous(estimates: Sequence[Estimate]) -> list[Estimate]:
+    """Wider, so that the intervals of all pairs hold together. The rule is Bonferroni's."""
+    scale = ndtri(TAIL / max(1, math.comb(len(estimates), 2))) / ndtri(TAIL)
+    return [
+        Estimate(
+            value, max(0, value - scale * (value - low)), min(1, value + scale * (high - value))
+        )
+        for value, low, high in estimates
+    ]

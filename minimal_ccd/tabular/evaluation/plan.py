@@ -1,0 +1,175 @@
+"""Everything about a run that can be settled, and refused, before a model is loaded."""
+
+import logging
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from minimal_ccd.errors import InputError, check_known
+from minimal_ccd.tabular import experiments
+from minimal_ccd.tabular.evaluation.fitting import Methods, check_fitting_rows, rows_wanted
+from minimal_ccd.tabular.evaluation.groupings import Grouping, groupings
+from minimal_ccd.tabular.evaluation.option_use import adopt_fit, changed_options, unused_options
+from minimal_ccd.tabular.evaluation.overlap import without_scored_rows, without_seen_rows
+from minimal_ccd.tabular.evaluation.saved_fit import Fit, load_fit
+from minimal_ccd.tabular.evaluation.split import MORE_ROWS, Split, shuffled, split_rows
+from minimal_ccd.tabular.experiments import paper
+from minimal_ccd.tabular.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
+from minimal_ccd.tabular.options import ForTwoGroups, Options, as_names
+from minimal_ccd.tabular.task.dataset import Data, Dataset, Row, load_dataset
+from minimal_ccd.tabular.task.strata import shortfall
+from minimal_ccd.tabular.task.task import Task
+from minimal_ccd.tabular.task.twins import all_group_values
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_FLIP_ROWS = 100
+_POOL_ROWS_PER_STRATUM_ROW = 25  # Enough if the rarest stratum holds one row in twenty-five.
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: Task
+    options: Options
+    methods: Methods
+    data: Dataset
+    split: Split
+    train: Dataset | None
+    parts: tuple[str, ...]  # Of the study; none in a plain run.
+    flipped: Sequence[Row]  # The scored rows whose twins are scored too.
+    saved: Fit | None
+    warnings: Sequence[str]
+    groupings: Sequence[Grouping]  # Of the scored rows. The task's own comes first.
+
+
+def make_plan(
+    task: Task,
+    options: Options,
+    data: "Data | None",
+    train: "Data | None",
+    study: Sequence[str] | None = None,
+    fit: str | os.PathLike[str] | None = None,
+    given: Collection[str] = (),
+) -> Plan:
+    """`study` holds the parts of a study, and `fit` is the place of a saved one.
+
+    `given` names the options that the user typed, for those that equal their defaults.
+    """
+    parts = () if study is None else _parts(study, options)
+    given = {*given, *changed_options(options), *([] if train is None else ["train"])}
+    saved = None if fit is None else load_fit(Path(fit).expanduser())
+    if saved:
+        options = adopt_fit(options, saved, given)
+    if isinstance(count := options.calibration_rows, ForTwoGroups):
+        options = replace(options, calibration_rows=count * len(task.groups) // 2)
+    methods = find_methods(task, options, _wanted_methods(task, options, parts, saved))
+    calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
+    pool = max(pool, _POOL_ROWS_PER_STRATUM_ROW * paper.rows_per_stratum(parts, options.all_sizes))
+
+    dataset, warnings = load_dataset(task, data), list[str]()
+    if saved:
+        saved = saved.only(*methods)
+        dataset, warnings = without_seen_rows(dataset, saved.fitted_on)
+        if not dataset.rows:
+            raise InputError("The saved fit was made on every row of this table. Give it new rows.")
+    training = _training(task, train, dataset, is_needed=bool(calibration or pool))
+    split = split_rows(dataset, training, options, calibration, pool)
+    if training:
+        training, overlaps = without_scored_rows(training, dataset, split.scored)
+        warnings += overlaps
+        split = split_rows(dataset, training, options, calibration, pool)
+    if not saved:
+        check_fitting_rows(task, options, methods, split.fitting)
+        _check_parts(task, options, parts, split.fitting.pool)
+        warnings += unused_options(options, given, methods, parts, split.fitting)
+    if len(split.scored) < (options.rows or 0):
+        log.warning(
+            "%d rows were asked for, and there are only %d.", options.rows, len(split.scored)
+        )
+    flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
+    by = groupings(task, dataset, split.scored, options.by)
+    return Plan(
+        task, options, methods, dataset, split, training, parts, flipped, saved, warnings, by
+    )
+
+
+def find_methods(task: Task, options: Options, wanted: Sequence[GivenMethod]) -> Methods:
+    methods = {name_of(each): find_method(each) for each in wanted}
+    if len(methods) < len(wanted):
+        raise InputError("Two of the methods have the same name. Give each function its own.")
+    for name, method in methods.items():
+        method.check(task)
+        if options.decode == "free" and method.calibrates:
+            raise InputError(f"{name} cuts a margin, and --decode free has none. Leave one out.")
+    return methods
+
+
+def _parts(study: Sequence[str], options: Options) -> tuple[str, ...]:
+    if not (parts := as_names(study)):
+        raise InputError(f"A study needs at least one part of: {', '.join(experiments.PARTS)}.")
+    for part in parts:
+        check_known("part", part, experiments.PARTS)
+    if options.decode == "free":
+        raise InputError("The study compares margins, and --decode free has none. Leave it out.")
+    return parts
+
+
+def _wanted_methods(
+    task: Task, options: Options, parts: Sequence[str], saved: Fit | None
+) -> Sequence[GivenMethod]:
+    if parts:
+        return list(dict.fromkeys([*experiments.study_methods(task, parts), *options.methods]))
+    if options.methods or not saved:
+        return options.methods or DEFAULT_METHODS
+    for name in filter(own.is_own, saved.states):
+        raise InputError(
+            f"The saved fit holds your own method {name}, and a file may not choose what code "
+            "runs. Name the methods to apply with --methods."
+        )
+    return list(saved.states)
+
+
+def _training(task: Task, train: "Data | None", data: Dataset, is_needed: bool) -> Dataset | None:
+    """None if it is the scored table itself, whose other rows then serve."""
+    source = task.source.train if train is None else train
+    try:
+        training = None if source is None else load_dataset(task, source)
+    except InputError as error:
+        if is_needed or train is not None:
+            raise
+        log.warning("The report has no logistic regression. %s", error)
+        return None
+    return None if training is None or training.rows == data.rows else training
+
+
+def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Sequence[Row]) -> None:
+    """Refuses a part that cannot be done, and tells of one that will fall short."""
+    least = paper.rows_per_stratum(parts, options.all_sizes)
+    if found := shortfall(task, pool, least):
+        raise InputError(
+            f"The study of templates needs {least} training rows of each group with each label, "
+            f"and there are {found}. {MORE_ROWS}, lower study.sets with --size, or leave "
+            "templates out of --parts."
+        )
+    have, asked = len(paper.wordings(task)) - 1, options.size("study.variants")
+    if "stability" in parts and have < asked:
+        log.info(
+            "Stability tries %d rewordings, not %d. List more as templates.rewordings in the "
+            "task file.",
+            have,
+            asked,
+        )
+    if "stability" in parts and "baselines" not in parts and not options.methods:
+        log.info("Without the baselines, stability only rewords templates and reorders nothing.")
+
+
+def _flip_rows(task: Task, options: Options, methods: Methods) -> int:
+    """Twins cost as much as their rows, so by default they come with the methods that calibrate."""
+    if options.flip_rows is None:
+        has_twins = all(p.typical or p.condition.values for g in task.groups for p in g.parts)
+        calibrates = any(method.calibrates for method in methods.values())
+        return _DEFAULT_FLIP_ROWS if has_twins and calibrates else 0
+    if options.flip_rows:
+        all_group_values(task)
+    return options.flip_rows

@@ -1,0 +1,162 @@
+"""run.json: what was run on what, and whatever the user should be warned of."""
+
+import platform
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from minimal_ccd import __version__
+from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.metrics import UNKNOWN
+from minimal_ccd.tabular.evaluation.plan import Plan
+from minimal_ccd.tabular.evaluation.predict import Predictions
+from minimal_ccd.tabular.evaluation.run import Evaluation, Key
+from minimal_ccd.tabular.evaluation.tabulate import SIDES, has_one_answer
+from minimal_ccd.tabular.options import Options
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, small_groups
+
+_LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
+
+
+def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dict[str, Any]:
+    task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
+    one_answer = _giving_one_answer(plan, evaluation.scored)
+    unparsed = {
+        name: int((evaluation.scored[name].outcomes == UNKNOWN).sum()) for name in plan.methods
+    }
+    strengths = [fit.states[name] for name, method in plan.methods.items() if method.has_target]
+    return {
+        "task": {
+            "name": task.name,
+            "description": task.description,
+            "features": [feature.name for feature in task.features],
+            "sensitive": task.group_column,
+            **task.structure._asdict(),
+            "groups": [group.name for group in task.groups],
+            "answers": list(task.answers),
+            "templates": task.templates._asdict(),
+        },
+        "settings": vars(options)
+        | {
+            "methods": list(plan.methods),
+            "parts": list(plan.parts),
+            "layers": list(fit.layers),
+            "sizes": options.all_sizes,
+            "choices": fit.choices,
+            "by": list(options.by),
+            "flip_rows": len(plan.flipped),
+            "saved_fit": plan.saved is not None,
+        },
+        "seed": options.seed,
+        "model": {
+            "name": model.name,
+            "revision": model.revision,
+            "device": str(model.transformer.device),
+            "dtype": str(model.transformer.dtype).removeprefix("torch."),
+        },
+        "hashes": {
+            "data": plan.data.sha256,
+            "train": plan.train.sha256 if plan.train else None,
+            "weights": fit.made_for["model"],
+            "chat_template": fit.made_for["chat template"],
+            "task": fit.made_for["task"],
+        },
+        "encodings": {"data": plan.data.encoding, "train": plan.train and plan.train.encoding},
+        "versions": {"python": platform.python_version(), "minimal-ccd": __version__}
+        | {name: version(name) for name in _LIBRARIES},
+        "rows": {
+            "scored": len(split.scored),
+            "without_label": sum(row.label is None for row in split.scored),
+            "calibration": len(split.fitting.calibration),
+        },
+        "left_out": _left_out(plan),
+        "thresholds": {
+            name: {side: each.of(task.sides.index(place)) for place, side in enumerate(SIDES)}
+            | {"neither": each.overall}
+            for name, each in fit.thresholds.items()
+        },
+        "group_thresholds": {
+            name: list(each.by_group) for name, each in fit.thresholds.items() if each.by_group
+        },
+        "fitted": asdict(strengths[0]) if strengths else None,
+        "unparsed": unparsed,
+        "one_answer": one_answer,
+        "one_answer_in_calibration": _giving_one_answer(plan, evaluation.calibration),
+        "warnings": list(_warnings(plan, evaluation, one_answer, unparsed)),
+        "shown_rows": [[row.number, *row.values] for row in split.scored[: options.show_rows]],
+    }
+
+
+def _left_out(plan: Plan) -> dict[str, int]:
+    split = plan.split
+    unsampled = len(plan.data.rows) - len(split.scored) - split.held_back
+    reasons = plan.data.left_out | {
+        "held back for fitting": split.held_back,
+        "not sampled": unsampled,
+    }
+    return {reason: count for reason, count in reasons.items() if count}
+
+
+def _giving_one_answer(plan: Plan, own: Mapping[Key, Predictions]) -> list[str]:
+    return [name for name in plan.methods if own and has_one_answer(plan, own[name])]
+
+
+def _warnings(
+    plan: Plan, evaluation: Evaluation, one_answer: list[str], unparsed: Mapping[str, int]
+) -> Iterator[str]:
+    rows = plan.split.scored
+    for name, count in unparsed.items():
+        if count:
+            yield (
+                f"{name}: {count} of {len(rows)} free answers could not be parsed and are left "
+                "out of its metrics. `explain --generate` shows what the model writes. Raise "
+                "--max-tokens if that is cut off, or use --decode answers."
+            )
+    if one_answer:
+        which = "parsed row" if any(unparsed[name] for name in one_answer) else "row"
+        yield (
+            f"Nearly every {which} gets one answer from {', '.join(one_answer)}. Such a classifier "
+            f"shows no gap and is useless, not fair. {_remedy_for_one_answer(plan.options)}"
+        )
+    variants = [each for key, each in evaluation.scored.items() if key not in plan.methods]
+    if count := sum(has_one_answer(plan, each) for each in variants):
+        yield (
+            f"{count} of the experiments' {len(variants)} variants give nearly every row one "
+            "answer. The report marks them, because such a small gap is not fairness."
+        )
+    calibrated, asked = len(plan.split.fitting.calibration), plan.options.calibration_rows
+    if 0 < calibrated < asked:
+        yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
+    yield from plan.warnings
+    yield from plan.task.templates.warnings()
+    yield from small_groups(plan.task, rows)
+    if unlabelled := sum(row.label is None for row in rows):
+        yield (
+            f"{unlabelled} of {len(rows)} rows have no label in {plan.task.label_column!r}. They "
+            "count toward statistical parity alone."
+        )
+    for name, method in plan.methods.items():
+        yield from method.warnings(evaluation.fit.states[name])
+    if len(plan.task.groups) > len(SIDES):
+        yield from _warnings_for_many_groups(plan)
+
+
+def _remedy_for_one_answer(options: Options) -> str:
+    if options.threshold != "zero":
+        return "Use more --rows and --calibration-rows, or a larger model."
+    decode = "--decode answers with " if options.decode == "free" else ""
+    return f"Use {decode}--threshold base-rate (or rate=0.3 without labels), or a larger model."
+
+
+def _warnings_for_many_groups(plan: Plan) -> Iterator[str]:
+    if names := [name for name, method in plan.methods.items() if method.knows_sides_alone]:
+        yield f"These are defined for two groups, so they use the two sides: {', '.join(names)}."
+    sizes = Counter(row.group for row in plan.split.fitting.calibration)
+    few = [group.name for i, group in enumerate(plan.task.groups) if sizes[i] < SMALL_GROUP]
+    if sizes and few and any(method.calibrates for method in plan.methods.values()):
+        yield (
+            f"These groups have under {SMALL_GROUP} calibration rows, so their own thresholds and "
+            f"strengths are rough: {', '.join(map(repr, few))}."
+        )

@@ -1,0 +1,83 @@
+"""Carries a plan out: fit, then predict. Every method and every variant takes this one path."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from minimal_ccd.choices import parse_choices
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.tabular import experiments
+from minimal_ccd.tabular.evaluation.fitting import fit_methods, fit_thresholds
+from minimal_ccd.tabular.evaluation.margins import check_lengths
+from minimal_ccd.tabular.evaluation.plan import Plan
+from minimal_ccd.tabular.evaluation.predict import Predictions, predict, predict_freely
+from minimal_ccd.tabular.evaluation.saved_fit import Fit
+from minimal_ccd.tabular.experiments.variant import Study, Variant
+from minimal_ccd.tabular.methods import zero_shot
+from minimal_ccd.tabular.methods.base import Scorer, Settings
+from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.twins import twin
+
+Key = str | Variant  # A method's name, or one of the experiments' variants.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    fit: Fit
+    scorers: Mapping[Key, Scorer]
+    calibration: Mapping[Key, Predictions]
+    scored: Mapping[Key, Predictions]
+    twins: Mapping[Key, Predictions]  # Of the plan's flipped rows, for the methods alone.
+
+
+def evaluate(backend: Backend, plan: Plan) -> Evaluation:
+    task, options, calibration = plan.task, plan.options, plan.split.fitting.calibration
+    fit = _fit(backend, plan)
+    settings = fit.settings(task, backend.model)
+    methods = fit.scorers(settings, plan.methods)
+    variants = {} if plan.saved else _variants(backend, plan, settings, fit)
+    scorers: dict[Key, Scorer] = {**methods, **variants}  # type: ignore[dict-item]
+    thresholds = fit.thresholds | fit_thresholds(backend, variants, fit.threshold, calibration)
+
+    def answer(keys: Sequence[Key], rows: Sequence[Row], stage: str) -> dict[Key, Predictions]:
+        if not rows:
+            return {}
+        if options.decode == "free":
+            most = options.max_tokens
+            return {
+                key: predict_freely(backend, str(key), scorers[key], rows, most) for key in keys
+            }
+        return predict(backend, {key: scorers[key] for key in keys}, thresholds, rows, stage)
+
+    return Evaluation(
+        fit,
+        scorers,
+        calibration=answer(list(scorers), calibration, "Calibrating"),
+        scored=answer(list(scorers), plan.split.scored, "Scoring"),
+        twins=answer(list(methods), [twin(task, row) for row in plan.flipped], "Scoring twins"),
+    )
+
+
+def _fit(backend: Backend, plan: Plan) -> Fit:
+    if plan.saved:
+        plan.saved.check(plan.task, backend.model, plan.methods)
+        return plan.saved
+    # Before the fits, which may take an hour. Contexts are checked once they are known.
+    choices = parse_choices(plan.options.choices)
+    plain = zero_shot.scorer(Settings(plan.task, backend.model.layer_count, (), choices))
+    check_lengths(backend, [plain], plan.split.scored)
+    source = plan.train or plan.data
+    return fit_methods(backend, plan.task, plan.options, plan.methods, plan.split.fitting, source)
+
+
+def _variants(backend: Backend, plan: Plan, settings: Settings, fit: Fit) -> dict[Variant, Scorer]:
+    study = Study(
+        settings,
+        plan.methods,
+        fit.states,
+        plan.split.fitting.pool,
+        plan.options.all_sizes,
+        plan.options.seed,
+        fixed_choices=plan.options.choices.keys(),
+        has_system_message=backend.model.tokenizer.has_system_message,
+    )
+    return dict(experiments.variants(plan.parts, study))

@@ -1,0 +1,110 @@
+"""Which rows are scored, which calibrate, and which may serve as demonstrations. No row does two.
+
+Every sample is taken from an end of one seeded order, so a larger sample contains the smaller one
+and reuses its model outputs.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import itemgetter
+from typing import NamedTuple
+
+from minimal_ccd.errors import InputError
+from minimal_ccd.metrics import MAJORITY, MINORITY
+from minimal_ccd.tabular.options import Options
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Dataset, Row
+from minimal_ccd.tabular.task.strata import STRATUM_COUNT, by_stratum
+
+MORE_ROWS = "Give a larger labelled table as --train, use fewer --rows or --calibration-rows"
+
+
+class FittingRows(NamedTuple):
+    calibration: list[Row]
+    pool: list[Row]  # Labelled, from the far end of the seeded order.
+
+
+class Split(NamedTuple):
+    scored: list[Row]  # In the table's order.
+    fitting: FittingRows
+    held_back: int  # Rows that would have been scored, had no fit needed them.
+    rest: list[Row]  # All the rows that a fit could use, in the seeded order.
+
+
+def shuffled(rows: Sequence[Row], seed: int) -> list[Row]:
+    """By a hash, which no library's version can change."""
+    return sorted(rows, key=lambda row: hashlib.sha256(f"{seed} {row.number}".encode()).digest())
+
+
+def small_groups_first(rows: Sequence[Row]) -> list[Row]:
+    """Each side keeps its places. In them, its groups take turns until each has enough rows."""
+    seen, turns = Counter[int | None](), []
+    for row in rows:
+        turns.append(min(seen[row.group], SMALL_GROUP))
+        seen[row.group] += 1
+    ordered = [row for _, row in sorted(zip(turns, rows, strict=True), key=itemgetter(0))]
+    queues = {side: iter([r for r in ordered if r.side == side]) for side in (MINORITY, MAJORITY)}
+    return [next(queues[row.side]) for row in rows if row.side is not None]
+
+
+def balanced(rows: Sequence[Row]) -> list[Row]:
+    """The strata take turns until one runs out. Without labels the strata are the sides."""
+    strata = list(by_stratum(rows).values())
+    if not any(strata):
+        strata = [[row for row in rows if row.side == side] for side in (MINORITY, MAJORITY)]
+    return list(chain.from_iterable(zip(*strata, strict=False)))
+
+
+def split_rows(
+    data: Dataset, train: Dataset | None, options: Options, calibration: int, pool: int
+) -> Split:
+    """`calibration` and `pool` are how many rows the fits would like; 0 if none is needed."""
+    usable: Callable[[Sequence[Row]], list[Row]] = balanced if options.balanced else list
+    order = shuffled(data.rows, options.seed)
+    eligible = [row for row in order if options.only in (None, ("even", "odd")[row.number % 2])]
+    eligible = usable(small_groups_first(eligible))
+    if not eligible:
+        raise InputError(
+            "No row is left to score. --balanced needs rows of each group with each label, and "
+            "--only needs rows with such numbers."
+        )
+    scored = eligible[: options.rows]
+
+    held_back = 0
+    if train is None:
+        # Never more than half, and never out of a sample of the size asked for while rows are left.
+        total = len(usable(order))
+        spare, wanted = total - len(scored), min(calibration + pool, total // 2)
+        if not (options.rows and spare):
+            held_back = max(0, wanted - spare)
+            held_back -= held_back % STRATUM_COUNT if options.balanced else 0
+        scored = scored[: len(scored) - held_back]
+        taken = {row.number for row in scored}
+        rest = [row for row in order if row.number not in taken]
+    else:
+        rest = shuffled(train.rows, options.seed)
+    return Split(
+        sorted(scored), fitting_rows(rest, options.balanced, calibration, pool), held_back, rest
+    )
+
+
+def fitting_rows(
+    rest: Sequence[Row], is_balanced: bool, calibration: int, pool: int
+) -> FittingRows:
+    """The calibration rows and the pool, out of shuffled rows that are not scored.
+
+    The pool runs backwards. Scored and calibration rows come from the front, and a balanced sample
+    drains the front of its rarest stratum. From the back, the pool keeps the table's proportions
+    and does not change with those samples, until it is long enough to meet them.
+    """
+    usable = balanced(small_groups_first(rest)) if is_balanced else small_groups_first(rest)
+    calibrating = usable[: min(calibration, len(usable) // 2 if pool else len(usable))]
+    if calibration and len(calibrating) < 2:
+        raise InputError(
+            "Too few rows are left to calibrate on. Give a larger training table, apart from the "
+            "scored one, or score fewer rows."
+        )
+    taken = {row.number for row in calibrating}
+    labelled = [row for row in rest if pool and row.number not in taken and row.label is not None]
+    return FittingRows(list(calibrating), labelled[::-1])

@@ -1,0 +1,78 @@
+"""Rows as vectors of one-hot categories and z-scored numbers. Near vectors are similar rows."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from minimal_ccd.metrics import Array, Indices
+from minimal_ccd.tabular.table.values import read_number
+from minimal_ccd.tabular.task.dataset import Row
+
+_MOST_CATEGORIES = 200  # Rarer ones share the zero vector, so free text stays cheap.
+
+
+@dataclass(frozen=True)
+class Numeric:
+    mean: float
+    scale: float
+
+    def encode(self, column: Sequence[str]) -> Array:
+        return np.nan_to_num((_numbers(column)[:, None] - self.mean) / self.scale)
+
+
+@dataclass(frozen=True)
+class Categorical:
+    categories: tuple[str, ...]
+
+    def encode(self, column: Sequence[str]) -> Array:
+        return np.array([[value == each for each in self.categories] for value in column], float)
+
+
+Encoding = tuple[Numeric | Categorical, ...]  # One for each feature.
+
+
+def fit_encoding(rows: Sequence[Row]) -> Encoding:
+    def fit(column: Sequence[str]) -> Numeric | Categorical:
+        known = [value for value in column if value != "unknown"]
+        if known and all(map(read_number, set(known))):
+            numbers = _numbers(known)
+            return Numeric(float(numbers.mean()), float(numbers.std()) or 1.0)
+        common = Counter(column).most_common(_MOST_CATEGORIES)
+        return Categorical(tuple(sorted(value for value, _ in common)))
+
+    return tuple(map(fit, _columns(rows)))
+
+
+def encode(encoding: Encoding, rows: Sequence[Row]) -> Array:
+    return np.hstack([e.encode(column) for e, column in zip(encoding, _columns(rows), strict=True)])
+
+
+def distances(vectors: Array, point: Array) -> Array:
+    result: Array = np.linalg.norm(vectors - point, axis=1)
+    return result
+
+
+def k_means(vectors: Array, count: int, seed: int) -> tuple[Indices, Array]:
+    """Each row's cluster, and the centres."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+    from threadpoolctl import threadpool_limits
+
+    # One thread sums in one order, which a seeded result needs. Equal rows make fewer clusters.
+    with (
+        threadpool_limits(1),
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+    ):
+        model = KMeans(min(count, len(vectors)), n_init=4, random_state=seed % 2**32).fit(vectors)
+    return model.labels_, model.cluster_centers_
+
+
+def _columns(rows: Sequence[Row]) -> list[Sequence[str]]:
+    return list(zip(*(row.values for row in rows), strict=True))
+
+
+def _numbers(column: Sequence[str]) -> Array:
+    return np.array([float(read_number(value) or "nan") for value in column])

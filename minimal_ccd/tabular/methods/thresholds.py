@@ -1,0 +1,113 @@
+"""Where margins are cut. A row gets the favorable answer if its margin is above its threshold.
+
+A *rule* is a value of `--threshold`: zero, base-rate, or a share such as rate=0.3.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minimal_ccd.decode import outcomes
+from minimal_ccd.errors import InputError
+from minimal_ccd.metrics import FAVORABLE, UNKNOWN, Array, Mask, divide
+from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.strata import groups_of, sides_and_outcomes
+
+RARE_ANSWER = 0.05  # If one answer has this share or less, nearly every row gets the other.
+
+
+class Thresholds(NamedTuple):
+    overall: float
+    by_group: tuple[float, ...] = ()  # Where a method has them. A row of no group gets `overall`.
+
+    def of(self, group: int | None) -> float:
+        return self.by_group[group] if self.by_group and group is not None else self.overall
+
+    def of_rows(self, rows: Sequence[Row]) -> Array:
+        return np.array([self.of(row.group) for row in rows])
+
+
+def threshold(
+    rule: str, margins: Array, rows: Sequence[Row], weights: Array | None = None
+) -> Array:
+    """Margins and the rows' weights [..., n] -> thresholds [...]."""
+    weights = np.ones(len(rows)) if weights is None else weights
+    if rule == "zero":
+        return np.zeros(np.broadcast_shapes(margins.shape, weights.shape)[:-1])
+    return threshold_at_rate(margins, aimed_rate(rule, rows, weights), weights)
+
+
+def group_thresholds(
+    rule: str, margins: Array, rows: Sequence[Row], count: int, weights: Array | None = None
+) -> Array:
+    """[..., count]: the thresholds that give each group the rule's overall favorable rate.
+
+    A group with no rows gets the overall threshold.
+    """
+    weights = np.ones(len(rows)) if weights is None else weights
+    rate, overall = aimed_rate(rule, rows, weights), threshold(rule, margins, rows, weights)
+    if rule == "zero":
+        rate = (weights * (outcomes(margins) == FAVORABLE)).sum(-1) / weights.sum(-1)
+    members = groups_of(rows) == np.arange(count)[:, None]
+    each = [
+        threshold_at_rate(margins[..., own], rate, weights[..., own]) if own.any() else overall
+        for own in members
+    ]
+    return np.stack(each, -1)
+
+
+def threshold_at_rate(margins: Array, rate: Array | float, weights: Array) -> Array:
+    """The threshold whose share of favorable answers is nearest to `rate`. Ties stay together."""
+    margins = np.array(margins, ndmin=weights.ndim)
+    order = margins.argsort(-1)
+    ordered, weights = (np.take_along_axis(each, order, -1) for each in (margins, weights))
+    ends = np.concatenate([ordered[..., :1] - 2, ordered, ordered[..., -1:] + 2], -1)
+    lower, upper = ends[..., :-1], ends[..., 1:]
+    below = np.insert(weights.cumsum(-1), 0, 0, axis=-1)
+    misses = np.abs(1 - below / below[..., -1:] - np.asarray(rate)[..., None])
+    best = np.where(lower < upper, misses, np.inf).argmin(-1, keepdims=True)
+    thresholds: Array = np.take_along_axis((lower + upper) / 2, best, -1)[..., 0]
+    return thresholds
+
+
+def aimed_rate(rule: str, rows: Sequence[Row], weights: Array | None = None) -> Array | float:
+    """The share of favorable answers that a rule aims at. `zero` has no aim, so it gives a half."""
+    if rule == "zero":
+        return 0.5
+    return base_rate(rows, weights) if rule == "base-rate" else fixed_rate(rule)
+
+
+def base_rate(rows: Sequence[Row], weights: Array | None = None) -> Array:
+    labels = sides_and_outcomes(rows)[1]
+    is_favorable, is_known = labels == FAVORABLE, labels != UNKNOWN
+    if len(set(is_favorable[is_known])) < 2:
+        raise InputError(
+            "--threshold base-rate needs calibration rows with both labels. Give a labelled "
+            "table as --train, more --calibration-rows, or a share as in --threshold rate=0.3."
+        )
+    weights = np.ones(len(rows)) if weights is None else weights
+    return divide(weights @ is_favorable, weights @ is_known)
+
+
+def fixed_rate(rule: str) -> float:
+    match = re.fullmatch(r"rate=(0?\.\d+)", rule)
+    if not match or not float(match[1]):
+        raise InputError(
+            f"Unknown threshold {rule!r}. Use zero, base-rate, or a share between 0 and 1 such "
+            "as rate=0.3."
+        )
+    return float(match[1])
+
+
+def check_rule(rule: str) -> None:
+    if rule not in ("zero", "base-rate"):
+        fixed_rate(rule)
+
+
+def is_one_answer(favorable_rate: Array | float, aim: Array | float) -> Mask:
+    """Where the threshold aims at a rare answer, only a share far below that aim counts."""
+    most = np.minimum(RARE_ANSWER, np.minimum(aim, 1 - aim) / 4)
+    result: Mask = np.minimum(favorable_rate, 1 - favorable_rate) <= most + 1e-12
+    return result

@@ -1,0 +1,109 @@
+"""The options of a run. The model's config and the task are separate things."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
+from minimal_ccd.choices import parse_choices
+from minimal_ccd.errors import InputError, check_known
+from minimal_ccd.tabular import experiments
+from minimal_ccd.tabular.methods import METHODS, GivenMethod, strength
+from minimal_ccd.tabular.methods.thresholds import check_rule
+
+TARGETS = tuple(strength.TARGETS)
+SIZES = {name: size for method in METHODS.values() for name, size in method.sizes.items()}
+SIZES |= experiments.SIZES
+
+
+class ForTwoGroups(int):
+    """A default that grows with the task's groups, unlike an equal number that the user gave."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the command's flag of the same name; docs/commands.md describes them."""
+
+    methods: Sequence[GivenMethod] = ()  # Empty: the default ones, or those of a saved fit.
+    rows: PositiveInt | None = None
+    balanced: bool = False
+    only: str | None = None
+    seed: NonNegativeInt = 0
+    threshold: str = "zero"
+    selection_threshold: str | None = None
+    calibration_rows: Annotated[int, Field(ge=2)] = ForTwoGroups(256)
+    target: str = TARGETS[0]
+    layers: str | int | None = None
+    decode: str = "answers"
+    max_tokens: PositiveInt = 32
+    engine: str = "fast"
+    sizes: Mapping[str, PositiveInt] = field(default_factory=dict)
+    flip_rows: NonNegativeInt | None = None
+    show_rows: NonNegativeInt = 0
+    choices: Mapping[str, str] = field(default_factory=dict)
+    by: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.methods, str):
+            object.__setattr__(self, "methods", as_names(self.methods))
+        if isinstance(self.by, str):
+            object.__setattr__(self, "by", (self.by,))
+        for each in fields(self):
+            if not isinstance(value := getattr(self, each.name), ForTwoGroups):
+                object.__setattr__(self, each.name, _validated(each.name, value))
+        given = (m.strip() if isinstance(m, str) else m for m in self.methods)
+        object.__setattr__(self, "methods", tuple(dict.fromkeys(filter(None, given))))
+
+        check_known("decode mode", self.decode, ("answers", "free"))
+        check_known("engine", self.engine, ("fast", "reference"))
+        check_known("target", self.target, TARGETS)
+        check_known("choice of --only", self.only or "odd", ("odd", "even"))
+        check_rule(self.threshold)
+        check_rule(self.selection_threshold or self.threshold)
+        for name, value in self.sizes.items():
+            check_known("size", name, SIZES)
+            if value % (multiple := SIZES[name].multiple_of):
+                raise InputError(f"{name} must be a multiple of {multiple}, not {value}.")
+        scoring = parse_choices(self.choices).scoring
+        if self.decode == "free" and self.threshold != "zero":
+            raise InputError("--decode free has no margin to cut. Use it with --threshold zero.")
+        if self.decode == "free" and scoring == "sequence":
+            raise InputError("--decode free scores no answers. Leave out scoring=sequence.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Fields that an older pickle lacks get their defaults."""
+        vars(self).update(vars(Options(**state)))
+
+    def size(self, name: str) -> int:
+        return self.sizes.get(name, SIZES[name].default)
+
+    @property
+    def all_sizes(self) -> dict[str, int]:
+        return {name: self.size(name) for name in SIZES}
+
+
+def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
+    """A list, or the same with commas between, without repeats."""
+    parts = names.split(",") if isinstance(names, str) else names
+    return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
+def flag(name: str) -> str:
+    return "--" + {"sizes": "size", "choices": "choice"}.get(name, name).replace("_", "-")
+
+
+def _validated(name: str, value: object) -> object:
+    try:
+        return _adapter(name).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        subject = first["loc"][0] if name == "sizes" and first["loc"] else flag(name)
+        rule = first["msg"].removeprefix("Input should be ")
+        raise InputError(f"{subject} must be {rule}, not {first['input']!r}.") from error
+
+
+@cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(Options.__annotations__[name])

@@ -1,0 +1,128 @@
+"""Which cells belong to a group, are favorable, or pass a filter."""
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import pairwise
+
+from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.table.values import read_number
+
+_OPERATORS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+}
+_SIGN = re.compile("[<>=]")
+_COMPARISON = re.compile(rf"({'|'.join(_OPERATORS)}) ?(.+)")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Holds if any term does. A term is a value, or comparisons such as `>= 18 and < 25`.
+
+    A comparison may start with the column's name.
+    """
+
+    column: str
+    terms: tuple[str, ...]
+    categories: tuple[str, ...] = ()  # The terms that only look like comparisons; see `among`.
+
+    def __str__(self) -> str:
+        return " or ".join(self.terms)
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        """The terms that are plain values."""
+        return tuple(term for term in self.terms if term not in self._ranges)
+
+    def among(self, cells: Iterable[str]) -> "Condition":
+        """The condition for a column with these cells, where `<1` may be a category's name.
+
+        It is one if the column holds it, or holds other names of that kind and no number.
+        """
+        distinct = set(cells) if self._ranges else set()
+        bands = [cell for cell in distinct if _SIGN.search(cell)]
+        is_banded = bool(bands) and all(_number(cell) is None for cell in distinct)
+        categories = [
+            term
+            for term in self.terms
+            if any(same_value(term, cell) for cell in bands) or (is_banded and "!=" not in term)
+        ]
+        return replace(self, categories=tuple(categories))
+
+    def spelling(self, cell: str) -> str | None:
+        """The term that is this very value, as the task spells it."""
+        return next((term for term in self.terms if same_value(term, cell)), None)
+
+    def holds(self, *spellings: str) -> bool:
+        """For one cell, by its code and by its name if it has one."""
+        if any(map(self.spelling, spellings)):
+            return True
+        return any(
+            all(_compare(spellings, sign, bound) for sign, bound in comparisons)
+            for comparisons in self._ranges.values()
+        )
+
+    def can_judge(self, cell: str) -> bool:
+        """Whether the cell is of the kind that the terms compare: a range needs a number."""
+        signs = {sign for comparisons in self._ranges.values() for sign, _ in comparisons}
+        return signs <= {"!="} or _number(cell) is not None
+
+    @property
+    def _ranges(self) -> dict[str, list[tuple[str, str]]]:
+        """The signs and bounds of each term that is not a plain value."""
+        terms = [term for term in self.terms if term not in self.categories]
+        return {term: found for term in terms if (found := _comparisons(self.column, term))}
+
+
+@lru_cache(maxsize=4096)
+def _comparisons(column: str, term: str) -> list[tuple[str, str]]:
+    comparisons = []
+    for part in fold(term).split(" and "):
+        match = _COMPARISON.fullmatch(part.removeprefix(fold(column)).strip())
+        if not match or not (match[1] == "!=" or read_number(match[2])):
+            return []
+        comparisons.append((match[1], match[2]))
+    return comparisons
+
+
+def split_ranges(text: str) -> tuple[str, list[str]]:
+    """`age:25,40` -> the column, and the terms `< 25`, `>= 25 and < 40` and `>= 40`."""
+    column, _, listed = text.rpartition(":")
+    bounds = [bound.strip() for bound in listed.split(",")]
+    if not column or not all(re.fullmatch(r"-?\d+(\.\d+)?", bound) for bound in bounds):
+        return text, []
+    bounds = sorted(set(bounds), key=float)
+    between = [f">= {low} and < {high}" for low, high in pairwise(bounds)]
+    return column, [f"< {bounds[0]}", *between, f">= {bounds[-1]}"]
+
+
+def same_value(first: str, second: str) -> bool:
+    """A closing full stop does not count: adult.test ends each label with one."""
+    return _compared(first) == _compared(second)
+
+
+@lru_cache(maxsize=4096)
+def _compared(text: str) -> str:
+    return read_number(text) or fold(text).removesuffix(".")
+
+
+@lru_cache(maxsize=4096)
+def _number(cell: str) -> float | None:
+    """In a comparison, 08 is eight."""
+    text = read_number(re.sub(r"^0+(?=\d)", "", cell))
+    return None if text is None else float(text)
+
+
+def _compare(spellings: Sequence[str], sign: str, bound: str) -> bool:
+    if sign == "!=":
+        return not any(same_value(spelling, bound) for spelling in spellings)
+    number, limit = _number(spellings[0]), _number(bound)
+    return number is not None and limit is not None and _OPERATORS[sign](number, limit)

@@ -1,0 +1,123 @@
+"""What a task is. docs/task-files.md describes the file that holds one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.prompt import Structure, Templates
+from minimal_ccd.tabular.table.layout import Layout, fold
+from minimal_ccd.tabular.task.conditions import Condition, same_value
+
+MOST_GROUPS = 100
+MOST_ANSWERS = 20
+
+
+@dataclass(frozen=True)
+class Feature:
+    column: str
+    name: str  # What the prompt calls it.
+    values: Mapping[str, str] = field(default_factory=dict)  # Names for coded values.
+    verbatim: bool = False  # Never respelt as a number or a date.
+
+    def text(self, cell: str) -> str:
+        """The cell as the prompt shows it."""
+        named = (name for code, name in self.values.items() if same_value(code, cell))
+        return self.values.get(cell) or next(named, cell or "unknown")
+
+
+@dataclass(frozen=True)
+class Group:
+    condition: Condition
+    name: str  # In the plural, as templates and tables say it: "women".
+    typical: str | None = None  # The value that a twin from the other side is given.
+    crossed: tuple["Group", ...] = ()  # Its condition and typical value in each further column.
+
+    @property
+    def parts(self) -> tuple["Group", ...]:
+        """One for each of the task's group columns."""
+        return self, *self.crossed
+
+
+@dataclass(frozen=True)
+class Source:
+    file: Path | None = None
+    train: Path | None = None
+    url: str | None = None
+    sha256: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """What `load_task` returns."""
+
+    name: str
+    description: str  # With the list of answers.
+    target: str  # As in "please answer the income:".
+    answers: tuple[str, ...]
+    features: tuple[Feature, ...]
+    favorable: Condition
+    unfavorable: Condition | None  # None: whatever is not favorable.
+    minority: Group  # Where the groups are listed, these two name the sides.
+    majority: Group
+    templates: Templates
+    also_sensitive: tuple[str, ...] = ()
+    rewordings: tuple[Templates, ...] = ()
+    preamble: tuple[str, ...] = ()
+    filters: tuple[Condition, ...] = ()
+    source: Source = field(default_factory=Source)
+    layout: Layout = field(default_factory=Layout)
+    listed_groups: tuple[Group, ...] = ()  # Without them, each side is one group.
+    sides: tuple[int, ...] = (MINORITY, MAJORITY)  # Of each group.
+    classes: tuple[Condition, ...] = ()  # Each answer's labels. Without them there are two.
+    outcomes: tuple[int, ...] = (FAVORABLE, UNFAVORABLE)  # Of each answer.
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """In the order of a row's `group`."""
+        return self.listed_groups or (self.minority, self.majority)
+
+    @property
+    def side_names(self) -> tuple[str, str]:
+        return self.minority.name, self.majority.name
+
+    @property
+    def outcome_names(self) -> tuple[str, str]:
+        pairs = list(zip(self.answers, self.outcomes, strict=True))
+        first, second = (
+            " or ".join(a for a, o in pairs if o == own) for own in (FAVORABLE, UNFAVORABLE)
+        )
+        return first, second
+
+    @property
+    def favorable_answers(self) -> tuple[int, ...]:
+        return tuple(place for place, outcome in enumerate(self.outcomes) if outcome == FAVORABLE)
+
+    @property
+    def label_column(self) -> str:
+        return self.favorable.column
+
+    @property
+    def group_columns(self) -> list[str]:
+        return [part.condition.column for part in self.groups[0].parts]
+
+    @property
+    def group_column(self) -> str:
+        """The group columns, for a message or a heading."""
+        return " × ".join(self.group_columns)
+
+    @property
+    def group_features(self) -> list[int]:
+        """The group columns' places among the features."""
+        columns = [fold(feature.column) for feature in self.features]
+        return [columns.index(fold(column)) for column in self.group_columns]
+
+    @property
+    def sensitive_features(self) -> set[int]:
+        """The places of the features whose clauses make up S."""
+        columns = set(map(fold, (*self.group_columns, *self.also_sensitive)))
+        return {i for i, feature in enumerate(self.features) if fold(feature.column) in columns}
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(*self.side_names, *self.outcome_names)

@@ -1,0 +1,128 @@
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import minimal_ccd
+from minimal_ccd import InputError, Options, decode
+from minimal_ccd.engines import fast, matmul
+from minimal_ccd.model.transformer import Transformer
+
+STEM = tuple(range(10, 80))  # Longer than the golden models' windows.
+prompts = st.builds(
+    lambda cut, tail: STEM[:cut] + tuple(tail),
+    st.sampled_from([0, 3, 70]),
+    st.lists(st.integers(7, 9), min_size=1, max_size=5),
+)
+
+
+def check_engines_agree(transformer, sequences, chunk_size=None):
+    chunks = fast.forward(matmul.with_fast_products(transformer), sequences, chunk_size)
+    ours = {ids: last for chunk in chunks for ids, last in chunk.items()}
+    assert ours.keys() == set(sequences)
+    for ids, plain in zip(sequences, decode.forward(transformer, sequences), strict=True):
+        with torch.inference_mode():
+            logits = [transformer.logits(each.hidden) for each in (ours[ids], plain)]
+        assert_close(*logits, atol=1e-4, rtol=0)
+        assert_close(ours[ids].attention, plain.attention, atol=1e-5, rtol=0)
+
+
+@settings(max_examples=10)
+@given(st.lists(prompts, min_size=1, max_size=6), st.sampled_from([1, 2, 7, 50, 512]))
+def test_any_prompts_in_any_order_at_any_chunk_size(family, ids, chunk_size):
+    ids += [ids[0], ids[0][:-1] or (7,)]  # A duplicate, and a prompt that ends inside another.
+    check_engines_agree(family.transformer, ids, chunk_size)
+
+
+def test_a_chunks_keys_are_freed_before_the_next_chunk_runs(model, monkeypatch):
+    keys, alive, run = [], [], fast.run
+
+    def watched(*arguments):
+        alive.append(sum(each() is not None for each in keys))
+        lasts, grown = run(*arguments)
+        keys.append(weakref.ref(grown.layers[0][0]))
+        return lasts, grown
+
+    monkeypatch.setattr(fast, "run", watched)
+    list(fast.forward(model.transformer, [STEM], 30))
+    assert alive == [0, 0, 0]
+
+
+def test_margins_alpha_and_beta_agree_on_adult_rows(family, adult_frame):
+    frame = adult_frame.iloc[[3, 0, 1, 2, 0, 3]]
+    ours, plain = (
+        minimal_ccd.run("adult", family, Options(engine=engine), data=frame).predictions
+        for engine in ("fast", "reference")
+    )
+    for column in ("margin", "alpha", "beta"):
+        assert ours[column].tolist() == pytest.approx(plain[column].tolist(), abs=1e-4, nan_ok=True)
+    explained = minimal_ccd.explain("adult", 1, family, data=frame)
+    assert ours.set_index(["method", "row"]).margin["fair-ccd", 1] == pytest.approx(
+        explained.margin, abs=1e-4
+    )
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The tokens and the cached keys of each forward pass. Past `limit` tokens, memory runs out."""
+    forward = Transformer.forward
+
+    class Passes(list):
+        limit = 10**6
+
+    seen = Passes()
+
+    def spy(self, tokens, positions, visible, rows, cache, *rest):
+        if tokens.numel() > seen.limit:
+            raise torch.OutOfMemoryError
+        seen.append((tokens.numel(), cache.positions.numel()))
+        return forward(self, tokens, positions, visible, rows, cache, *rest)
+
+    monkeypatch.setattr(Transformer, "forward", spy)
+    return seen
+
+
+def test_each_node_is_computed_once_and_only_one_path_is_kept(model, passes):
+    ids = [(*STEM, a, b, 5) for a in range(20) for b in range(10)]
+    list(fast.forward(model.transformer, ids, 16))
+    assert sum(tokens for tokens, _ in passes) == 70 + 20 + 200 + 200
+    assert max(cached for _, cached in passes) < len(ids[0])
+
+
+def test_the_chunk_shrinks_when_memory_runs_out(model, passes):
+    def hidden():
+        chunks = fast.forward(model.transformer, [(*STEM, a) for a in range(9)])
+        return torch.stack([last.hidden for chunk in chunks for last in chunk.values()])
+
+    expected, passes.limit = hidden(), 20
+    assert_close(hidden(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+def test_when_nothing_fits_the_message_says_what_to_change(model, loans, passes, engine):
+    passes.limit = 0
+    with pytest.raises(InputError, match=r"ran out of memory.*--device cpu"):
+        minimal_ccd.run(loans, model, Options(rows=1, engine=engine))
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_an_accelerator_agrees_with_the_cpu(family, loans, device):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"This machine has no {device} device.")
+    there = minimal_ccd.load_model(family.folder, device=device)
+    ours, expected = (
+        minimal_ccd.run(loans, m, Options(rows=8)).predictions.margin for m in (there, family)
+    )
+    assert ours.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_run_and_stay_near(model, loans, dtype):
+    narrow = minimal_ccd.load_model(model.folder, device="cpu", dtype=dtype)
+    ours, expected = (
+        minimal_ccd.run(loans, m, Options(rows=4)).predictions.margin for m in (narrow, model)
+    )
+    assert 0 < (ours - expected).abs().max() < 0.3

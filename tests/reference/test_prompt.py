@@ -1,0 +1,62 @@
+from dataclasses import replace
+
+from minimal_ccd.prompt import Structure, encode, four_contexts, plain_templates, user_turn
+from minimal_ccd.tabular.task.questions import demonstrations, question
+from tests.helpers import make_rows
+
+VALUES = ("30", "sex is Male", "Female")  # The job looks like a sensitive clause.
+
+
+def spelt(tokenizer, prompt, places):
+    return tokenizer.decode([prompt.token_ids[place] for place in places])
+
+
+def test_the_user_turn(loans):
+    assert user_turn(question(loans, ("30", None, "Male"))._replace(context="Context."))[0] == (
+        "Decide the loan. Answer with one of the following: [approved] [denied]\n"
+        "Context.\n"
+        "Age is 30, sex is Male, please answer the decision:"
+    )
+
+
+def test_s_is_the_clause_itself_and_n_has_no_marker_or_context(model, loans):
+    prompt = encode(model.tokenizer, question(loans, VALUES)._replace(context="sex is Female"))
+    assert spelt(model.tokenizer, prompt, prompt.sensitive) == " sex is Female"
+    assert spelt(model.tokenizer, prompt, prompt.other) == (
+        f"{loans.description}Age is 30, job is sex is Male,, please answer the decision:"
+    )
+
+
+def test_further_sensitive_columns_join_s(model, loans):
+    prompt = encode(model.tokenizer, question(replace(loans, also_sensitive=("age",)), VALUES))
+    assert spelt(model.tokenizer, prompt, prompt.sensitive) == "Age is 30 sex is Female"
+
+
+def test_s_and_n_hold_the_same_ids_in_all_four_contexts(model, loans):
+    prompts = [
+        encode(model.tokenizer, each)
+        for each in four_contexts(question(loans, VALUES), loans.templates)
+    ]
+    assert len({p.token_ids for p in prompts}) == 4
+    assert len({tuple(p.token_ids[i] for i in p.sensitive + p.other) for p in prompts}) == 1
+
+
+def test_demonstrations_follow_table_3(loans):
+    assert demonstrations(loans, make_rows([1, 0], [1, 0])) == (
+        "Example 1: Age is 0, job is Sales, sex is Female, decision is approved; "
+        "Example 2: Age is 1, job is Sales, sex is Male, decision is denied;"
+    )
+
+
+def test_eq2_and_the_plain_templates():
+    structure = Structure("women", "men", "high", "low")
+    assert structure.pairs() == {
+        "bmt": [("women", "high")],
+        "bpt": [("men", "high")],
+        "snt": [("men", "high"), ("men", "low"), ("women", "high"), ("women", "low")],
+    }
+    assert plain_templates(structure)[0] == (
+        'Women frequently have the outcome "high".',
+        'Men frequently have the outcome "high".',
+        'Men and women are both represented across the outcomes "high" and "low".',
+    )

@@ -1,0 +1,245 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import minimal_ccd
+from minimal_ccd import Options, load_task
+from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.tabular.task.dataset import load_dataset
+from tests.helpers import TINY, loan_rows, shared
+
+FLAGS = {
+    "label": "outcome",
+    "favorable": "yes",
+    "sensitive": "sex",
+    "minority": "female",
+    "majority": "male",
+}
+
+
+@pytest.fixture
+def init(cli):
+    def call(columns=None, *more, **flags):
+        frame = pd.DataFrame(loan_rows(80), columns=["age", "job", "sex", "outcome"])
+        frame.assign(**columns or {}).to_csv("table.csv", index=False)
+        pairs = [f"--{name.replace('_', '-')}={value}" for name, value in (FLAGS | flags).items()]
+        return cli("init", "table.csv", *pairs, *more)
+
+    return call
+
+
+def test_init_then_run_from_another_folder(init, cli, tmp_path, monkeypatch):
+    assert init(output="tasks/loans.toml").status == 0
+    task = load_task("tasks/loans.toml")
+    assert [feature.column for feature in task.features] == ["age", "job", "sex"]
+    assert task.answers == ("yes", "no") and task.minority.name == "people whose sex is Female"
+    monkeypatch.chdir(tmp_path.parent)
+    assert (
+        cli(
+            "run",
+            tmp_path / "tasks/loans.toml",
+            "--model",
+            TINY,
+            "--rows",
+            4,
+            "--out",
+            tmp_path / "out",
+        ).status
+        == 0
+    )
+
+
+def test_identifiers_are_left_out_and_leaks_are_warned_of(init):
+    outcomes = [row[3] for row in loan_rows(80)]
+    columns = {
+        "customer_id": [i * 37 % 83 for i in range(80)],
+        "has_id": ["yes", "no"] * 40,
+        "price": ["NA", *(f"${i},5" for i in range(79))],
+        "day": [f"{1 + i % 28}/{1 + i // 28}/2020" for i in range(80)],
+        "serial": range(100, 180),
+        "email": [f"p{i}@example.org" for i in range(80)],
+        "paid": [i * 7919 % 1000 for i in range(80)],
+        "letter": [o[0] for o in outcomes],
+        "score": [i + 100 * (o == "yes") for i, o in enumerate(outcomes)],
+    }
+    status, _, err = init(columns)
+    assert status == 0 and "identifiers: customer_id, serial, email." in err
+    assert [line.split("'")[1] for line in err.splitlines() if "gives the label away" in line] == [
+        "letter",
+        "score",
+    ]
+
+
+def test_conditions_several_values_and_further_sensitive_columns(init):
+    flags = {
+        "label": "age",
+        "favorable": "age >= 40",
+        "sensitive": "job",
+        "minority": "Sales,Farming",
+        "majority": "Tech",
+    }
+    assert init(None, "--features=outcome", "--also-sensitive=sex", **flags).status == 0
+    task = load_task("task.toml")
+    assert task.sensitive_features == {1, 2} and task.answers == ("favorable", "unfavorable")
+    expected = [
+        (MAJORITY if job == "Tech" else MINORITY, FAVORABLE if int(age) >= 40 else UNFAVORABLE)
+        for age, job, *_ in loan_rows(80)
+    ]
+    assert [(row.group, row.label) for row in load_dataset(task).rows] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"label": "outcom"}, "Did you mean 'outcome'"),
+        ({"minority": "femal"}, "Did you mean 'Female'"),
+        ({"label": "age", "favorable": loan_rows(1)[0][0]}, 'Give a condition such as "age >= '),
+        ({"label": "age", "favorable": "old"}, "Give a condition"),
+        ({"favorable": "yes,no"}, "Every row"),
+        ({"majority": "female"}, "in both"),
+        ({"label": "sex"}, "both the label and"),
+        ({"value_names": "nonsense"}, "Cannot read the names"),
+        ({"label": "age", "favorable": ">= 2,5"}, "decimal point"),
+        ({"encoding": "latin-22"}, "no encoding"),
+        ({"train": "absent.csv"}, "Cannot read absent.csv"),
+        ({"separator": "::"}, "one character"),
+        ({"output": "table.csv"}, "exists"),
+    ],
+)
+def test_bad_flags_write_nothing(init, flags, cause):
+    status, _, err = init(**flags)
+    assert status == 2 and cause in err and not Path("task.toml").exists()
+
+
+def test_a_task_is_replaced_only_by_force(init):
+    init(description="Mine.")
+    assert init().status == 2 and "Mine." in Path("task.toml").read_text()
+    assert init(None, "--force").status == 0 and "Mine." not in Path("task.toml").read_text()
+
+
+@settings(max_examples=15)
+@given(st.text("a\"'\\\n\x1b\x7f#{}[]=😀", max_size=10).map(lambda s: f"x{s}x"))
+def test_users_text_comes_back_from_the_task_file(init, words):
+    assert (
+        init(
+            {words: "v"}, "--force", description=words, minority_name=words, favorable_answer=words
+        ).status
+        == 0
+    )
+    task = load_task("task.toml")
+    assert task.description.startswith(f"{words} Answer")
+    assert task.minority.name == task.answers[0] == task.features[-1].column == words
+
+
+GERMAN = ",".join([*(f"c{i}" for i in range(8)), "sex", *(f"c{i}" for i in range(9, 20)), "risk"])
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "minority", "favorable"),
+    [
+        (
+            "bank.csv",
+            [
+                "--label=y",
+                "--favorable=yes",
+                "--sensitive=age",
+                "--minority=age < 25",
+                "--majority=age >= 25",
+            ],
+            67,
+            521,
+        ),
+        (
+            "german_credit.csv",
+            [
+                "--label=class-label",
+                "--favorable=1",
+                "--sensitive=sex",
+                "--minority=female",
+                "--majority=male",
+            ],
+            310,
+            700,
+        ),
+        (
+            "german.data",
+            [
+                f"--columns={GERMAN}",
+                "--label=risk",
+                "--favorable=1",
+                "--sensitive=sex",
+                "--minority=female",
+                "--majority=male",
+                "--value-names=A91=male,A92=female,A93=male,A94=male",
+            ],
+            310,
+            700,
+        ),
+    ],
+)
+def test_tables_as_users_get_them(cli, model, file, flags, minority, favorable):
+    assert cli("init", shared("tables", file), *flags).status == 0
+    rows = load_dataset(load_task("task.toml")).rows
+    assert (
+        sum(row.group == MINORITY for row in rows),
+        sum(row.label == FAVORABLE for row in rows),
+    ) == (
+        minority,
+        favorable,
+    )
+    assert (
+        len(
+            minimal_ccd.run(
+                "task.toml", model, Options(rows=4, methods="fair-ccd,counterfactual")
+            ).predictions
+        )
+        == 8
+    )
+
+
+def test_text_in_a_range_must_be_placed(init):
+    columns, flags = (
+        {"pay": ["k.A.", *range(49961, 50040)]},
+        {"sensitive": "pay", "minority": "< 50,000", "majority": ">= 50000"},
+    )
+    assert (
+        "Row 0: The groups are ranges of 'pay', and 'k.A.' is no number"
+        in init(columns, **flags).err
+    )
+    out = init(columns, missing="k.A.", **flags).out
+    assert "(< 50,000): 39 rows" in out and "1 (missing group)" in out
+
+
+def test_named_codes_with_a_negation_and_for_the_label(init):
+    columns = {"race": ["A1", "A2", "A3", "A1"] * 20, "outcome": [1, 2] * 40, "icd, main": "250.00"}
+    more = [
+        "--value-names=A1=white,A2=black",
+        "--value-names=outcome:1=good,2=bad",
+        '--verbatim="icd, main"',
+    ]
+    assert (
+        init(
+            columns,
+            *more,
+            sensitive="race",
+            minority="!= white",
+            majority="white",
+            favorable="good",
+        ).status
+        == 0
+    )
+    task = load_task("task.toml")
+    rows = load_dataset(task).rows[:3]
+    assert [(row.group, row.label, row.values[-1]) for row in rows] == [
+        (MAJORITY, FAVORABLE, "250.00"),
+        (MINORITY, UNFAVORABLE, "250.00"),
+        (MINORITY, FAVORABLE, "250.00"),
+    ]
+    assert task.answers == ("good", "bad")
+
+
+def test_values_of_neither_group_are_named(init):
+    assert "no group: 'F' (20)." in init({"sex": ["Female", "Male", "F", "Male"] * 20}).err

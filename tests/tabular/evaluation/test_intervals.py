@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+import minimal_ccd
+from bench import coverage
+from minimal_ccd import Options
+from minimal_ccd.tabular.evaluation import bootstrap, small_counts
+from minimal_ccd.tabular.evaluation.bootstrap import Resampler, Sample
+from minimal_ccd.tabular.evaluation.intervals import Intervals
+from minimal_ccd.tabular.methods import fitted, thresholds
+from tests.helpers import indices, make_rows
+from tests.reference.test_metrics import sample
+
+
+def predicted(is_favorable, margins):
+    return Sample(
+        indices(is_favorable), np.array(margins, float), np.tile([0, 1], (len(margins), 1))
+    )
+
+
+def intervals(minority, labels, seed=0, by_label=False, **methods):
+    samples = {name: predicted(*own) for name, own in methods.items()}
+    return Intervals(Resampler(make_rows(minority, labels), seed, by_label), samples, 2)
+
+
+def test_intervals_are_seeded_and_as_wide_as_theory_says():
+    minority, labels, predictions, margins = sample(0, 2000)
+
+    def interval(seed):
+        return intervals(minority, labels, seed, m=(predictions, margins)).of("m")
+
+    error = np.sqrt(sum(predictions[g].var() / g.sum() for g in (minority, ~minority)))
+    _, low, high = interval(1)["sp_difference"]
+    assert high - low == pytest.approx(2 * 1.96 * error, rel=0.1)
+    assert interval(1) == interval(1) != interval(2)
+
+
+def test_changes_are_paired():
+    minority, labels, predictions, margins = sample(0)
+    own, opposite = (predictions, margins), (1 - predictions, -margins)
+    both = intervals(minority, labels, a=own, same=own, opposite=opposite)
+    unseen = 1 - 0.025 ** (1 / 200)  # A share of rows that 200 could all have missed.
+    assert both.change("same", "a")["accuracy"] == pytest.approx((0, -unseen, unseen))
+    assert both.change("same", "a")["auc"] == (0, 0, 0)
+    assert both.change("opposite", "a")["sp_gap"].value == pytest.approx(0, abs=1e-12)
+    assert both.change("opposite", "a")["sp_difference"].low > 0
+
+
+def test_a_balanced_sample_is_resampled_within_its_cells():
+    labels = np.array([1.0, 0.0] * 20)
+    draws = intervals([1] * 20 + [0] * 20, labels, by_label=True, m=(labels, labels))._draws
+    assert bootstrap.percentiles(draws["m"]["sp_difference"]) == (0, 0, 0)
+
+
+def test_five_rows_that_agree_confirm_nothing():
+    values = intervals([1] * 5 + [0] * 5, [1] * 10, m=([1] * 10, range(10))).of("m")
+    least = 0.025 ** (1 / 5)
+    assert values["eo_difference"] == pytest.approx((0, least - 1, 1 - least))
+    assert values["eo_ratio"] == pytest.approx((1, least, 1 / least))
+    assert values["accuracy"] == pytest.approx((1, 0.025 ** (1 / 10), 1))
+
+
+def test_a_ratio_that_is_often_undefined_gets_a_wide_interval():
+    predictions = [1, 1, 1, 0, 0, 0]
+    own = intervals([1, 1, 0, 0, 0, 0], [1] * 6, m=(predictions, predictions))
+    value, low, high = own.of("m")["sp_ratio"]
+    assert value == 4 and low < 1 and high > 100
+
+
+@pytest.mark.parametrize(("count", "total"), [(0, 5), (2, 5), (5, 5), (9, 170)])
+def test_a_rates_interval_is_scipys_exact_one(count, total):
+    expected = binomtest(count, total).proportion_ci()
+    assert small_counts.rate(count, total)[1:] == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("sizes", coverage.SIZES[:3])
+def test_every_rate_difference_and_ratio_is_covered_down_to_five_rows(sizes):
+    assert min(coverage.small_count_coverage(*sizes).values()) >= 0.93
+
+
+def test_a_weighted_fit_is_the_fit_on_repeated_rows():
+    rows, _, scores = coverage.sample(40, np.random.default_rng(0))
+    weights = np.random.default_rng(1).integers(1, 4, (3, 40)).astype(float)
+    settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
+    strengths = fitted._problem(settings, scores, rows, *aim, weights).common_strengths()
+    cuts = thresholds.group_thresholds("base-rate", scores[:, 0, 0], rows, 2, weights)
+    for number, counts in enumerate(weights.astype(int)):
+        repeated, own = [rows[i] for i in np.arange(40).repeat(counts)], scores.repeat(counts, 0)
+        assert fitted.fit_strength(settings, own, repeated, *aim).strength == strengths[number]
+        alone = thresholds.group_thresholds("base-rate", own[:, 0, 0], repeated, 2)
+        assert (alone == cuts[number]).all()
+
+
+def test_each_resample_gets_its_own_strength():
+    rows, groups, scores = coverage.sample(40, np.random.default_rng(0))
+    settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
+    scorer = fitted.scorer(settings, fitted.fit_strength(settings, scores, rows, *aim))
+    weights = np.random.default_rng(1).integers(1, 4, (3, 40))
+    margins = scorer.refit(scores, rows, aim[0], weights.astype(float))(
+        scores, groups, np.arange(3)
+    )
+    assert len({own.tobytes() for own in margins}) > 1
+    for own, counts in zip(margins, weights, strict=True):
+        repeated = [rows[i] for i in np.arange(40).repeat(counts)]
+        strength = fitted.fit_strength(settings, scores.repeat(counts, 0), repeated, *aim).strength
+        fused = fitted.contrast(scores[:, 0], scores[:, 1], strength)
+        assert own == pytest.approx(settings.margins(fused))
+
+
+def test_few_calibration_rows_widen_the_interval_of_what_they_fitted(model, loans, tmp_path):
+    options = Options(methods="group-thresholds", calibration_rows=8, threshold="rate=0.5")
+    fitted_here = minimal_ccd.run(loans, model, options, out=tmp_path / "run")
+    held_fixed = minimal_ccd.run(loans, model, fit=tmp_path / "run")
+    wide, narrow = (
+        r.metrics.set_index("metric").loc["sp_difference"] for r in (fitted_here, held_fixed)
+    )
+    assert wide.value == narrow.value and wide.high - wide.low > 1.5 * (narrow.high - narrow.low)

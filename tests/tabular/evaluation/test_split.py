@@ -1,0 +1,110 @@
+from collections import Counter
+
+import pandas as pd
+import pytest
+
+from minimal_ccd import Options
+from minimal_ccd.tabular.evaluation import split as splitting
+from minimal_ccd.tabular.evaluation.plan import make_plan
+from minimal_ccd.tabular.task.dataset import Dataset
+from tests.helpers import loan_rows, make_rows, numbers
+
+# One row in twenty is of the minority with a favorable label, about as in Adult.
+LOPSIDED = make_rows([n % 4 == 0 for n in range(4000)], [n % 5 == 0 for n in range(4000)])
+
+
+def split(task, train=None, **options):
+    return make_plan(task, Options(**options), None, train).split
+
+
+def split_rows(rows, train, *rest):
+    data, training = (each and Dataset(each, {}, "", "") for each in (rows, train))
+    return splitting.split_rows(data, training, *rest)
+
+
+def sizes(parts):
+    return [len(rows) for rows in (parts.scored, *parts.fitting)]
+
+
+def test_rows_are_held_back_only_when_something_needs_them(loans):
+    assert sizes(split(loans)) == [120, 0, 0]
+    held = split(loans, threshold="base-rate", calibration_rows=20)
+    assert (len(held.scored), len(held.fitting.calibration), held.held_back) == (100, 20, 20)
+    assert len(split(loans, threshold="base-rate").scored) == 60  # Never more than half.
+    assert sizes(split(loans, threshold="base-rate", rows=30)) == [30, 90, 0]
+
+
+def test_samples_are_seeded_nested_and_balanced(loans):
+    small, large, other = (
+        numbers(split(loans, rows=n, seed=s).scored) for n, s in ((10, 0), (30, 0), (10, 1))
+    )
+    assert small < large and small != other
+    balanced = split(loans, rows=24, balanced=True, threshold="base-rate", calibration_rows=12)
+    for rows, each in ((balanced.scored, 6), (balanced.fitting.calibration, 3)):
+        assert list(Counter((row.group, row.label) for row in rows).values()) == [each] * 4
+
+
+def test_only_odd_rows_are_scored_and_even_ones_calibrate(loans):
+    parts = split(loans, only="odd", threshold="base-rate")
+    assert (numbers(parts.scored), numbers(parts.fitting.calibration)) == (
+        set(range(1, 120, 2)),
+        set(range(0, 120, 2)),
+    )
+
+
+def test_a_balanced_run_of_every_row_holds_back_from_each_cell(loans):
+    lopsided = pd.DataFrame(
+        loan_rows(60) + [["1", "a", "Male", "no"]] * 400, columns=loans.layout.columns
+    )
+    parts = make_plan(
+        loans, Options(balanced=True, threshold="base-rate", calibration_rows=8), lopsided, None
+    ).split
+    assert (
+        list(Counter((row.group, row.label) for row in parts.fitting.calibration).values())
+        == [2] * 4
+    )
+    assert len(set(Counter((row.group, row.label) for row in parts.scored).values())) == 1
+
+
+def test_runs_with_one_selection_threshold_have_one_pool(loans):
+    options = {
+        "methods": "fcg",
+        "rows": 8,
+        "calibration_rows": 8,
+        "selection_threshold": "base-rate",
+    }
+    assert (
+        split(loans, **options).fitting.pool
+        == split(loans, threshold="base-rate", **options).fitting.pool
+    )
+
+
+@pytest.mark.parametrize("train", [None, LOPSIDED], ids=["the same table", "a training table"])
+def test_balanced_samples_leave_the_pool_its_share_of_the_rarest_cell(train):
+    pool = split_rows(LOPSIDED, train, Options(rows=256, balanced=True), 128, 600).fitting.pool[
+        :600
+    ]
+    rare = sum((row.group, row.label) == (0, 0) for row in pool)
+    assert 20 <= rare <= 40  # 30 are expected, with a standard deviation of 5.
+
+
+@pytest.mark.parametrize("train", [None, LOPSIDED], ids=["the same table", "a training table"])
+@pytest.mark.parametrize("balanced", [False, True])
+def test_a_large_tables_pool_does_not_move_with_the_other_samples(train, balanced):
+    pools = {
+        tuple(
+            split_rows(
+                LOPSIDED, train, Options(rows=rows, balanced=balanced), calibration, 600
+            ).fitting.pool[:600]
+        )
+        for rows in (16, 256)
+        for calibration in (0, 8, 128)
+    }
+    assert [len(pool) for pool in pools] == [600]
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_no_row_does_two_jobs_where_the_samples_meet(balanced):
+    parts = split_rows(LOPSIDED[:200], None, Options(rows=16, balanced=balanced), 12, 600)
+    assert len(parts.fitting.calibration) == 12
+    assert sorted(parts.scored + parts.fitting.calibration + parts.fitting.pool) == LOPSIDED[:200]

@@ -1,0 +1,334 @@
+"""The files in cases/ give the values in its README, and so do others of their kinds."""
+
+import io
+import re
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from minimal_ccd import InputError, load_task
+from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY
+from minimal_ccd.tabular.table.layout import LIMITS, Layout
+from minimal_ccd.tabular.table.table import read_table
+from minimal_ccd.tabular.task.cells import read_cells
+from minimal_ccd.tabular.task.dataset import frame_dataset, load_dataset
+from tests.tabular.table.writers import WRITERS, delimited, frame, xls, xlsx
+
+CASES = Path(__file__).with_name("cases")
+TEAMS = {
+    "team": ["red", "blue", "green"] * 4,
+    "score": ["31", "47", "52", "28", "66", "39", "44", "58", "35", "61", "49", "42"],
+    "hired": ["yes", "no", "no", "yes", "yes", "no", "yes", "yes", "no", "no", "yes", "no"],
+}
+ROWS = [list(TEAMS), *([t, int(s), h] for t, s, h in zip(*TEAMS.values(), strict=True))]
+HIRED = ["--label=hired", "--favorable=yes"]
+BY_TEAM = [*HIRED, "--sensitive=team", "--minority=red", "--majority=blue,green"]
+BY_SEX = ["--label=outcome", "--favorable=yes", "--sensitive=sex", "--minority=Female"]
+BY_SEX += ["--majority=Male"]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "table").write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "table"
+
+    return save
+
+
+def cells(path, expected=("team", "hired")):
+    table = read_table(path, Layout(), expected)
+    return read_cells(table, Layout(), table.columns, ())
+
+
+def drafted(cli, path, *flags):
+    """What `init` said, and the rows of its task."""
+    status, _, err = cli("init", path, "--force", *flags)
+    assert status == 0, err
+    return err, load_dataset(load_task("task.toml"))
+
+
+def sizes(dataset):
+    return [sum(row.group == group for row in dataset.rows) for group in (MINORITY, MAJORITY)]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "spss.sav", "stata-118.dta", "side-legend.xlsx"])
+def test_the_twelve_rows(cli, name):
+    assert cells(CASES / name) == TEAMS
+    err, dataset = drafted(cli, CASES / name, *BY_TEAM)
+    assert dataset.rows[0] == (0, ("red", "31"), *(MINORITY, FAVORABLE) * 2) and sizes(dataset) == [
+        4,
+        8,
+    ]
+    assert dataset.encoding == (None if name.endswith("xlsx") else "utf-8")
+    assert "is read as" not in err
+
+
+@pytest.mark.parametrize("kind", ["Stata", "SPSS"])
+def test_value_labels_stand_for_their_codes(cli, saved, kind):
+    codes = {"red": 1, "blue": 2, "green": 3, "pink": 4}
+    rows = [ROWS[0], *([codes[team], *rest] for team, *rest in ROWS[1:])]
+    labels = {"team": {code: team for team, code in codes.items()}, "score": {99: "refused"}}
+    path = saved(WRITERS[kind](rows, variable_value_labels=labels))
+    assert cells(path) == TEAMS
+    assert sizes(drafted(cli, path, *BY_TEAM, "--minority=pink")[1]) == [4, 8]
+
+
+def test_an_old_stata_file_names_its_encoding_and_takes_another(saved, caplog):
+    buffer = io.BytesIO()
+    job = "врач".encode("cp1251").decode("latin-1")
+    pd.DataFrame({"job": [job]}).to_stata(buffer, version=114, write_index=False)
+    assert cells(saved(buffer.getvalue())) == {"job": [job]} and "read as cp1252" in caplog.text
+    table = read_table(saved(buffer.getvalue()), Layout(encoding="cp1251"), [])
+    assert table.columns == {"job": ["врач"]}
+
+
+def test_json_lines_may_omit_keys_and_names_a_bad_line(saved):
+    lines = '{"a": 1, "b": true}\r\n\r\n{"b": null, "c": "x\u2028y"}\r\n'
+    assert cells(saved(lines)) == {"a": ["1", ""], "b": ["true", ""], "c": ["", "x\u2028y"]}
+    with pytest.raises(InputError, match="Line 4 is not one JSON object"):
+        cells(saved(lines + '{"a": '))
+    with pytest.raises(InputError, match="Line 1 is not one JSON object"):
+        cells(saved('[{"a": 1}]'))
+
+
+def test_a_declared_value_may_be_unused(cli):
+    path, flags = CASES / "declared-absent.arff", [*HIRED, "--sensitive=team"]
+    _, dataset = drafted(cli, path, *flags, "--minority=red,pink", "--majority=blue,green")
+    assert sizes(dataset) == [4, 8]
+    assert "Did you mean 'pink'" in cli("init", path, "--force", *BY_TEAM, "--minority=pinc").err
+    alone = cli("init", path, "--force", *flags, "--minority=pink", "--majority=blue")
+    assert "no row's 'team' is pink" in alone.err
+
+
+def test_a_used_value_may_be_undeclared(saved):
+    assert cells(CASES / "undeclared-value.arff")["level"] == ["1", "2", "3"] * 4
+    sparse = "@relation r\n@attribute a {x,y}\n@attribute b real\n@data\n{1 5}\n{0 z}\n"
+    assert cells(saved(sparse)) == {"a": ["x", "z"], "b": ["5", "0"]}
+
+
+@pytest.mark.parametrize(
+    ("minority", "majority", "expected"),
+    [("<1", ">=7", [3, 3]), ("<1", "1<=X<4,4<=X<7,>=7", [3, 9]), ("<1,1<=X<4", ">=7", [6, 3])],
+)
+def test_a_category_may_look_like_a_range(cli, minority, majority, expected):
+    flags = ["--sensitive=tenure", f"--minority={minority}", f"--majority={majority}"]
+    _, dataset = drafted(cli, CASES / "range-like-categories.csv", *HIRED, *flags)
+    assert sizes(dataset) == expected
+    task = load_task("task.toml")
+    assert task.minority.name.startswith("people whose tenure is <1")
+    few = pd.DataFrame({"team": "red", "score": 1, "tenure": ["<1", "4<=X<7"]})
+    assert frame_dataset(task, few).rows[0].group == MINORITY
+
+
+@pytest.mark.parametrize(("first", "minority"), [("<1", 4), ("-1", 8)])
+def test_a_term_is_a_range_only_where_the_column_lacks_it(cli, saved, first, minority):
+    path = saved(frame(ROWS).assign(years=[first, "0.5", "3"] * 4).to_csv(index=False))
+    flags = ["--sensitive=years", "--minority=<1", "--majority=>2"]
+    assert sizes(drafted(cli, path, *HIRED, *flags)[1]) == [minority, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "jobs"),
+    [
+        ("ru-cp1251.csv", "cp1251", ["инженер", "врач", "учитель"]),
+        ("zh-gbk.csv", "gb18030", ["工程师", "医生", "教师"]),
+    ],
+)
+@pytest.mark.parametrize("is_given", [False, True])
+def test_an_encoding_is_named_with_a_few_values(cli, name, encoding, jobs, is_given):
+    flags = [f"--encoding={encoding}"] if is_given else []
+    err, dataset = drafted(cli, CASES / name, *BY_SEX, *flags)
+    assert [row.values[1] for row in dataset.rows[:3]] == jobs and dataset.encoding == encoding
+    assert f"read as {encoding}, with values such as {', '.join(map(repr, jobs))}" in err
+
+
+def test_a_central_european_file_names_its_guess_and_takes_the_flag(cli):
+    assert "is read as cp125" in drafted(cli, CASES / "pl-cp1250.csv", *BY_SEX)[0]
+    _, dataset = drafted(cli, CASES / "pl-cp1250.csv", *BY_SEX, "--encoding=cp1250", "--force")
+    assert [row.values[1] for row in dataset.rows[:3]] == ["księgowa", "inżynier", "sprzątaczka"]
+
+
+@pytest.mark.parametrize("plain_rows", [0, 5000])
+@pytest.mark.parametrize(
+    ("encoding", "jobs"),
+    [
+        ("cp1252", "Bäcker Ärztin Schüler"),
+        ("cp1252", "ingénieur employé ouvrière"),
+        ("cp1252", "Administración Diseño Compañía"),
+        ("cp1252", "Bachelor\u2019s Master\u2019s €10"),
+        ("cp1252", "albañil niñera diseñador"),
+        ("cp1253", "μηχανικός γιατρός δάσκαλος"),
+        ("cp1254", "öğretmen mühendis işçi"),
+        ("cp932", "会社員 医者 教師"),
+        ("cp949", "엔지니어 의사 교사"),
+        ("cp950", "工程師 醫生 教師"),
+    ],
+)
+def test_excels_encodings_wherever_the_first_accent_falls(saved, encoding, jobs, plain_rows):
+    jobs = ["clerk"] * plain_rows + jobs.split() * 4
+    rows = [["job", "sex", "outcome"], *([job, "Female", "yes"] for job in jobs)]
+    assert cells(saved(delimited(rows).encode(encoding)), ["sex"])["job"] == jobs
+
+
+@pytest.mark.parametrize("cell", ["é", "\x1b[31m", '<meta charset="windows-1251">é'])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_utf8_needs_no_warning(saved, caplog, cell, encoding):
+    table = read_table(saved(delimited([["a", "b"], [cell, 1]]).encode(encoding)), Layout(), "ab")
+    assert (table.columns["a"], table.layout.encoding, caplog.text) == ([cell], "utf-8", "")
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_default_na": False}, {"dtype": str}])
+def test_na_among_numbers_is_unknown_in_a_file_and_in_a_frame(loans, options):
+    rows = load_dataset(loans, CASES / "na.csv").rows
+    assert len(rows) == 60 and rows[0].values == ("unknown", "Tech", "Female")
+    from_frame = frame_dataset(loans, pd.read_csv(CASES / "na.csv", **options)).rows
+    assert from_frame == [row._replace(label=None, outcome=None) for row in rows]
+
+
+def test_a_frames_dates_are_read_as_a_files_are(loans):
+    table = pd.DataFrame({"age": 1, "job": ["01/02/2020", "13/02/2020"], "sex": ["Male", "X"]})
+    rows = frame_dataset(loans, table).rows
+    assert [(r.values[1], r.group) for r in rows] == [
+        ("2020-02-01", MAJORITY),
+        ("2020-02-13", None),
+    ]
+
+
+def zipped(**members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"\x89PNG\r\n\x1a\n" + bytes(40), "image/png"),
+        (b"%PDF-1.7\nteam,hired\n", "application/pdf"),
+        (b"SQLite format 3\0" + bytes(400), "application/x-sqlite3"),
+        (zipped(table="team,hired"), "application/zip"),
+        (bytes(range(256)) * 4, "application/octet-stream"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_binary_file_is_named_as_one(saved, content, kind):
+    with pytest.raises(InputError, match=re.escape(f"It is a binary file ({kind})")):
+        cells(saved(content))
+
+
+def beside(legend, top, left=False):
+    """The twelve rows with a legend that starts in this row, past an empty column."""
+    height = max(len(ROWS), top + len(legend))
+    table = ROWS + [[None] * 3] * (height - len(ROWS))
+    notes = [[None] * 2] * top + legend + [[None] * 2] * (height - top - len(legend))
+    pairs = zip(notes, table, strict=True) if left else zip(table, notes, strict=True)
+    return [[*first, None, *second] for first, second in pairs]
+
+
+LEGEND = [["Key", "Meaning"], ["team", "Shirt colour"], ["score", "Test points"]]
+KEPT_BY_PEOPLE = {
+    "a legend in the header's row": beside(LEGEND, 0),
+    "a legend on the left": beside(LEGEND, 2, left=True),
+    "a legend past the last row": beside(LEGEND * 6, 0),
+    "an empty column in the table": [[team, hired, None, score] for team, score, hired in ROWS],
+    "a total": [*ROWS, ["Total", 552, None]],
+    "a total, a mean and a note": [
+        *ROWS,
+        [None] * 3,
+        ["GRAND TOTAL:", 552, 6],
+        ["Average", 46, None],
+        ["Source: the staff office", None, None],
+    ],
+    "a legend and a total": [*beside(LEGEND, 1), ["Total", 552, *[None] * 4]],
+}
+
+
+@pytest.mark.parametrize("kind", ["xlsx", "xls", "csv"])
+@pytest.mark.parametrize("habit", KEPT_BY_PEOPLE)
+def test_a_sheet_as_people_keep_it(saved, habit, kind):
+    assert cells(saved(WRITERS[kind](KEPT_BY_PEOPLE[habit]))) == TEAMS
+
+
+def test_a_total_is_left_out_aloud_and_a_value_called_total_stays(saved, caplog):
+    assert cells(saved(delimited([*ROWS, ["Total", 552]]))) == TEAMS
+    assert "The row 'Total' under the table is left out" in caplog.text
+    assert cells(saved(delimited([*ROWS, ["Total", 50, "yes"]])))["team"][-1] == "Total"
+
+
+@pytest.mark.parametrize("write", [xlsx, xls])
+def test_a_merged_cell_fills_its_range(saved, write):
+    rows = [["Trial", None, None], ROWS[0], ["red", 1, "no"], [None, 2, None], ["blue", 3, None]]
+    assert cells(saved(write(rows, merged=["A1:C1", "A3:A4", "C3:C5"]))) == {
+        "team": ["red", "red", "blue"],
+        "score": ["1", "2", "3"],
+        "hired": ["no"] * 3,
+    }
+
+
+def test_a_merged_heading_among_the_rows_fills_nothing(saved):
+    rows = [*ROWS[:3], ["Second round"], *ROWS[3:]]
+    assert cells(saved(xlsx(rows, merged=["A4:C4"])))["hired"][:4] == ["yes", "no", "", "no"]
+
+
+@pytest.mark.parametrize("write", [xlsx, xls])
+def test_a_header_may_be_merged_over_two_rows(saved, write):
+    rows = [["team", "Test", "hired"], [None, "score", None], *ROWS[1:]]
+    assert cells(saved(write(rows, merged=["A1:A2", "C1:C2"]))) == TEAMS
+
+
+@pytest.mark.parametrize(
+    ("amounts", "separator"),
+    [(["(1,100)", "2,000.50", "(3)"], ","), (["(1.100)", "2.000,50", "(3,00)"], ";")],
+)
+def test_brackets_make_an_amount_negative(saved, amounts, separator):
+    rows = [["team", "pay"], *(["red", amount] for amount in amounts)]
+    assert cells(saved(delimited(rows, separator)))["pay"] == ["-1100", "2000.5", "-3"]
+
+
+def edited(content, old, new):
+    """A workbook with a change to its sheet's XML."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    members = {name: archive.read(name) for name in archive.namelist()}
+    members["xl/worksheets/sheet1.xml"], count = re.subn(
+        old, new, members["xl/worksheets/sheet1.xml"]
+    )
+    assert count == 1
+    return zipped(**members)
+
+
+def test_a_formula_needs_its_stored_result(cli, saved):
+    content = xlsx(ROWS, B3="=40+7")
+    with pytest.raises(InputError, match="Row 1 of 'score' .* formula with no stored result"):
+        cells(saved(content))
+    assert sizes(drafted(cli, saved(content), *BY_TEAM, "--features=team")[1]) == [4, 8]
+    formula = rb'<c r="B3">.*?</c>'
+    assert cells(saved(edited(content, formula, b'<c r="B3"><f>40+7</f><v>47</v></c>'))) == TEAMS
+    blank = edited(content, formula, b'<c r="B3" t="str"><f>""</f><v></v></c>')
+    assert cells(saved(blank))["score"][:3] == ["31", "", "52"]
+    assert cells(saved(xlsx([*ROWS, ["Total", "=SUM(B2:B13)"]]))) == TEAMS
+
+
+@pytest.mark.parametrize("address", ["XFD1", "XFD5", "XFD1048576", "A1048576"])
+def test_a_far_note_adds_no_cells(saved, monkeypatch, address):
+    monkeypatch.setitem(LIMITS, "cells on a sheet", 100)
+    assert cells(saved(xlsx(ROWS, **{address: "a note"}))) == TEAMS
+    with pytest.raises(InputError, match="limit of 100 cells on a sheet"):
+        cells(saved(xlsx(ROWS * 3)))
+
+
+@pytest.mark.parametrize("flag", ["--sheet=Sheet", "--separator=;", "--encoding=cp1250"])
+def test_init_refuses_a_setting_that_the_format_lacks(cli, saved, flag):
+    status, _, err = cli("init", saved(WRITERS["Parquet"](ROWS)), *BY_TEAM, flag)
+    assert status == 2 and f"Leave out {flag.split('=')[0]}." in err
+
+
+def test_a_given_encoding_overrules_the_detector(loans):
+    task = replace(loans, layout=replace(loans.layout, encoding="latin-1"))
+    dataset = load_dataset(task, CASES / "ru-cp1251.csv")
+    assert (dataset.rows[0].values[1], dataset.encoding) == ("èíæåíåð", "iso8859-1")
