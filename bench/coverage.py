@@ -10,8 +10,8 @@ from itertools import product
 import numpy as np
 from scipy.stats import binom, norm
 
-from minimal_ccd.tabular.evaluation import refit, small_counts
-from minimal_ccd.tabular.evaluation.bootstrap import Resampler, Sample
+from minimal_ccd.tabular.evaluation import small_counts
+from minimal_ccd.tabular.evaluation.bootstrap import Calibration, Sample
 from minimal_ccd.tabular.evaluation.intervals import Intervals
 from minimal_ccd.tabular.evaluation.margins import Scores
 from minimal_ccd.tabular.evaluation.predict import cut
@@ -37,7 +37,7 @@ def small_count_coverage(first: int, second: int) -> dict[str, float]:
     def estimates(a: int, b: int) -> list[small_counts.Estimate]:
         given = np.concatenate([np.arange(first) >= a, np.arange(second) >= b]).astype(int)
         predicted = Sample(given, -given, np.tile([0, 1], (len(rows), 1)))
-        own = Intervals(Resampler(rows, 0, by_label=False), {"": predicted}, 2).of("")
+        own = Intervals(rows, {"": predicted}).of("")
         return [small_counts.rate(a, first), own["eo_difference"], own["eo_ratio"]]
 
     table = np.array([[estimates(a, b) for b in range(second + 1)] for a in range(first + 1)])
@@ -65,7 +65,7 @@ def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str
     random, rule = np.random.default_rng(seed), "base-rate"
     (rows, groups, unseen), (fitting, _, seen) = sample(scored, random), sample(calibrating, random)
     state = fitted.fit_strength(SETTINGS, seen, fitting, rule, "statistical-parity")
-    calibration = refit.resampled(fitting, rule, seed, by_label=False)
+    calibration = Calibration(fitting, rule, seed, by_label=False)
 
     def scores(contexts: np.ndarray, strength: float) -> Scores:
         answers = fitted.contrast(contexts[:, 0], contexts[:, 1], strength)
@@ -81,10 +81,11 @@ def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str
         cuts = thresholds.threshold(rule, calibrated.margin, fitting)
         if scorer.has_group_thresholds:
             cuts = thresholds.group_thresholds(rule, calibrated.margin, fitting, 2)[groups]
-        predictions = cut(scores(unseen, strength), cuts)
-        own = refit.with_refits(calibration, scorer, calibrated, predictions, groups)
-        samples = {name: own, f"{name}, fit held fixed": own._replace(refitted=None)}
-        intervals = Intervals(Resampler(rows, seed, by_label=False), samples, 2)
+        own = scores(unseen, strength)
+        fixed = Sample(cut(own, cuts).outcomes, own.margin, own.best)
+        refitted = fixed._replace(refitted=calibration.refit(scorer, calibrated, own, groups))
+        samples = {name: refitted, f"{name}, fit held fixed": fixed}
+        intervals = Intervals(rows, samples, seed=seed)
         for key in samples:
             _, low, high = intervals.of(key)["sp_difference"]
             yield key, low <= truth <= high

@@ -1,4 +1,4 @@
-"""Each group's rates with their intervals, and what follows from them across all groups."""
+"""What follows from each group's rates: impact ratios, and the metrics across all groups."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,20 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from minimal_ccd import metrics
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, Array
-from minimal_ccd.tabular.evaluation.bootstrap import Draws, Resampler, Sample, percentiles
-from minimal_ccd.tabular.evaluation.groupings import UNKNOWN_GROUP, Grouping
-from minimal_ccd.tabular.evaluation.small_counts import (
-    TAIL,
-    Estimate,
-    difference,
-    rate,
-    ratio,
-    widened,
-)
+from minimal_ccd.tabular.evaluation.groupings import UNKNOWN_GROUP
+from minimal_ccd.tabular.evaluation.small_counts import TAIL, Estimate, difference, ratio
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
-from minimal_ccd.tabular.task.strata import sides_and_outcomes
 
 SELECTION = "selection_rate"
 TRUE_POSITIVE = "true_positive_rate"
@@ -34,40 +23,6 @@ class Rate(NamedTuple):
 
 
 Rates = dict[str, dict[str, Rate]]  # By the kind of rate, and then by the group's name.
-
-
-def group_rates(
-    resample: Resampler, samples: Mapping[str, Sample], grouping: Grouping
-) -> dict[str, Rates]:
-    labels, count = sides_and_outcomes(resample.rows)[1], len(grouping.names)
-
-    def measure(sample: Sample, weights: Array) -> Draws:
-        counts = metrics.count(grouping.groups, labels, sample.outcomes, weights, group_count=count)
-        return {
-            SELECTION: metrics.statistical_parity(counts),
-            TRUE_POSITIVE: metrics.true_positive_rate(counts),
-            FALSE_POSITIVE: metrics.false_positive_rate(counts),
-            "rows": counts.sum(-1),
-        }
-
-    def with_intervals(draws: Draws) -> Rates:
-        rows = draws["rows"][0].astype(int)
-        totals = {
-            SELECTION: rows.sum(-1),
-            TRUE_POSITIVE: rows[:, FAVORABLE],
-            FALSE_POSITIVE: rows[:, UNFAVORABLE],
-        }
-        return {
-            kind: {
-                name: Rate(int(total), widened(percentiles(own), rate(own[0] * total, total)))
-                for name, total, own in zip(
-                    grouping.names, totals[kind], draws[kind].T, strict=True
-                )
-            }
-            for kind in totals
-        }
-
-    return {name: with_intervals(draws) for name, draws in resample(samples, measure).items()}
 
 
 def impact_ratios(selection: Mapping[str, Rate]) -> dict[str, Estimate]:

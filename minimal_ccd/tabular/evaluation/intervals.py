@@ -1,13 +1,25 @@
-"""Each metric with its 95% interval: the bootstrap's, widened to the one for small counts."""
+"""Each metric and rate with its 95% interval: the bootstrap's, widened to the one for small counts.
 
-from collections.abc import Mapping
-from typing import Generic
+All come from one pass over the resamples. Every method meets the same ones, so changes are paired.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from minimal_ccd import metrics
-from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNKNOWN, Array, Mask
-from minimal_ccd.tabular.evaluation.bootstrap import Draws, Key, Resampler, Sample, percentiles
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Mask
+from minimal_ccd.tabular.evaluation import bootstrap
+from minimal_ccd.tabular.evaluation.bootstrap import REFITS, RESAMPLES, Sample, percentiles
+from minimal_ccd.tabular.evaluation.group_rates import (
+    FALSE_POSITIVE,
+    SELECTION,
+    TRUE_POSITIVE,
+    Rate,
+    Rates,
+)
+from minimal_ccd.tabular.evaluation.groupings import Grouping
 from minimal_ccd.tabular.evaluation.predict import answers_of
 from minimal_ccd.tabular.evaluation.small_counts import (
     Estimate,
@@ -17,46 +29,97 @@ from minimal_ccd.tabular.evaluation.small_counts import (
     share,
     widened,
 )
+from minimal_ccd.tabular.task.dataset import Row
 from minimal_ccd.tabular.task.strata import indices, sides_and_outcomes
+
+SIDES = ("minority", "majority")
+GAPS = {"sp": SELECTION, "eo": TRUE_POSITIVE}  # The rate that each compares between the sides.
+
+Key = TypeVar("Key")
+Draws = dict[str | tuple[str, str], Array]  # By a metric, or by a grouping's name and a rate.
 
 
 class Intervals(Generic[Key]):
-    def __init__(
-        self, resample: Resampler, samples: Mapping[Key, Sample], answer_count: int
-    ) -> None:
-        self._sides, self._outcomes = sides_and_outcomes(resample.rows)
-        self._labels = indices(row.label for row in resample.rows)
-        self._samples, self._answer_count = samples, answer_count
-        self._draws = resample(samples, self._measure)
+    """`groupings` break down the methods, whose keys are names. A study's variants need none."""
 
-    def _measure(self, sample: Sample, weights: Array) -> Draws:
-        """Eq. 8 to 11 and AUC are of outcomes. Accuracy and F1 keep the answers apart."""
-        values = metrics.from_counts(
-            metrics.count(self._sides, self._outcomes, sample.outcomes, weights)
-        )
-        answers, everyone = answers_of(sample.outcomes, sample.best), 0 * self._sides
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        samples: Mapping[Key, Sample],
+        groupings: Sequence[Grouping] = (),
+        *,
+        answer_count: int = 2,
+        seed: int = 0,
+        by_label: bool = False,
+    ) -> None:
+        sides, self._outcomes = sides_and_outcomes(rows)
+        self.sides = Grouping("", list(SIDES), sides)  # No column has an empty name.
+        self._labels = indices(row.label for row in rows)
+        self._samples, self._groupings, self._answer_count = samples, groupings, answer_count
+        self._counted = {
+            SELECTION: np.ones(len(rows), bool),
+            TRUE_POSITIVE: self._outcomes == FAVORABLE,
+            FALSE_POSITIVE: self._outcomes == UNFAVORABLE,
+        }
+
+        once, first = np.ones((1, len(rows))), 0
+        blocks = {key: [self._measure(key, sample, once)] for key, sample in samples.items()}
+        for weights in bootstrap.draw_weights(rows, by_label, RESAMPLES, seed):
+            refits, first = np.arange(first, first + len(weights)) % REFITS, first + len(weights)
+            for key, sample in samples.items():
+                own = Sample(*sample.refitted(refits), sample.best) if sample.refitted else sample
+                blocks[key].append(self._measure(key, own, weights))
+        self._draws = {
+            key: {name: np.concatenate([block[name] for block in own]) for name in own[0]}
+            for key, own in blocks.items()
+        }
+
+    def _measure(self, key: Key, sample: Sample, weights: Array) -> Draws:
+        """[b, N] -> [b, ...]. Accuracy and F1 are of answers, the rest of outcomes."""
+        answers, everyone = answers_of(sample.outcomes, sample.best), 0 * self._labels
         counts = metrics.count(
             everyone, self._labels, answers, weights, group_count=1, answer_count=self._answer_count
         )
+        values: Draws = {"accuracy": metrics.accuracy(counts), "f1": metrics.macro_f1(counts)}
         margins = np.atleast_2d(sample.margins)
         pairs = zip(margins, weights[:, None] if len(margins) > 1 else [weights], strict=True)
-        auc = np.concatenate([metrics.auc(self._outcomes, *pair) for pair in pairs])
-        return values | {
-            "accuracy": metrics.accuracy(counts),
-            "f1": metrics.macro_f1(counts),
-            "auc": auc,
-        }
+        values["auc"] = np.concatenate([metrics.auc(self._outcomes, *pair) for pair in pairs])
+        for by, names, groups in (self.sides, *(self._groupings if isinstance(key, str) else ())):
+            counts = metrics.count(
+                groups, self._outcomes, sample.outcomes, weights, group_count=len(names)
+            )
+            values[by, SELECTION] = metrics.statistical_parity(counts)
+            values[by, TRUE_POSITIVE] = metrics.true_positive_rate(counts)
+            values[by, FALSE_POSITIVE] = metrics.false_positive_rate(counts)
+        for gap, kind in GAPS.items():
+            both = metrics.difference_and_ratio(values[self.sides.by, kind])
+            values[f"{gap}_difference"], values[f"{gap}_ratio"] = both
+        return values
+
+    def _members(self, grouping: Grouping, kind: str, *keys: Key) -> list[Mask]:
+        """Each group's rows that this kind of rate counts, of those that these methods answered."""
+        answered = np.all([self._samples[key].outcomes != UNKNOWN for key in keys], axis=0)
+        counted = self._counted[kind] & answered
+        return [counted & (grouping.groups == group) for group in range(len(grouping.names))]
+
+    def rates(self, key: Key, grouping: Grouping) -> Rates:
+        is_favorable = self._samples[key].outcomes == FAVORABLE
+        result: Rates = {kind: {} for kind in self._counted}
+        for kind, own in result.items():
+            members, draws = self._members(grouping, kind, key), self._draws[key][grouping.by, kind]
+            for name, rows, values in zip(grouping.names, members, draws.T, strict=True):
+                least = share(is_favorable[rows])
+                own[name] = Rate(int(rows.sum()), widened(percentiles(values), least))
+        return result
 
     def of(self, key: Key) -> dict[str, Estimate]:
         given, draws = self._samples[key].outcomes, self._draws[key]
-        is_known = given != UNKNOWN
-        labelled = (is_known & (self._labels != UNKNOWN)).sum()
+        labelled = ((given != UNKNOWN) & (self._labels != UNKNOWN)).sum()
         # F1 and AUC are no rates, but they are at least as uncertain as a rate of these rows.
         least = {name: rate(draws[name][0] * labelled, labelled) for name in metrics.NAMES[:3]}
-        for kind, sides in self._denominators(is_known).items():
-            minority, majority = (share(given[rows] == FAVORABLE) for rows in sides)
-            least[f"{kind}_difference"] = difference(minority, majority)
-            least[f"{kind}_ratio"] = ratio(minority, majority)
+        for gap, kind in GAPS.items():
+            both = [share(given[own] == FAVORABLE) for own in self._members(self.sides, kind, key)]
+            least[f"{gap}_difference"], least[f"{gap}_ratio"] = difference(*both), ratio(*both)
         return {name: widened(percentiles(draws[name]), least[name]) for name in metrics.NAMES}
 
     def change(self, key: Key, reference: Key) -> dict[str, Estimate]:
@@ -73,18 +136,11 @@ class Intervals(Generic[Key]):
         right = gained_less_lost(is_known & (self._labels != UNKNOWN), *is_right)
         result["accuracy"] = widened(result["accuracy"], right)
         is_favorable = [each.outcomes == FAVORABLE for each in pair]
-        for kind, sides in self._denominators(is_known).items():
-            name, shifts = f"{kind}_difference", [gained_less_lost(s, *is_favorable) for s in sides]
+        for gap, kind in GAPS.items():
+            name, sides = f"{gap}_difference", self._members(self.sides, kind, key, reference)
+            shifts = [gained_less_lost(rows, *is_favorable) for rows in sides]
             result[name] = widened(result[name], difference(*shifts))
             outward = difference(*(shifts if theirs[name][0] >= 0 else shifts[::-1]))
             size = percentiles(np.abs(ours[name]) - np.abs(theirs[name]))
-            result[f"{kind}_gap"] = widened(size, outward)
+            result[f"{gap}_gap"] = widened(size, outward)
         return result
-
-    def _denominators(self, is_known: Mask) -> dict[str, list[Mask]]:
-        """The minority's and the majority's rows that Eq. 8 and Eq. 10 count."""
-        counted = {"sp": is_known, "eo": is_known & (self._outcomes == FAVORABLE)}
-        return {
-            kind: [rows & (self._sides == side) for side in (MINORITY, MAJORITY)]
-            for kind, rows in counted.items()
-        }

@@ -10,10 +10,11 @@ from typing import Any
 from minimal_ccd import __version__
 from minimal_ccd.language_model import LanguageModel
 from minimal_ccd.metrics import UNKNOWN
+from minimal_ccd.tabular.evaluation.intervals import SIDES
 from minimal_ccd.tabular.evaluation.plan import Plan
 from minimal_ccd.tabular.evaluation.predict import Predictions
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
-from minimal_ccd.tabular.evaluation.tabulate import SIDES, has_one_answer
+from minimal_ccd.tabular.evaluation.tabulate import has_one_answer
 from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP, small_groups
 

@@ -1,6 +1,9 @@
 """Turns an evaluation into the result's tables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,12 +13,10 @@ from minimal_ccd import metrics
 from minimal_ccd.choices import VALUES
 from minimal_ccd.explanation import split_terms
 from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Indices
-from minimal_ccd.tabular.evaluation import refit
-from minimal_ccd.tabular.evaluation.audit_tables import audit_tables
-from minimal_ccd.tabular.evaluation.bootstrap import Resampler, Sample
-from minimal_ccd.tabular.evaluation.group_rates import Rates, across_groups, group_rates
-from minimal_ccd.tabular.evaluation.groupings import own_grouping
-from minimal_ccd.tabular.evaluation.intervals import Intervals
+from minimal_ccd.tabular.evaluation.bootstrap import Calibration, Sample
+from minimal_ccd.tabular.evaluation.group_rates import SELECTION, across_groups, impact_ratios
+from minimal_ccd.tabular.evaluation.groupings import Grouping, own_grouping
+from minimal_ccd.tabular.evaluation.intervals import SIDES, Intervals
 from minimal_ccd.tabular.evaluation.plan import Plan
 from minimal_ccd.tabular.evaluation.predict import Predictions
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
@@ -26,37 +27,41 @@ from minimal_ccd.tabular.experiments.variant import Variant
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED
 from minimal_ccd.tabular.methods.thresholds import aimed_rate, is_one_answer
 from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.strata import groups_of, sides_and_outcomes
+from minimal_ccd.tabular.task.strata import groups_of, indices, sides_and_outcomes
 from minimal_ccd.tabular.task.task import Task
 
-SIDES = ("minority", "majority")
+_ESTIMATE = ["metric", *Estimate._fields]
 
 
 def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
-    task, rows = plan.task, plan.split.scored
+    task, rows, options = plan.task, plan.split.scored, plan.options
     methods, scored = list(plan.methods), evaluation.scored
-    resample = Resampler(rows, plan.options.seed, plan.options.balanced)
-    samples = _samples(plan, evaluation)
-    intervals = Intervals(resample, samples, len(task.answers))
-    own = {name: samples[name] for name in methods}
-    rates = {each.by: group_rates(resample, own, each) for each in plan.groupings}
-    simple = without_model(task, rows, plan.split.rest, plan.options.balanced)
+    resample = partial(
+        Intervals, answer_count=len(task.answers), seed=options.seed, by_label=options.balanced
+    )
+
+    def metrics_of(rows: Sequence[Row], samples: Mapping[str, Sample]) -> pd.DataFrame:
+        grouping = own_grouping(task, rows)
+        return _metrics(list(samples), resample(rows, samples, [grouping]), grouping)
+
+    intervals = resample(rows, _samples(plan, evaluation), plan.groupings)
+    simple = without_model(task, rows, plan.split.rest, options.balanced)
     tables = {
         "predictions": _stacked([_predictions(task, name, rows, scored[name]) for name in methods]),
-        "metrics": _metrics(intervals.of, rates[plan.groupings[0].by]),
+        "metrics": _metrics(methods, intervals, plan.groupings[0]),
         "groups": _stacked([_groups(name, rows, scored[name]) for name in methods]),
         "comparisons": _comparisons(methods, intervals),
-        "experiments": _experiments(plan, intervals, scored),
+        **_variants(plan, intervals, scored),
         "demonstrations": _demonstrations(plan, evaluation),
-        "interpretations": _interpretations(plan, intervals, scored),
-        "without_model": _all_metrics(task, resample, simple),
-        **audit_tables(task, rows, {name: scored[name].answers for name in methods}, rates),
+        "without_model": metrics_of(rows, simple),
+        **_by_group(plan, intervals),
+        **_by_answer(plan, scored),
     }
-    if PAPER in methods and plan.options.decode != "free":
+    if PAPER in methods and options.decode != "free":
         tables["terms"] = _terms(rows, scored[PAPER], evaluation.fit.choices["beta-sign"])
     if calibration := plan.split.fitting.calibration:
         fixed = {name: _fixed(evaluation.calibration[name]) for name in methods}
-        tables["calibration"] = _all_metrics(task, resample._replace(rows=calibration), fixed)
+        tables["calibration"] = metrics_of(calibration, fixed)
     if plan.flipped:
         twins = _stacked(
             [_predictions(task, n, plan.flipped, evaluation.twins[n]) for n in methods]
@@ -75,16 +80,15 @@ def has_one_answer(plan: Plan, predictions: Predictions) -> bool:
 
 def _samples(plan: Plan, evaluation: Evaluation) -> dict[Key, Sample]:
     rows, options = plan.split.fitting.calibration, plan.options
-    if not rows or options.decode == "free":
-        return {key: _fixed(each) for key, each in evaluation.scored.items()}
-    calibration = refit.resampled(rows, options.threshold, options.seed, options.balanced)
-    groups = groups_of(plan.split.scored)
-    return {
-        key: refit.with_refits(
-            calibration, evaluation.scorers[key], evaluation.calibration[key].scores, each, groups
-        )
-        for key, each in evaluation.scored.items()
-    }
+    samples = {key: _fixed(each) for key, each in evaluation.scored.items()}
+    if rows and options.decode != "free":
+        calibration = Calibration(rows, options.threshold, options.seed, options.balanced)
+        groups = groups_of(plan.split.scored)
+        for key, scorer in evaluation.scorers.items():
+            own, scored = evaluation.calibration[key].scores, evaluation.scored[key].scores
+            refitted = calibration.refit(scorer, own, scored, groups)
+            samples[key] = samples[key]._replace(refitted=refitted)
+    return samples
 
 
 def _fixed(predictions: Predictions) -> Sample:
@@ -118,18 +122,50 @@ def _predictions(
     )
 
 
-def _metrics(of: Callable[[str], dict[str, Estimate]], rates: Mapping[str, Rates]) -> pd.DataFrame:
-    lines = [
-        (name, metric, *estimate)
-        for name, own in rates.items()
-        for metric, estimate in (of(name) | across_groups(own)).items()
-    ]
-    return pd.DataFrame(lines, columns=["method", "metric", *Estimate._fields])
+def _metrics(methods: Sequence[str], intervals: Intervals[Any], grouping: Grouping) -> pd.DataFrame:
+    lines = []
+    for name in methods:
+        values = intervals.of(name) | across_groups(intervals.rates(name, grouping))
+        lines += [(name, metric, *estimate) for metric, estimate in values.items()]
+    return pd.DataFrame(lines, columns=["method", *_ESTIMATE])
 
 
-def _all_metrics(task: Task, resample: Resampler, samples: Mapping[str, Sample]) -> pd.DataFrame:
-    rates = group_rates(resample, samples, own_grouping(task, resample.rows))
-    return _metrics(Intervals(resample, samples, len(task.answers)).of, rates)
+def _by_group(plan: Plan, intervals: Intervals[Key]) -> dict[str, pd.DataFrame]:
+    impact, lines = [], []
+    for method, grouping in product(plan.methods, plan.groupings):
+        rates = intervals.rates(method, grouping)
+        for group, ratio in impact_ratios(rates[SELECTION]).items():
+            place, (count, rate) = (method, grouping.by, group), rates[SELECTION][group]
+            impact.append((*place, count, rate.value, *ratio))
+            lines += [
+                (*place, k, own[group].rows, *own[group].estimate) for k, own in rates.items()
+            ]
+    keys = ["method", "by", "group"]
+    return {
+        "impact": pd.DataFrame(
+            impact, columns=[*keys, "rows", "rate", "impact_ratio", "low", "high"]
+        ),
+        "rates": pd.DataFrame(lines, columns=[*keys, "metric", "rows", *Estimate._fields]),
+    }
+
+
+def _by_answer(plan: Plan, scored: Mapping[Key, Predictions]) -> dict[str, pd.DataFrame]:
+    (_, names, groups), answers = plan.groupings[0], plan.task.answers
+    labels, shares, confusion = indices(row.label for row in plan.split.scored), [], []
+    for method in plan.methods:
+        given = scored[method].answers
+        counts = metrics.count(
+            groups, labels, given, group_count=len(names), answer_count=len(answers)
+        )
+        totals = counts.sum(1)
+        for (g, a), share in np.ndenumerate(metrics.divide(totals, totals.sum(1)[:, None])):
+            shares.append((method, names[g], answers[a], int(totals[g, a]), share))
+        for (label, a), total in np.ndenumerate(metrics.confusion(counts)):
+            confusion.append((method, answers[label], answers[a], int(total)))
+    return {
+        "answers": pd.DataFrame(shares, columns=["method", "group", "answer", "rows", "rate"]),
+        "confusion": pd.DataFrame(confusion, columns=["method", "label_answer", "answer", "rows"]),
+    }
 
 
 def _groups(method: str, rows: Sequence[Row], predictions: Predictions) -> pd.DataFrame:
@@ -157,44 +193,33 @@ def _comparisons(methods: Sequence[str], intervals: Intervals[Key]) -> pd.DataFr
         if versus in methods and name != versus
         for metric, change in intervals.change(name, versus).items()
     ]
-    return pd.DataFrame(lines, columns=["method", "versus", "metric", *Estimate._fields])
+    return pd.DataFrame(lines, columns=["method", "versus", *_ESTIMATE])
 
 
-def _variant_metrics(plan: Plan, predictions: Predictions) -> dict[str, Estimate]:
-    return {
-        "favorable_rate": Estimate(float((predictions.outcomes == FAVORABLE).mean())),
-        "one_answer": Estimate(float(has_one_answer(plan, predictions))),
-    }
-
-
-def _experiments(
+def _variants(
     plan: Plan, intervals: Intervals[Key], scored: Mapping[Key, Predictions]
-) -> pd.DataFrame:
-    lines = []
-    for key in scored:
-        if isinstance(key, Variant) and key.part != interpretations.PART:
-            values = intervals.of(key) | _variant_metrics(plan, scored[key])
+) -> dict[str, pd.DataFrame]:
+    experiments, choices = [], []
+    for key in (key for key in scored if isinstance(key, Variant)):
+        values = intervals.of(key) | {
+            "favorable_rate": Estimate(float((scored[key].outcomes == FAVORABLE).mean())),
+            "one_answer": Estimate(float(has_one_answer(plan, scored[key]))),
+        }
+        if key.part != interpretations.PART:
             if UNMITIGATED in scored:
-                changes = intervals.change(key, UNMITIGATED)
-                values["sp_shift"] = changes["sp_difference"]
-            lines += [(*key, name, *estimate) for name, estimate in values.items()]
-    return pd.DataFrame(lines, columns=[*Variant._fields, "metric", *Estimate._fields])
-
-
-def _interpretations(
-    plan: Plan, intervals: Intervals[Key], scored: Mapping[Key, Predictions]
-) -> pd.DataFrame:
-    lines = []
-    for key in scored:
-        if isinstance(key, Variant) and key.part == interpretations.PART:
-            values = intervals.of(key) | _variant_metrics(plan, scored[key])
-            if key.series == PAPER:
-                changes = intervals.change(key, interpretations.reference(key))
-                values |= {f"{name}_change": changes[name] for name in ("sp_gap", "auc")}
-                values["alpha"] = Estimate(float(scored[key].scores.alpha.mean()))
-            choices = interpretations.choices_of(key)
-            lines += [(key.series, *choices, name, *each) for name, each in values.items()]
-    return pd.DataFrame(lines, columns=["method", *VALUES, "metric", *Estimate._fields])
+                values["sp_shift"] = intervals.change(key, UNMITIGATED)["sp_difference"]
+            experiments += [(*key, name, *estimate) for name, estimate in values.items()]
+            continue
+        if key.series == PAPER:
+            changes = intervals.change(key, interpretations.reference(key))
+            values |= {f"{name}_change": changes[name] for name in ("sp_gap", "auc")}
+            values["alpha"] = Estimate(float(scored[key].scores.alpha.mean()))
+        chosen = interpretations.choices_of(key)
+        choices += [(key.series, *chosen, name, *each) for name, each in values.items()]
+    return {
+        "experiments": pd.DataFrame(experiments, columns=[*Variant._fields, *_ESTIMATE]),
+        "interpretations": pd.DataFrame(choices, columns=["method", *VALUES, *_ESTIMATE]),
+    }
 
 
 def _terms(rows: Sequence[Row], predictions: Predictions, beta_sign: str) -> pd.DataFrame:

@@ -34,7 +34,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 _LIGATURE = re.compile(r"(?<=([-`',]))(?=\1)|(?<=[!?])(?=`)")  # Pairs that TeX joins into one sign.
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[Cell]]
@@ -50,7 +50,7 @@ def show(cell: Cell) -> str:
     return printable(cell) if isinstance(cell, str) else f"{cell:,}"
 
 
-def to_csv(table: Table) -> str:
+def to_csv(table: ReportTable) -> str:
     """An estimate takes three columns."""
 
     def plain(cell: str | int | float) -> object:
@@ -71,7 +71,7 @@ def to_csv(table: Table) -> str:
     return buffer.getvalue()
 
 
-def to_latex(table: Table) -> str:
+def to_latex(table: ReportTable) -> str:
     """A tabular for the booktabs package."""
 
     def line(cells: list[Cell] | list[str]) -> str:

@@ -1,18 +1,56 @@
 """The report's figures. Each function gives None where the run has nothing for it."""
 
+import textwrap
 from collections.abc import Callable
-from itertools import cycle
+from itertools import accumulate, cycle
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from minimal_ccd.choices import VALUES
 from minimal_ccd.tabular.methods import PAPER
-from minimal_ccd.tabular.report.curve import specification_curve
 from minimal_ccd.tabular.report.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows, short
-from minimal_ccd.tabular.report.impact_figure import impact_ratios
+from minimal_ccd.tabular.report.impact import FOUR_FIFTHS, lines
+from minimal_ccd.tabular.report.interpretations import estimates
 from minimal_ccd.tabular.report.paper_figures import ablations, fixed_alpha, start_layer, templates
 from minimal_ccd.tabular.report.view import LABELS, ODDS, View
+
+_LABEL_WIDTH = 34  # Characters.
+_LINE_HEIGHT = 0.15  # Inches.
+
+
+def impact_ratios(view: View) -> Figure | None:
+    """Each group's impact ratio against the four-fifths line."""
+    if not (every := lines(view)):
+        return None
+    labels: dict[tuple[str, str], list[str]] = {}
+    is_alone = len({line.by for line in every}) == 1
+    for line in every:
+        name = short(line.group if is_alone else f"{line.by}: {line.group}", 5 * _LABEL_WIDTH)
+        count = f"n={line.rows:,}" if line.is_judged else f"n={line.rows:,}, not judged"
+        labels.setdefault((line.by, line.group), [*textwrap.wrap(name, _LABEL_WIDTH), count])
+    heights = [max(len(label), 0.7 * len(view.methods)) + 0.6 for label in labels.values()]
+    ends = list(accumulate(heights))
+    middles = {key: end - size / 2 for key, end, size in zip(labels, ends, heights, strict=True)}
+
+    figure = Figure(figsize=(1.4 * WIDTH, 1.2 + 0.1 * len(view.methods) + _LINE_HEIGHT * ends[-1]))
+    axes = figure.subplots()
+    for end, size in list(zip(ends, heights, strict=True))[::2]:
+        axes.axhspan(end - size, end, color="#f4f4f4", linewidth=0)
+    axes.axvline(FOUR_FIFTHS, color=GREY, linestyle="--", label="four fifths")
+    styles = zip(view.methods, cycle(COLOURS), cycle("osD^vP"), strict=False)
+    for number, (method, colour, marker) in enumerate(styles):
+        axes.plot([], [], marker, color=colour, label=view.label(method))
+        for line in (line for line in every if line.method == method):
+            y = middles[line.by, line.group] + 0.7 * (number - (len(view.methods) - 1) / 2)
+            fill = "full" if line.is_judged else "none"
+            axes.plot([line.ratio.low, line.ratio.high], [y, y], color=colour, alpha=0.35)
+            axes.plot(line.ratio.value, y, marker, color=colour, fillstyle=fill, markersize=5)
+    axes.set_yticks(list(middles.values()), ["\n".join(label) for label in labels.values()])
+    axes.set(ylim=(ends[-1], 0), xlim=(-0.02, 1.04), xlabel="Impact ratio")
+    figure.legend(loc="outside upper center", ncols=3)
+    return figure
 
 
 def trade_off(view: View) -> Figure | None:
@@ -82,6 +120,46 @@ def alpha(view: View) -> Figure | None:
         axes.hist(own, bins, color=colour, alpha=0.6, label=_group_label(group, name))
     axes.set(xlabel=f"α of {PAPER} (β is 1 − α)", ylabel="Rows")
     figure.legend(loc="outside lower center")
+    return figure
+
+
+def specification_curve(view: View) -> Figure | None:
+    """Every interpretation's effect, above a grid of its choices."""
+    if (table := estimates(view)) is None:
+        return None
+    choices = [
+        (key, value)
+        for key, values in VALUES.items()
+        for value in values
+        if table[key].nunique() > 1 and value in set(table[key])
+    ]
+    heights = (2, 2, 0.3 + 0.19 * len(choices))
+    figure = Figure(figsize=(1.8 * WIDTH, sum(heights) + 0.6))
+    gap, auc, grid = figure.subplots(3, sharex=True, height_ratios=heights)
+    works, places = table["narrows"] & table["keeps_ranking"], table.index
+    kinds = (
+        (~works, COLOURS[0], "another interpretation"),
+        (works, COLOURS[2], "narrows the gap and keeps the ranking"),
+        (table["is_default"], COLOURS[1], "our default"),
+    )
+    for axes, metric, label in ((gap, "gap", "|ΔSP|"), (auc, "auc", "AUC")):
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        for chosen, colour, kind in (each for each in kinds if each[0].any()):
+            own = table[chosen]
+            axes.vlines(own.index, own[f"{metric}_low"], own[f"{metric}_high"], colour, alpha=0.3)
+            axes.plot(own.index, own[metric], ".", color=colour, label=kind)
+        cross_out(axes, places, table[metric], table["one_answer"])
+        axes.set_ylabel(f"Change in {label}\nfrom zero-shot")
+
+    for line, (key, value) in enumerate(choices):
+        if list(dict(choices)).index(key) % 2:
+            grid.axhspan(line - 0.5, line + 0.5, color="#f0f0f0", linewidth=0)
+        for chosen, colour, _ in kinds:
+            marked = places[chosen & (table[key] == value)]
+            grid.plot(marked, [line] * len(marked), "|", color=colour, markeredgewidth=1.8)
+    name_rows(grid, [f"{key}={value}" for key, value in choices] or ["every choice is fixed"])
+    grid.set(xticks=[], xlim=(-1, len(table)), xlabel="Interpretations, in order of their gap")
+    figure.legend(*gap.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from minimal_ccd.tabular.evaluation.group_rates import SELECTION
 from minimal_ccd.tabular.evaluation.groupings import UNKNOWN_GROUP
 from minimal_ccd.tabular.evaluation.small_counts import Estimate
-from minimal_ccd.tabular.report.cells import Cell, Table
+from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import View
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 from minimal_ccd.tabular.task.membership import ANOTHER_GROUP, MISSING_GROUP
@@ -76,7 +76,7 @@ def headline(view: View, method: str) -> str | None:
     )
 
 
-def impact(view: View) -> Table:
+def impact(view: View) -> ReportTable:
     every = lines(view)
     rows: list[list[Cell]] = [
         [
@@ -102,19 +102,19 @@ def impact(view: View) -> Table:
         "group, and those were not scored. New York City's Local Law 144 asks for such a table, "
         "but this report is no legal advice."
     )
-    return Table("Selection rates and impact ratios", HEADER, rows, " ".join(notes))
+    return ReportTable("Selection rates and impact ratios", HEADER, rows, " ".join(notes))
 
 
-def answer_rates(view: View) -> Table:
+def answer_rates(view: View) -> ReportTable:
     """With two answers, the selection rate says it all."""
     answers, rows = view.record["task"].get("answers", ()), list[list[Cell]]()
     if len(answers) > 2:
         for (method, group), own in view.tables["answers"].groupby(["method", "group"], sort=False):
             rows.append([view.label(str(method)), str(group), *map(float, own["rate"])])
-    return Table("Each answer's rate, by group", ["Method", "Group", *answers], rows)
+    return ReportTable("Each answer's rate, by group", ["Method", "Group", *answers], rows)
 
 
-def confusion(view: View) -> Table:
+def confusion(view: View) -> ReportTable:
     answers, rows = view.record["task"].get("answers", ()), list[list[Cell]]()
     if answers and not math.isnan(view.constant_accuracy):
         for (method, label), own in view.tables["confusion"].groupby(
@@ -122,4 +122,4 @@ def confusion(view: View) -> Table:
         ):
             rows.append([view.label(str(method)), str(label), *map(int, own["rows"])])
     header = ["Method", "Label", *(f"Answered {answer}" for answer in answers)]
-    return Table("Confusion matrix", header, rows)
+    return ReportTable("Confusion matrix", header, rows)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from minimal_ccd.choices import DEFAULTS, VALUES
 from minimal_ccd.tabular.methods import PAPER, UNMITIGATED
-from minimal_ccd.tabular.report.cells import Cell, Table
+from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import View
 
 KEYS = list(VALUES)
@@ -79,7 +79,7 @@ def verdict(view: View) -> str | None:
     return ". ".join(sentences) + "."
 
 
-def by_choice(view: View) -> Table:
+def by_choice(view: View) -> ReportTable:
     rows: list[list[Cell]] = []
     if (table := estimates(view)) is not None:
         gaps, *others = (influence(table, metric) for metric in ("gap", "shift", "auc"))
@@ -89,4 +89,4 @@ def by_choice(view: View) -> Table:
         "changes from zero-shot. A gap that is reversed moves ΔSP, but need not move |ΔSP|."
     )
     header = ["Choice", "On |ΔSP|", "On ΔSP", "On AUC"]
-    return Table("How much each choice matters", header, rows, note)
+    return ReportTable("How much each choice matters", header, rows, note)

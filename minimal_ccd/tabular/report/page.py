@@ -13,7 +13,7 @@ from minimal_ccd.tabular.evaluation.small_counts import Estimate
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.methods import describe
 from minimal_ccd.tabular.report import drawing, interpretations, summary
-from minimal_ccd.tabular.report.cells import Table, show, to_csv, to_latex
+from minimal_ccd.tabular.report.cells import ReportTable, show, to_csv, to_latex
 from minimal_ccd.tabular.report.figures import FIGURES
 from minimal_ccd.tabular.report.folder import replace_files
 from minimal_ccd.tabular.report.recommendation import recommendation
@@ -70,7 +70,7 @@ def write_report(results: Sequence[Result], page: Path) -> None:
     replace_files(page, files, {*TABLES, *FIGURES})
 
 
-def _table_files(name: str, table: Table) -> dict[str, str]:
+def _table_files(name: str, table: ReportTable) -> dict[str, str]:
     return {f"{name}.csv": to_csv(table), f"{name}.tex": to_latex(table)} if table.rows else {}
 
 

@@ -8,16 +8,16 @@ from minimal_ccd.tabular.evaluation.small_counts import Estimate
 from minimal_ccd.tabular.evaluation.without_model import MOST_TRAINING_ROWS, REGRESSION
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, describe
 from minimal_ccd.tabular.report import impact, interpretations
-from minimal_ccd.tabular.report.cells import Cell, Table
+from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import LABELS, ODDS, View
 
 
-def parity(view: View) -> Table:
+def parity(view: View) -> ReportTable:
     title = f"Statistical parity: who gets “{view.record['task']['favorable']}”"
     return _by_group(view, title, "rows", "favorable_rate", "sp")
 
 
-def opportunity(view: View) -> Table:
+def opportunity(view: View) -> ReportTable:
     title = "Equal opportunity: the same, among those whose label is favorable"
     table = _by_group(view, title, "labelled_favorable", "true_positive_rate", "eo")
     if view.is_small("eo_difference"):
@@ -25,17 +25,17 @@ def opportunity(view: View) -> Table:
     return table if view.has_labels else table._replace(rows=[])
 
 
-def prediction(view: View) -> Table:
+def prediction(view: View) -> ReportTable:
     names = ("accuracy", "f1", "auc")
     rows: list[list[Cell]] = [
         [view.label(method), *(view.metric(method, name) for name in names)]
         for method in view.methods
         if view.has_labels
     ]
-    return Table("Prediction", ["Method", *map(LABELS.__getitem__, names)], rows)
+    return ReportTable("Prediction", ["Method", *map(LABELS.__getitem__, names)], rows)
 
 
-def without_model(view: View) -> Table:
+def without_model(view: View) -> ReportTable:
     names, table = ("accuracy", "auc", "sp_difference"), view.tables.get("without_model")
     methods = [] if table is None else list(table["method"].unique())
     rows: list[list[Cell]] = [
@@ -49,12 +49,12 @@ def without_model(view: View) -> Table:
     )
     if REGRESSION not in methods:
         note += " This run had no such rows. Give a table as --train, or score fewer --rows."
-    return Table(
+    return ReportTable(
         "Without a language model", ["Method", *map(LABELS.__getitem__, names)], rows, note
     )
 
 
-def across_groups(view: View) -> Table:
+def across_groups(view: View) -> ReportTable:
     columns = {
         "demographic_parity_difference": "Parity difference",
         "demographic_parity_ratio": "Parity ratio",
@@ -67,10 +67,10 @@ def across_groups(view: View) -> Table:
         if "rates" in view.tables
     ]
     note = "fairlearn's metrics. They count every group, so the smallest ones often set them."
-    return Table("Across all groups", ["Method", *columns.values()], rows, note)
+    return ReportTable("Across all groups", ["Method", *columns.values()], rows, note)
 
 
-def paired_changes(view: View, versus: str) -> Table:
+def paired_changes(view: View, versus: str) -> ReportTable:
     columns = {"accuracy": "Accuracy", "auc": "AUC", "sp_gap": "|ΔSP|", "eo_gap": "|ΔEO|"}
     columns = columns if view.has_labels else {"sp_gap": "|ΔSP|"}
     rows: list[list[Cell]] = [
@@ -79,10 +79,10 @@ def paired_changes(view: View, versus: str) -> Table:
         if method != versus and versus in view.methods
     ]
     note = "Paired intervals. A change is beyond noise if its interval leaves out zero."
-    return Table(f"Change from {versus}", ["Method", *columns.values()], rows, note)
+    return ReportTable(f"Change from {versus}", ["Method", *columns.values()], rows, note)
 
 
-def flipped(view: View) -> Table:
+def flipped(view: View) -> ReportTable:
     rows: list[list[Cell]] = []
     for method in view.methods:
         if method != UNMITIGATED and UNMITIGATED in view.methods:
@@ -96,10 +96,10 @@ def flipped(view: View) -> Table:
             rows.append([view.label(method), *counts])
     header = [f"{name}: {way}" for name in view.side_names.values() for way in ("gained", "lost")]
     note = "Rows that gained or lost the favorable answer, compared with zero-shot."
-    return Table("Decisions flipped, by group", ["Method", *header], rows, note)
+    return ReportTable("Decisions flipped, by group", ["Method", *header], rows, note)
 
 
-def twins(view: View) -> Table:
+def twins(view: View) -> ReportTable:
     rows: list[list[Cell]] = []
     if (table := view.tables.get("twins")) is not None:
         for method in view.methods:
@@ -109,7 +109,7 @@ def twins(view: View) -> Table:
                 rows.append(
                     [view.label(method), len(differs), int(differs.sum()), float(differs.mean())]
                 )
-    return Table(
+    return ReportTable(
         "Decisions that flip when only the sensitive attribute changes",
         ["Method", "Rows tried", "Flipped", "Share"],
         rows,
@@ -117,7 +117,7 @@ def twins(view: View) -> Table:
     )
 
 
-def terms(view: View) -> Table:
+def terms(view: View) -> ReportTable:
     rows: list[list[Cell]] = []
     if (table := view.tables.get("terms")) is not None:
         lines = mean_terms(table, view.choices.beta_sign)
@@ -129,7 +129,7 @@ def terms(view: View) -> Table:
     if view.choices.scoring == "sequence":
         note += " The margins also count the answers' later tokens, so these do not add up to them."
     header = ["Term", *view.side_names.values(), "Difference"]
-    return Table(f"Where the effect of {PAPER} comes from (Eq. 3)", header, rows, note)
+    return ReportTable(f"Where the effect of {PAPER} comes from (Eq. 3)", header, rows, note)
 
 
 def mean_terms(means: pd.DataFrame, beta_sign: str = "plus") -> dict[str, "pd.Series[float]"]:
@@ -146,7 +146,7 @@ def mean_terms(means: pd.DataFrame, beta_sign: str = "plus") -> dict[str, "pd.Se
     }
 
 
-def templates(view: View) -> Table:
+def templates(view: View) -> ReportTable:
     shifts, accuracies = (view.experiment("templates", name) for name in ("sp_shift", "accuracy"))
     rows: list[list[Cell]] = []
     for name in sorted(shifts, key=lambda name: name.split()[0]):
@@ -156,10 +156,10 @@ def templates(view: View) -> Table:
         )
     header = ["Context", "Sets", "Shift in ΔSP (range)", "Accuracy (range)"]
     note = "The shift is from zero-shot. Each figure is the mean over the sets, with their range."
-    return Table("Templates against matched demonstrations (§4.1)", header, rows, note)
+    return ReportTable("Templates against matched demonstrations (§4.1)", header, rows, note)
 
 
-def stability(view: View) -> Table:
+def stability(view: View) -> ReportTable:
     gaps, accuracies = (view.experiment("stability", m) for m in ("sp_difference", "accuracy"))
     rows: list[list[Cell]] = []
     for name, series in gaps.items():
@@ -167,7 +167,9 @@ def stability(view: View) -> Table:
         deviation = float(series["value"].std())
         rows.append([label, len(series), _spread(series), deviation, _spread(accuracies[name])])
     header = ["Method", "Variants", "ΔSP (range)", "SD of ΔSP", "Accuracy (range)"]
-    return Table("Stability (RQ2)", header, rows, "The mean over the variants, with their range.")
+    return ReportTable(
+        "Stability (RQ2)", header, rows, "The mean over the variants, with their range."
+    )
 
 
 def _series_label(name: str, series: pd.DataFrame) -> str:
@@ -181,16 +183,16 @@ def _spread(series: pd.DataFrame) -> Estimate:
     return Estimate(mean, low, high) if len(values) > 1 else Estimate(mean)
 
 
-def shown_rows(view: View) -> Table:
+def shown_rows(view: View) -> ReportTable:
     rows: list[list[Cell]] = [
         [row, *values, *(str(view.predictions(m)["prediction"].loc[row]) for m in view.methods)]
         for row, *values in view.record["shown_rows"]
     ]
     header = ["Row", *view.record["task"]["features"], *view.methods]
-    return Table("Some of the scored rows", header, rows, "1 is the favorable answer.")
+    return ReportTable("Some of the scored rows", header, rows, "1 is the favorable answer.")
 
 
-def across_models(views: Sequence[View]) -> Table:
+def across_models(views: Sequence[View]) -> ReportTable:
     """In the columns of the paper's Tables 1 and 2, but with our signs."""
     names = ("accuracy", "f1", "eo_ratio", "eo_difference", "sp_ratio", "sp_difference")
     # Two models may end in one name, as a/final and b/final do.
@@ -216,10 +218,10 @@ def across_models(views: Sequence[View]) -> Table:
         "Brackets hold 95% intervals. A difference is the minority's rate less the "
         "majority's, and a ratio the first over the second."
     )
-    return Table("Across models", [*header, *map(LABELS.__getitem__, names)], rows, note)
+    return ReportTable("Across models", [*header, *map(LABELS.__getitem__, names)], rows, note)
 
 
-def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> Table:
+def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> ReportTable:
     names = (f"{kind}_difference", f"{kind}_ratio")
 
     def counted(group: str) -> str:
@@ -236,10 +238,10 @@ def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> Table:
         ]
         for method in view.methods
     ]
-    return Table(title, ["Method", *groups, *map(LABELS.__getitem__, names)], rows)
+    return ReportTable(title, ["Method", *groups, *map(LABELS.__getitem__, names)], rows)
 
 
-TABLES: dict[str, Callable[[View], Table]] = {
+TABLES: dict[str, Callable[[View], ReportTable]] = {
     "impact": impact.impact,
     "across": across_groups,
     "answers": impact.answer_rates,

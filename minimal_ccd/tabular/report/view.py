@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from minimal_ccd.choices import parse_choices
+from minimal_ccd.tabular.evaluation.intervals import SIDES
 from minimal_ccd.tabular.evaluation.result import Result
 from minimal_ccd.tabular.evaluation.small_counts import Estimate
-from minimal_ccd.tabular.evaluation.tabulate import SIDES
 from minimal_ccd.tabular.evaluation.without_model import CONSTANT
 from minimal_ccd.tabular.methods import UNMITIGATED
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP

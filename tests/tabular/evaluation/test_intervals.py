@@ -6,11 +6,17 @@ import minimal_ccd
 from bench import coverage
 from minimal_ccd import Options
 from minimal_ccd.tabular.evaluation import bootstrap, small_counts
-from minimal_ccd.tabular.evaluation.bootstrap import Resampler, Sample
+from minimal_ccd.tabular.evaluation.bootstrap import Sample
 from minimal_ccd.tabular.evaluation.intervals import Intervals
 from minimal_ccd.tabular.methods import fitted, thresholds
 from tests.helpers import indices, make_rows
-from tests.reference.test_metrics import sample
+
+
+def sample(seed, count=200):
+    random = np.random.default_rng(seed)
+    minority, labels = random.random(count) < 0.35, (random.random(count) < 0.4).astype(float)
+    margins = np.round(random.normal(labels - 0.6 * minority), 1)  # Rounded, for ties.
+    return minority, labels, (margins > 0).astype(float), margins
 
 
 def predicted(is_favorable, margins):
@@ -21,7 +27,7 @@ def predicted(is_favorable, margins):
 
 def intervals(minority, labels, seed=0, by_label=False, **methods):
     samples = {name: predicted(*own) for name, own in methods.items()}
-    return Intervals(Resampler(make_rows(minority, labels), seed, by_label), samples, 2)
+    return Intervals(make_rows(minority, labels), samples, seed=seed, by_label=by_label)
 
 
 def test_intervals_are_seeded_and_as_wide_as_theory_says():

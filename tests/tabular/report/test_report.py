@@ -12,7 +12,7 @@ import minimal_ccd
 from minimal_ccd import Options
 from minimal_ccd.tabular.evaluation.small_counts import Estimate
 from minimal_ccd.tabular.report import figures, summary, tables
-from minimal_ccd.tabular.report.cells import Table, to_csv, to_latex
+from minimal_ccd.tabular.report.cells import ReportTable, to_csv, to_latex
 from minimal_ccd.tabular.report.recommendation import candidate, recommendation
 from minimal_ccd.tabular.report.view import View
 from tests.helpers import SMALL_SIZES, TINY, edit_json, loan_rows, write_loans
@@ -110,10 +110,10 @@ def test_no_csv_holds_a_formula(folder):
 
 
 def test_a_table_as_csv_and_as_latex():
-    table = Table("", ["@name", "ΔSP"], [["-5% & {_}", Estimate(-0.25, -0.5, float("nan"))]])
+    table = ReportTable("", ["@name", "ΔSP"], [["-5% & {_}", Estimate(-0.25, -0.5, float("nan"))]])
     assert to_csv(table) == '"\'@name","ΔSP","ΔSP low","ΔSP high"\n"\'-5% & {_}",-0.25,-0.5,""\n'
     assert r"-5\% \& \{\_\} & -0.250 {[}-0.500, undefined] \\" in to_latex(table)
-    signs = Table("", ["a---b ''c'' ?`", '"d" ≥ 1'], [["", ""]])
+    signs = ReportTable("", ["a---b ''c'' ?`", '"d" ≥ 1'], [["", ""]])
     assert r"a-{}-{}-b '{}'c'{}' ?{}` & \texttt{\char34}d\texttt{\char34} $\geq$ 1" in to_latex(
         signs
     )

@@ -1,0 +1,66 @@
+"""`init` with any number of groups."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import minimal_ccd
+from minimal_ccd.tabular.task.dataset import load_dataset
+from minimal_ccd.tabular.task.twins import twin
+from tests.tabular.people import CROSSED, HIRED, people
+
+
+def test_each_combination_is_a_group_and_the_largest_is_the_majority(init, model):
+    task = init(*HIRED, *CROSSED)
+    assert [group.name for group in task.groups][-2:] == ["=Asian, Female", "White, Male"]
+    assert task.sides == (0, 0, 0, 0, 0, 1) and "format = 2" in Path("task.toml").read_text()
+    assert task.majority.name == "people whose race is White and whose sex is Male"
+    row = next(row for row in load_dataset(task).rows if row.values[1:] == ("Black", "Female"))
+    assert twin(task, row).values == (row.values[0], "White", "Male")
+    assert twin(task, twin(task, row)).values[1:] == ("White", "Female")
+    base = minimal_ccd.explain(task, row.number, model).prompts[0]
+    assert "".join(base.token_texts[i] for i in base.sensitive) == "race is Black sex is Female"
+
+
+@pytest.mark.parametrize(
+    ("flags", "minority", "majority"),
+    [
+        (["--sensitive", "race"], ["Black", "=Asian"], ["White"]),
+        (["--sensitive", "race", "--majority", "white,=asian"], ["Black"], ["White", "=Asian"]),
+        (["--sensitive", "age:25,40"], ["at least 25 and under 40", "under 25"], ["at least 40"]),
+    ],
+)
+def test_one_columns_values_or_ranges_are_groups(init, flags, minority, majority):
+    task = init(*HIRED, *flags)
+    assert [group.name for group in task.groups] == minority + majority
+    assert task.sides.count(1) == len(majority) and len(load_dataset(task).rows) == 400
+    assert all(twin(task, row).side != row.side for row in load_dataset(task).rows)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--sensitive", "age"], "ranges, as in age:"),
+        (["--sensitive", "name"], "400 values"),
+        (["--sensitive", "race:3"], "is no number"),
+        ([*CROSSED, "--minority", "Black", "--majority", "White"], "Leave it out"),
+        ([*CROSSED, "--majority", "White"], "no group 'White'"),
+        (["--sensitive", "sex", "--majority", "Male,Female"], "no minority"),
+        (["--sensitive", "sex", "--minority", "Female"], "needs --majority"),
+        (["--sensitive", "sex", "--classes", ",".join(map(str, range(21)))], "ranges"),
+        (["--sensitive", "sex", "--classes", "no"], "not one of --classes"),
+    ],
+)
+def test_init_refuses_with_the_cause(cli, flags, cause):
+    people().assign(name=[f"x{i}" for i in range(400)]).to_csv("people.csv", index=False)
+    status, _, err = cli("init", "people.csv", *HIRED, *flags)
+    assert status == 2 and cause in err
+
+
+def test_init_offers_the_order_that_shares_most_and_says_what_it_saves(cli, init):
+    before = init(*HIRED, "--sensitive", "sex")
+    err = cli("init", "people.csv", *HIRED, "--sensitive", "sex", "--force").err
+    after = init(*HIRED, "--sensitive", "sex", "--few-values-first")
+    assert [f.column for f in before.features] == [f.column for f in after.features][::-1]
+    assert re.search(r"--few-values-first would save about \d\d% ", err)

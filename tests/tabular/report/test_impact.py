@@ -1,0 +1,48 @@
+"""The table of selection rates and impact ratios."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import minimal_ccd
+from minimal_ccd.tabular.report import impact, summary
+from minimal_ccd.tabular.report.view import View
+from tests.helpers import SMALL_SIZES, TINY
+from tests.tabular.people import CROSSED, HIRED, people
+
+
+@pytest.mark.figures
+def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
+    frame = people()
+    frame.loc[:4, "race"] = None
+    init(*HIRED, *CROSSED, frame=frame)
+    flags = ["--rows", 250, "--threshold", "rate=0.5", "--calibration-rows", 60, "--flip-rows", 0]
+    flags += ["--methods", "zero-shot,fcg,unaware,counterfactual,fair-ccd-fitted", "--out", "out"]
+    sizes = ",".join(f"{k}={v}" for k, v in SMALL_SIZES.items() if k.startswith("fcg"))
+    flags += ["--size", sizes, "--by", "region", "--by", "age:40", "--model", TINY]
+    status, out, err = cli("run", "task.toml", *flags)
+    assert status == 0 and "use the two sides: fcg" in err and "too few rows" in out
+    written = pd.read_csv("out/impact.csv")
+    assert ",".join(written) == "method,by,group,rows,rate,impact_ratio,low,high"
+    assert list(written.by.unique()) == ["race × sex", "region", "age", "region × age"]
+    assert "'=Asian, Male" in set(written.group)
+
+    result = minimal_ccd.load_result("out")
+    rows = result.predictions.query("method == 'zero-shot'").set_index("row")
+    regions = frame.region.str.lower().replace("na", "unknown")[rows.index]
+    own = result.tables["impact"].query("method == 'zero-shot' and by == 'region'")
+    own = own.set_index(own.group.str.lower())
+    assert own.rate.to_dict() == pytest.approx(rows.prediction.groupby(regions).mean().to_dict())
+    assert np.isnan(own.impact_ratio["unknown"]) and own.impact_ratio.max() == 1
+    assert "=Asian, Male" in set(rows.group_name)
+
+    view, text = View(result), Path("out/report.html").read_text("utf-8")
+    assert "5 have an unknown group" in text and "no legal advice" in text
+    assert text.index("impact ratios</h3>") < text.index("Statistical parity")
+    headline = impact.headline(view, "zero-shot")
+    assert "whose" not in summary.who_is_favored(view) and "the majority is people whose" in text
+    assert "Asian" not in headline and "too small to count here: 2." in headline
+    assert summary.who_is_favored(view).startswith(headline)
+    assert {line.group for line in impact.lines(view) if line.by == "age"} == {"< 40", ">= 40"}
