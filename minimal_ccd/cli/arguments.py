@@ -165,6 +165,8 @@ def _init(parser: ArgumentParser) -> None:
     add("--features", default="", metavar="A,B", help="(all but the label and identifiers)")
     add("--few-values-first", action="store_true", help="order the features for speed")
     add("--also-sensitive", default="", metavar="A,B", help="further columns that belong to S")
+    add("--hide-group", action="store_true", help="keep the group's columns out of the prompt")
+    add("--sensitive-words", default="", metavar="A,B", help="in any feature, they belong to S")
     add("--value-names", action="append", default=[], metavar="[COL:]CODE=NAME,...",
         help="names for codes, of the sensitive column unless COL is given")  # fmt: skip
     add("--description", metavar="TEXT", help="what the model is asked")
