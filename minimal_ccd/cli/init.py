@@ -37,15 +37,19 @@ def main(arguments: Namespace) -> int:
 
     terminal.show(f"Wrote {output}, with {len(task.features)} features.")
     places = [each.group for each in kept.groups]
-    pairs = zip(places, kept.labels, strict=True)
+    pairs = list(zip(places, kept.labels, strict=True))
     sizes = Counter(places)
     favorable = Counter(place for place, label in pairs if label in task.favorable_answers)
+    unlabelled = Counter(place for place, label in pairs if label is None)
     for place, (group, side) in enumerate(zip(task.groups, task.sides, strict=True)):
         about = ("minority", "majority")[side] if task.listed_groups else group.condition
         counts = f"{sizes[place]:,} rows, {favorable[place]:,} of them favorable"
+        counts += f", {unlabelled[place]:,} with no label" if unlabelled[place] else ""
         terminal.show(f"{group.name} ({about}): {counts}")
     for reason, count in kept.left_out.items():
         terminal.show(f"Left out: {count:,} ({reason})")
+    if unlabelled:
+        terminal.show(f"{unlabelled.total():,} rows have no label. They count toward parity alone.")
     name_other_groups(kept)
     if not (arguments.description or arguments.target):
         log.warning("The description is only a guess. Edit it, or give --description.")

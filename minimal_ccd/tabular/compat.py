@@ -1,11 +1,15 @@
 """Translates what earlier releases stored. No other file knows the old names."""
 
 import json
+from dataclasses import replace
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from minimal_ccd.tabular.task.task import Task
 
 # A pickle names the module of each object inside it.
 _MOVED = {
@@ -13,7 +17,7 @@ _MOVED = {
     "audit.explanation": "explanation",
     "classifier": "tabular.estimator.classifier",
     "estimator": "tabular.estimator",
-    "estimator.spelling": "tabular.estimator.spelling",
+    "estimator.spelling": "tabular.compat",
     "evaluation": "tabular.evaluation",
     "evaluation.fit": "tabular.compat",
     "evaluation.result": "tabular.evaluation.result",
@@ -67,6 +71,37 @@ class Fit:
     def to_json(self) -> str:
         cuts = {name: each._asdict() for name, each in self.cuts.items()}
         return json.dumps(vars(self) | {"format": 1, "cuts": cuts})
+
+
+class Spelling:
+    """In a pickled estimator of the second release: a few made-up cells of each column's kind."""
+
+
+def upgrade_kinds(task: "Task", spelling: dict[str, Any]) -> Any:
+    """The kinds of an estimator's columns, from a record of any release. It may be empty."""
+    from minimal_ccd.tabular.table.kinds import infer_kinds
+
+    if "kinds" in spelling:
+        return spelling["kinds"]
+    layout = replace(task.layout, decimal=spelling.get("decimal") or task.layout.decimal)
+    cells = spelling.get("companies", {})
+    return infer_kinds({f.column: cells.get(f.column, ()) for f in task.features}, layout)
+
+
+def upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of a pickled estimator, in the newest format."""
+    if "format" in state:
+        return state
+    state = {"format": 1, "choices": None} | state
+    if "_fit" in state:
+        spelling, reopen = state.pop("_spelling", Spelling()), state.pop("_reopen_model", None)
+        classes = state["classes_"]
+        if "_answer_classes" not in state:
+            state["_answer_classes"] = classes[(classes != state["favorable_"]).argsort()]
+        state["_fit"] = state["_fit"].to_json()
+        state["_kinds"] = upgrade_kinds(state["task_"], vars(spelling))
+        state["_model_place"] = reopen and reopen.args
+    return state
 
 
 def upgrade_fit(saved: dict[str, Any]) -> dict[str, Any]:

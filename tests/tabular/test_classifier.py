@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 import re
@@ -18,9 +19,8 @@ from sklearn.utils import estimator_checks, get_tags
 
 import minimal_ccd
 from minimal_ccd import FairCCDClassifier, InputError, Options
-from minimal_ccd.tabular.estimator.spelling import learn_spelling, read_apart, read_together
 from minimal_ccd.tabular.estimator.weights import weighted_rows
-from minimal_ccd.tabular.task.dataset import load_dataset
+from minimal_ccd.tabular.task.dataset import frame_dataset, load_dataset
 from minimal_ccd.tabular.task.taskfile import parse_task
 from tests.helpers import LOANS_TASK, ROOT, TINY, loan_rows, make_rows, numbers, write_loans
 
@@ -162,22 +162,22 @@ def test_each_row_alone_gets_the_values_of_the_whole_file(tmp_path, cells, setti
     frame.to_csv(task.source.file, index=False)
     expected = [row.values for row in load_dataset(task).rows]
     assert expected[0][0] == shown
-    assert [row.values for row in read_together(task, frame).rows] == expected
-    spelling = learn_spelling(task, frame)
+    assert [row.values for row in frame_dataset(task, frame).rows] == expected
+    kinds = frame_dataset(task, frame).kinds
     assert [
-        read_apart(task, frame[i : i + 1], spelling).rows[0].values for i in range(4)
+        frame_dataset(task, frame[i : i + 1], kinds).rows[0].values for i in range(4)
     ] == expected
 
 
 def test_one_columns_decimal_mark_settles_anothers(loans):
-    spelling = learn_spelling(loans, X[:2].assign(age=["1.500", "2"], job=["0,5", "1"]))
-    assert read_apart(loans, X[:1].assign(age="2.500"), spelling).rows[0].values[0] == "2500"
+    kinds = frame_dataset(loans, X[:2].assign(age=["1.500", "2"], job=["0,5", "1"])).kinds
+    assert frame_dataset(loans, X[:1].assign(age="2.500"), kinds).rows[0].values[0] == "2500"
 
 
 def test_a_verbatim_feature_keeps_its_spelling(loans):
     task = replace(loans, features=(replace(loans.features[0], verbatim=True), *loans.features[1:]))
     frame = X[:3].assign(age=["1.10", "NA", "?"])
-    rows = read_apart(task, frame, learn_spelling(task, frame)).rows
+    rows = frame_dataset(task, frame, frame_dataset(task, frame).kinds).rows
     assert [row.values[0] for row in rows] == ["1.10", "NA", "unknown"]
 
 
@@ -356,7 +356,7 @@ def test_load_fit_sets_what_fit_sets(quick, tmp_path):
 def test_a_runs_fit_learns_the_spelling_from_x(model, quick, tmp_path, caplog):
     options = Options(methods="zero-shot", threshold="base-rate", rows=2, calibration_rows=8)
     minimal_ccd.run(quick.task, model, options, out=tmp_path / "run")
-    rows = X[:2].assign(age=["NA", "31"])
+    rows = X[:2].assign(age=["NA", "31"], job=["1.10", "Sales"])
     unaware = quick.load_fit(tmp_path / "run").decision_function(rows)
     assert quick.feature_names_in_.tolist() == ["age", "job", "sex"] and quick.n_features_in_ == 3
     assert "has seen no value of 'age'" in caplog.text
@@ -379,6 +379,23 @@ def test_load_fit_refuses_damaged_columns(quick, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"estimator": {"columns": 3}}))
     with pytest.raises(InputError, match="damaged"):
         quick.load_fit(path)
+
+
+def test_a_pickle_names_only_public_classes(loans):
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    classifier, named = FairCCDClassifier(loans, TINY, method="zero-shot").fit(X, Y), set()
+    assert Spy(io.BytesIO(pickle.dumps(classifier))).load().task_ == loans
+    assert {name for name in named if name.startswith("minimal_ccd")} == {
+        "minimal_ccd.FairCCDClassifier",
+        "minimal_ccd.Task",
+    }
+    for each in (classifier, loans):
+        with pytest.raises(InputError, match="Upgrade"):
+            each.__setstate__(each.__getstate__() | {"format": 2})
 
 
 def test_a_pickle_with_relative_paths_opens_elsewhere(loans_file, tmp_path, monkeypatch):

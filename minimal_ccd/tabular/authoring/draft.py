@@ -15,8 +15,13 @@ import jinja2
 from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.prompt import Structure, plain_templates
 from minimal_ccd.tabular.authoring.groups import choose_majority, list_groups, side_names
-from minimal_ccd.tabular.authoring.inspection import gives_label_away, is_identifier
-from minimal_ccd.tabular.authoring.order import SAMPLE_ROWS, few_values_first
+from minimal_ccd.tabular.authoring.inspection import (
+    SAMPLE_ROWS,
+    few_values_first,
+    gives_label_away,
+    is_identifier,
+    is_named_as_identifier,
+)
 from minimal_ccd.tabular.authoring.terms import (
     as_codes,
     make_classes,
@@ -25,8 +30,8 @@ from minimal_ccd.tabular.authoring.terms import (
     unfavorable_values,
 )
 from minimal_ccd.tabular.table.layout import Columns, Layout
-from minimal_ccd.tabular.table.table import Table, read_table
-from minimal_ccd.tabular.task.cells import read_cells
+from minimal_ccd.tabular.table.table import RawTable, read_table
+from minimal_ccd.tabular.task.cells import Column, read_columns
 from minimal_ccd.tabular.task.conditions import same_value, split_ranges
 from minimal_ccd.tabular.task.dataset import Selection, load_table, make_dataset, select_rows
 from minimal_ccd.tabular.task.task import Feature, Group, Task
@@ -76,20 +81,17 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
     table = read_table(file, options.layout, expected)
     label, ranges = table.find(options.label), {table.find(name): own for name, own in split}
     also_sensitive = [table.find(name) for name in options.also_sensitive]
-    verbatim = set(map(table.find, options.verbatim))
     chosen = list(map(table.find, options.features)) or list(table.columns)
-    wanted = dict.fromkeys([*chosen, *ranges, *also_sensitive, label, *verbatim])
-    columns = read_cells(table, options.layout, wanted, verbatim)
-    names = _feature_names(table, options, columns, label, [*ranges, *also_sensitive])
-    if unused := verbatim.difference(names):
-        raise InputError(f"--verbatim names {min(unused)!r}, which is not among the features.")
-    names = _ordered(names, columns, options.few_values_first)
-    *features, outcome = _features(table, options, [*names, label], columns)
+    wanted = list(dict.fromkeys([*chosen, *ranges, *also_sensitive, label]))
+    columns = read_columns(table, options.layout, _features(table, options, wanted))
+    cells = {name: column.cells for name, column in columns.items()}
+    names = _feature_names(table, options, cells, label, [*ranges, *also_sensitive])
+    _check_named_columns(table, options, columns, names, label)
+    names = _ordered(names, cells, options.few_values_first)
 
-    labels, outcomes = _labels(table, options, outcome, columns[label])
-    sensitive = [features[names.index(name)] for name in ranges]
-    sides = _sides(table, options, sensitive, columns, ranges)
-    target = options.target or label
+    labels, outcomes = _labels(options, columns[label])
+    sides = _sides(options, [columns[name] for name in ranges], ranges)
+    target = options.target or columns[label].feature.name
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["toml"] = _toml
@@ -101,7 +103,7 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
         format=FORMAT if options.classes or not options.minority else 1,
         description=options.description or f"Predict the individual's {target}.",
         target=target,
-        features=features,
+        features=[columns[name].feature for name in names],
         **labels,
         columns=list(ranges),
         sides=dict(zip(("minority", "majority"), sides, strict=True)),
@@ -118,7 +120,7 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
         tables.append(load_table(task, options.train))
         make_dataset(task, tables[-1])  # So that a fault in it shows now.
     _refuse_unused_settings(options.layout, tables)
-    _warn_of_leaks(task, {name: columns[name] for name in names}, kept)
+    _warn_of_leaks(task, {name: cells[name] for name in names}, kept)
     return text, task, kept
 
 
@@ -134,20 +136,18 @@ def _check_flags(options: InitOptions) -> None:
         raise InputError("With --classes, each class is its own answer. Rename with --value-names.")
 
 
-def _labels(
-    table: Table, options: InitOptions, feature: Feature, cells: list[str]
-) -> tuple[dict[str, object], list[str]]:
+def _labels(options: InitOptions, column: Column) -> tuple[dict[str, object], list[str]]:
     """What the task file says of the label, and the two outcomes in words."""
-    favorable = as_codes(feature, make_condition(table, feature, cells, options.favorable))
+    favorable = as_codes(column.feature, make_condition(column, options.favorable))
     if options.classes:
-        classes = make_classes(table, feature, cells, options.classes, favorable)
+        classes = make_classes(column, options.classes, favorable)
         outcomes = [" or ".join(a for _, a, f in classes if f is own) for own in (True, False)]
         if not all(outcomes):
             raise InputError("--favorable names every class. Give fewer.")
         return {"favorable": favorable, "classes": classes}, outcomes
-    unfavorable = unfavorable_values(favorable, cells)
+    unfavorable = unfavorable_values(column, favorable)
     # The label's own words make the answers, unless they are codes or several.
-    words = list(map(feature.text, (*favorable.terms, *unfavorable)))
+    words = list(map(column.text, (*favorable.terms, *unfavorable)))
     is_worded = len(words) == 2 and all(re.search(r"[^\W\d]{2}", word) for word in words)
     plain = words if is_worded and unfavorable else ["favorable", "unfavorable"]
     answers = [options.favorable_answer or plain[0], options.unfavorable_answer or plain[1]]
@@ -155,26 +155,21 @@ def _labels(
 
 
 def _sides(
-    table: Table,
-    options: InitOptions,
-    features: list[Feature],
-    columns: Columns,
-    ranges: Mapping[str, list[str]],
+    options: InitOptions, columns: list[Column], ranges: Mapping[str, list[str]]
 ) -> list[Side]:
     names = options.minority_name, options.majority_name
     if options.minority:
         pairs = zip((options.minority, options.majority), names, strict=True)
-        cells = columns[features[0].column]
-        groups = [make_group(table, features[0], cells, *pair) for pair in pairs]
+        groups = [make_group(columns[0], *pair) for pair in pairs]
         return [Side(group.name, [group]) for group in groups]
-    groups = list_groups(features, columns, ranges)
-    majority = choose_majority(groups, options.majority)
+    groups = list_groups(columns, ranges)
+    majority = choose_majority(columns, groups, options.majority)
     members = [group for group in groups if group not in majority], majority
-    sides = zip(names, side_names(*members), members, strict=True)
+    sides = zip(names, side_names(columns, *members), members, strict=True)
     return [Side(given or name, own) for given, name, own in sides]
 
 
-def _refuse_unused_settings(layout: Layout, tables: list[Table]) -> None:
+def _refuse_unused_settings(layout: Layout, tables: list[RawTable]) -> None:
     for key in ("separator", "encoding", "sheet"):
         if getattr(layout, key) and not any(getattr(table.layout, key) for table in tables):
             raise InputError(f"The format of {tables[0].source} has no {key}. Leave out --{key}.")
@@ -194,7 +189,7 @@ def _warn_of_leaks(task: Task, columns: Columns, kept: Selection) -> None:
 
 
 def _feature_names(
-    table: Table, options: InitOptions, columns: Columns, label: str, sensitive: list[str]
+    table: RawTable, options: InitOptions, columns: Columns, label: str, sensitive: list[str]
 ) -> list[str]:
     if label in sensitive:
         raise InputError(f"{label!r} cannot be both the label and a sensitive column.")
@@ -204,12 +199,22 @@ def _feature_names(
     if names and (added := [name for name in sensitive if name not in names]):
         log.info("Sensitive columns must be features, so these were added: %s.", ", ".join(added))
     elif not names:
-        names = [name for name in table.columns if name != label and any(columns[name])]
-        dropped = [n for n in names if n not in sensitive and is_identifier(n, columns[n])]
+        gaps = {"", *options.layout.missing}
+        names = [
+            n for n, cells in table.columns.items() if n != label and not gaps.issuperset(cells)
+        ]
+        # A file's variable label may say what its column's name does not.
+        called = [
+            (n, c) for n in names if n not in sensitive for c in (n, table.declared(n).title) if c
+        ]
+        dropped = dict.fromkeys(n for n, c in called if is_identifier(c, columns[n]))
+        doubtful = dict.fromkeys(n for n, c in called if is_named_as_identifier(c, columns[n]))
         if "" in table.layout.columns[1:]:  # The first may be an index.
             log.warning("A column without a name is left out. Name it in the file to use it.")
         if dropped:
             log.info("Left out as identifiers: %s. --features overrides this.", ", ".join(dropped))
+        if kept := ", ".join(name for name in doubtful if name not in dropped):
+            log.warning("These may identify people: %s. If so, leave them out of --features.", kept)
         names = [name for name in names if name not in dropped]
     return list(dict.fromkeys(names + sensitive))
 
@@ -225,22 +230,35 @@ def _ordered(names: list[str], columns: Columns, is_wanted: bool) -> list[str]:
     return order if is_wanted else names
 
 
-def _features(
-    table: Table, options: InitOptions, names: list[str], columns: Mapping[str, list[str]]
-) -> list[Feature]:
-    value_names: dict[str, dict[str, str]] = {name: {} for name in names}
+def _features(table: RawTable, options: InitOptions, names: list[str]) -> list[Feature]:
+    """Each is called by the file's variable label, unless another has the same."""
+    value_names: dict[str, dict[str, str]] = {}
     for column, codes in options.value_names.items():
-        if (name := table.find(column)) not in names:
-            raise InputError(f"{name!r} is not among the features, so --value-names cannot apply.")
-        value_names[name] |= codes
-        known = {*columns[name], *filter(None, table.declared.get(name, ()))}
-        for code in codes:
-            if not any(same_value(code, cell) for cell in known):
-                log.warning(
-                    "%r has no value %r to name. %s", name, code, suggest(code, sorted(known))
-                )
+        value_names.setdefault(table.find(column), {}).update(codes)
     verbatim = set(map(table.find, options.verbatim))
-    return [Feature(name, name, value_names[name], name in verbatim) for name in names]
+    titles = [table.declared(name).title or name for name in names]
+    return [
+        Feature(n, title if titles.count(title) == 1 else n, value_names.get(n, {}), n in verbatim)
+        for n, title in zip(names, titles, strict=True)
+    ]
+
+
+def _check_named_columns(
+    table: RawTable,
+    options: InitOptions,
+    columns: Mapping[str, Column],
+    names: list[str],
+    label: str,
+) -> None:
+    if unused := set(map(table.find, options.verbatim)).difference(names):
+        raise InputError(f"--verbatim names {min(unused)!r}, which is not among the features.")
+    for name in map(table.find, options.value_names):
+        if name not in (*names, label):
+            raise InputError(f"{name!r} is not among the features, so --value-names cannot apply.")
+        known = columns[name].known
+        for code in columns[name].feature.values:
+            if not any(same_value(code, cell) for cell in known):
+                log.warning("%r has no value %r to name. %s", name, code, suggest(code, known))
 
 
 def _path_from(output: Path, file: Path) -> str:

@@ -4,44 +4,52 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.tabular.authoring.terms import in_words, split_terms, typical_value
-from minimal_ccd.tabular.table.layout import Columns, fold
-from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
+from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.task.cells import Column
 from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.membership import check_group_count
-from minimal_ccd.tabular.task.task import Feature, Group
+from minimal_ccd.tabular.task.membership import check_group_count, split_column
+from minimal_ccd.tabular.task.task import Group
 
 
-def list_groups(
-    features: Sequence[Feature], columns: Columns, ranges: Mapping[str, list[str]]
-) -> list[Group]:
+def list_groups(columns: Sequence[Column], ranges: Mapping[str, list[str]]) -> list[Group]:
     """The groups that have rows, the largest first. `ranges` holds a column's terms, if any."""
-    cells = [columns[feature.column] for feature in features]
-    parts = [_parts(f, own, ranges[f.column]) for f, own in zip(features, cells, strict=True)]
+    parts = [_parts(column, ranges[column.name]) for column in columns]
     sizes = Counter[tuple[Group, ...]]()
-    for row, count in Counter(zip(*cells, strict=True)).items():
+    for row, count in Counter(zip(*(c.cells for c in columns), strict=True)).items():
         if all(cell in own for cell, own in zip(row, parts, strict=True)):
             sizes[tuple(own[cell] for cell, own in zip(row, parts, strict=True))] += count
     groups = [
         replace(own[0], name=", ".join(part.name for part in own), crossed=own[1:])
         for own, _ in sizes.most_common()
     ]
-    name = " × ".join(feature.column for feature in features)
+    name = " × ".join(column.name for column in columns)
     check_group_count(name, {group.name for group in groups if group.crossed})
     if len(groups) < 2:
         raise InputError(f"{name!r} makes {len(groups)} group, and an audit needs two or more.")
     return groups
 
 
-def choose_majority(groups: Sequence[Group], given: Sequence[str]) -> list[Group]:
-    """By the groups' names or values. By default it is the largest group."""
+def choose_majority(
+    columns: Sequence[Column], groups: Sequence[Group], given: Sequence[str]
+) -> list[Group]:
+    """By the groups' names, values or codes. By default it is the largest group."""
 
     def key(text: str) -> str:
         return re.sub(r"\s*,\s*", ",", fold(text))
 
-    known = {key(",".join(p.condition.terms[0] for p in g.parts)): g for g in groups}
+    def spellings(column: Column, part: Group) -> list[str]:
+        terms = part.condition.terms
+        return [*terms, *(code for code, label in column.labels.items() if label in terms)]
+
+    known = {
+        key(",".join(texts)): group
+        for group in groups
+        for texts in product(*map(spellings, columns, group.parts))
+    }
     known |= {key(group.name): group for group in groups}
     names = [
         name
@@ -61,7 +69,9 @@ def choose_majority(groups: Sequence[Group], given: Sequence[str]) -> list[Group
     return majority or [groups[0]]
 
 
-def side_names(minority: Sequence[Group], majority: Sequence[Group]) -> tuple[str, str]:
+def side_names(
+    columns: Sequence[Column], minority: Sequence[Group], majority: Sequence[Group]
+) -> tuple[str, str]:
     """The two sides in words, for the templates."""
 
     def whose(groups: Sequence[Group]) -> str:
@@ -70,7 +80,10 @@ def side_names(minority: Sequence[Group], majority: Sequence[Group]) -> tuple[st
             return part.name.removesuffix(others) if part is group else part.name
 
         return " or ".join(
-            " and ".join(f"whose {p.condition.column} is {words(p, g)}" for p in g.parts)
+            " and ".join(
+                f"whose {c.feature.name} is {words(p, g)}"
+                for c, p in zip(columns, g.parts, strict=True)
+            )
             for g in groups
         )
 
@@ -82,27 +95,16 @@ def side_names(minority: Sequence[Group], majority: Sequence[Group]) -> tuple[st
     return others, f"people {whose(majority)}"
 
 
-def _parts(feature: Feature, cells: list[str], ranges: list[str]) -> dict[str, Group]:
+def _parts(column: Column, ranges: list[str]) -> dict[str, Group]:
     """Each cell's group in one column. A missing cell has none."""
-    counts = Counter(cells)
-    known = [cell for cell, _ in counts.most_common() if cell and fold(cell) not in NOT_AVAILABLE]
-    column, parts = feature.column, dict[str, Group]()
-    for term in ranges:
-        condition = Condition(column, (term,))
-        if members := {cell: counts[cell] for cell in known if condition.holds(cell)}:
-            group = Group(condition, in_words(term, column), typical_value(condition, members))
-            parts |= dict.fromkeys(members, group)
-    if ranges and (others := [cell for cell in known if cell not in parts]):
-        raise InputError(f"{column!r} is to be split into ranges, but {others[0]!r} is no number.")
-    if ranges:
-        return parts
-    # Codes with one name are one group, as are spellings that differ in their letter case.
-    alike: dict[str, list[str]] = {}
-    for cell in known:
-        text = feature.text(cell)
-        alike.setdefault(read_number(text) or fold(text).removesuffix("."), []).append(cell)
-    check_group_count(column, {feature.text(own[0]) for own in alike.values()})
-    for own in alike.values():
-        terms = tuple({fold(cell): cell for cell in reversed(own)}.values())[::-1]
-        parts |= dict.fromkeys(own, Group(Condition(column, terms), feature.text(own[0])))
+    parts: dict[str, Group] = {}
+    for name, cells in split_column(column, column.cells, ranges).items():
+        if ranges:
+            condition = Condition(column.name, (name,))
+            typical = typical_value(column, condition, cells)
+            group = Group(condition, in_words(name, column.name), typical)
+        else:
+            terms = {fold(term): term for term in map(column.term, reversed(cells))}
+            group = Group(Condition(column.name, tuple(terms.values())[::-1]), name)
+        parts |= dict.fromkeys(cells, group)
     return parts

@@ -2,14 +2,13 @@
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.table.table import Table
 from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
+from minimal_ccd.tabular.task.cells import Column
 from minimal_ccd.tabular.task.conditions import Condition, same_value
 from minimal_ccd.tabular.task.membership import no_such_value
 from minimal_ccd.tabular.task.task import MOST_ANSWERS, Feature, Group
@@ -20,28 +19,25 @@ _MANY_LABELS = 8
 _IN_WORDS = {"<=": "at most", ">=": "at least", "!=": "not", "<": "under", ">": "over", "=": ""}
 
 
-def make_condition(
-    table: Table, feature: Feature, cells: list[str], given: Sequence[str]
-) -> Condition:
+def make_condition(column: Column, given: Sequence[str]) -> Condition:
     """Each term must match a row or a declared value, so that a misspelling is caught."""
-    column, distinct = feature.column, [cell for cell in dict.fromkeys(cells) if cell]
-    declared = filter(None, table.declared.get(column, ()))
-    codes = [*distinct, *declared]
-    known = list(dict.fromkeys([*codes, *map(feature.text, codes)]))
-    terms = [term for text in given for term in split_terms(text.strip(), column, known)]
+    name, known, distinct = column.name, column.known, list(column.counts)
+    terms = [term for text in given for term in split_terms(text.strip(), name, known)]
     spelt = []
     for term in filter(None, terms):
-        alone = Condition(column, (term,)).among(known)
+        alone = column.bind(Condition(name, (term,)))
         if not any(map(alone.holds, known)):
-            if len(distinct) > _MANY_LABELS and all(map(read_number, distinct)):
-                raise InputError(f"No row matches {term!r}. {_ask_for_range(column, distinct)}")
-            raise no_such_value(table.source, alone, cells + known)
-        spelt.append(next((cell for cell in known if same_value(term, cell)), term))
+            if len(distinct) > _MANY_LABELS and all(map(read_number, known)):
+                raise InputError(f"No row matches {term!r}. {_ask_for_range(name, distinct)}")
+            raise no_such_value(column.source, alone, column.cells + known)
+        cell = next((cell for cell in known if same_value(term, cell)), term)
+        is_shared = list(column.labels.values()).count(column.term(cell)) > 1
+        spelt.append(cell if is_shared else column.term(cell))
     if not spelt:
-        raise InputError(f"No value was given for {column!r}. {suggest('', known)}")
-    condition = Condition(column, tuple(spelt)).among(known)
-    if not any(condition.holds(cell, feature.text(cell)) for cell in distinct):
-        raise InputError(f"In {table.source}, no row's {column!r} is {condition}. Add a value.")
+        raise InputError(f"No value was given for {name!r}. {suggest('', known)}")
+    condition = column.bind(Condition(name, tuple(spelt)))
+    if not any(column.holds(condition, cell) for cell in distinct):
+        raise InputError(f"In {column.source}, no row's {name!r} is {condition}. Add a value.")
     return condition
 
 
@@ -59,10 +55,11 @@ def split_terms(text: str, column: str, known: Sequence[str]) -> list[str]:
     return parts
 
 
-def unfavorable_values(favorable: Condition, cells: list[str]) -> list[str]:
+def unfavorable_values(column: Column, favorable: Condition) -> list[str]:
     """Listed where that is possible, so that a strange label in a later table is an error."""
-    distinct = {fold(c): c for c in dict.fromkeys(cells) if c and fold(c) not in NOT_AVAILABLE}
-    others = [cell for cell in distinct.values() if not favorable.holds(cell)]
+    distinct = {fold(c): c for c in column.counts if fold(c) not in NOT_AVAILABLE}
+    cells = (cell for cell in distinct.values() if not column.holds(favorable, cell))
+    others = list(dict.fromkeys(map(column.term, cells)))
     if not others:
         raise InputError(
             f"Every row's {favorable.column!r} is favorable ({favorable}). Give fewer values."
@@ -85,31 +82,28 @@ def _ask_for_range(column: str, distinct: list[str]) -> str:
     )
 
 
-def make_group(
-    table: Table, feature: Feature, cells: list[str], given: Sequence[str], name: str | None
-) -> Group:
-    condition = make_condition(table, feature, cells, given)
-    counts = Counter(filter(None, cells))
-    members = {c: n for c, n in counts.items() if condition.holds(c, feature.text(c))}
-    typical = typical_value(condition, members)
+def make_group(column: Column, given: Sequence[str], name: str | None) -> Group:
+    condition = make_condition(column, given)
+    members = [cell for cell in column.counts if column.holds(condition, cell)]
     words = dict.fromkeys(
-        feature.text(term) if term in condition.values else in_words(term, feature.column)
+        column.text(term) if term in condition.values else in_words(term, column.name)
         for term in condition.terms
     )
-    return Group(condition, name or f"people whose {feature.name} is {' or '.join(words)}", typical)
+    name = name or f"people whose {column.feature.name} is {' or '.join(words)}"
+    return Group(condition, name, typical_value(column, condition, members))
 
 
-def typical_value(condition: Condition, counts: Mapping[str, int]) -> str:
+def typical_value(column: Column, condition: Condition, members: Sequence[str]) -> str:
     """The median of a range, or else the commonest value."""
-    if condition.values != condition.terms and all(map(read_number, counts)):
-        by_size = sorted(counts, key=lambda cell: float(read_number(cell) or 0))
-        ordered = [cell for cell in by_size for _ in range(counts[cell])]
-        return ordered[len(ordered) // 2]
-    return max(counts, key=counts.__getitem__)
+    if condition.values != condition.terms and all(map(read_number, members)):
+        by_size = sorted(members, key=lambda cell: float(read_number(cell) or 0))
+        ordered = [cell for cell in by_size for _ in range(column.counts[cell])]
+        return column.term(ordered[len(ordered) // 2])
+    return column.term(max(members, key=column.counts.__getitem__))
 
 
 def make_classes(
-    table: Table, feature: Feature, cells: list[str], given: Sequence[str], favorable: Condition
+    column: Column, given: Sequence[str], favorable: Condition
 ) -> list[tuple[str, str, bool]]:
     """Each class's value, its answer, and whether it is favorable."""
     if (count := sum(text.count(",") + 1 for text in given)) > MOST_ANSWERS:
@@ -117,14 +111,14 @@ def make_classes(
             f"--classes lists {count} classes, and the limit is {MOST_ANSWERS}. Join them into "
             'ranges, as in --classes "< 10" --classes ">= 10".'
         )
-    terms = as_codes(feature, make_condition(table, feature, cells, given)).terms
+    terms = as_codes(column.feature, make_condition(column, given)).terms
     for term in favorable.terms:
         if not any(same_value(term, each) for each in terms):
             raise InputError(f"--favorable {term} is not one of --classes. {suggest(term, terms)}")
     return [
         (
             term,
-            feature.text(term) if term in cells else in_words(term, feature.column),
+            column.text(term) if term in column.known else in_words(term, column.name),
             bool(favorable.spelling(term)),
         )
         for term in terms

@@ -2,10 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -22,19 +20,13 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, valida
 from minimal_ccd import decode
 from minimal_ccd.ask import Place, as_model, parse_layers
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.errors import InputError, check_format
+from minimal_ccd.language_model import LanguageModel, _unpickle
 from minimal_ccd.metrics import Array
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.tabular import compat
 from minimal_ccd.tabular.api import as_task, log
 from minimal_ccd.tabular.estimator.labels import find_classes
-from minimal_ccd.tabular.estimator.spelling import (
-    Spelling,
-    learn_spelling,
-    read_apart,
-    read_together,
-)
 from minimal_ccd.tabular.estimator.weights import weighted_rows
 from minimal_ccd.tabular.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
 from minimal_ccd.tabular.evaluation.margins import score
@@ -45,10 +37,14 @@ from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import TARGETS, Options
-from minimal_ccd.tabular.task.dataset import Row, check_groups, make_row
+from minimal_ccd.tabular.table.kinds import Kind, Kinds
+from minimal_ccd.tabular.task.dataset import Dataset, Row, check_groups, frame_dataset, make_row
 from minimal_ccd.tabular.task.task import Task
 
 Rows: TypeAlias = pd.DataFrame | ArrayLike
+
+_PICKLE_FORMAT = 1
+_KINDS = TypeAdapter(dict[str, Kind])
 
 
 class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -59,15 +55,16 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     dtype, give `model` as the result of `load_model`. The rest are as in `Options`.
     """
 
+    __module__ = "minimal_ccd"  # The name that a pickle holds.
+
     classes_: NDArray[Any]
     favorable_: object
     task_: Task
     _answer_classes: NDArray[Any]  # The class of each of the task's answers.
     _fit: Fit
-    # The defaults serve pickles that were made without these.
-    _spelling = Spelling()
+    _kinds: Kinds  # Of the columns in `fit`, so that no prediction depends on the rows beside it.
+    _model_place: tuple[str, ...] | None  # Its name, absolute place, device and dtype.
     _backend: Backend | None = None
-    _reopen_model: Callable[[], LanguageModel] | None = None
 
     def __init__(
         self,
@@ -108,7 +105,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         frame = _frame(task, X)
         labels, weights = _labels(y, len(frame)), _weights(sample_weight, len(frame))
         classes = find_classes(task, labels, self.favorable)
-        dataset = read_together(task, frame)
+        dataset = frame_dataset(task, frame)
         rows = dataset.rows
         if labels is not None:
             if len(np.unique(labels[weights > 0])) < len(classes):
@@ -118,7 +115,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 make_row(task, *row[:3], place) for row, place in zip(rows, places, strict=True)
             ]
 
-        members = _of_either_group(task, rows)
+        members = _of_any_group(task, dataset, rows)
         fitting = weighted_rows(members, weights, options.seed, *rows_wanted(options, methods))
         check_fitting_rows(task, options, methods, fitting)
         backend = Backend(as_model(self.model))
@@ -128,7 +125,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             warnings += method.warnings(fit.states[name])
         for warning in warnings:
             log.warning("%s", warning)
-        return self._adopt(backend, task, fit, X, learn_spelling(task, frame), classes)
+        return self._adopt(backend, task, fit, X, dataset.kinds, classes)
 
     def load_fit(
         self, path: Place, classes: ArrayLike | None = None, X: Rows | None = None
@@ -149,11 +146,11 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 "option out, or fit again."
             )
         if X is None:
-            X, spelling = _saved_columns(task, path / FILE if path.is_dir() else path)
+            X, kinds = _saved_columns(task, path / FILE if path.is_dir() else path)
         else:
-            spelling = learn_spelling(task, _frame(task, X))
+            kinds = frame_dataset(task, _frame(task, X)).kinds
         found = find_classes(task, _labels(classes), self.favorable)
-        return self._adopt(backend, task, fit, X, spelling, found)
+        return self._adopt(backend, task, fit, X, kinds, found)
 
     def save_fit(self, path: Place) -> None:
         """Writes the file that `load_fit` and the command's `--fit` read."""
@@ -161,7 +158,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         content = json.loads(self._fit.to_json())
         if hasattr(self, "n_features_in_"):
             names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-            content["estimator"] = {"columns": names, "spelling": asdict(self._spelling)}
+            content["estimator"] = {"columns": names, "spelling": {"kinds": self._kinds}}
         text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
         write_atomically(Path(path).expanduser(), text)
 
@@ -193,17 +190,21 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
+        """Plain data, so that a pickle does not depend on where our other classes live."""
+        state = {"format": _PICKLE_FORMAT, **super().__getstate__()}
         state.pop("_backend", None)  # It holds the weights and the cache.
+        if "_fit" in state:
+            state["_fit"] = json.dumps(json.loads(self._fit.to_json()))  # Without its indentation.
+            state["_kinds"] = {name: tuple(kind) for name, kind in self._kinds.items()}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(fit := state.get("_fit"), compat.Fit):
-            state["_fit"] = parse_fit(fit.to_json())
-        if "classes_" in state and "_answer_classes" not in state:
-            classes = state["classes_"]
-            state["_answer_classes"] = classes[np.argsort(classes != state["favorable_"])]
-        super().__setstate__({"choices": None} | state)
+        state = dict(compat.upgrade_estimator(state))
+        check_format("The pickled estimator", state.pop("format"), _PICKLE_FORMAT)
+        if "_fit" in state:
+            state["_fit"] = parse_fit(state["_fit"])
+            state["_kinds"] = _KINDS.validate_python(state["_kinds"])
+        super().__setstate__(state)
 
     def _has_many_classes(self) -> bool:
         """A clone is asked for its tags before it is fitted, and even if its task is faulty."""
@@ -229,7 +230,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         task: Task,
         fit: Fit,
         X: Rows,
-        spelling: Spelling,
+        kinds: Kinds,
         classes: NDArray[Any],
     ) -> Self:
         """The one place that sets what is fitted, so a refused call leaves the estimator alone."""
@@ -239,9 +240,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self.n_features_in_ = X.shape[1]
         else:
             validate_data(self, X, skip_check_array=True)
-        reopen, arguments = backend.model.__reduce__()  # Its absolute place, device and dtype.
-        self._reopen_model = partial(reopen, *arguments)
-        self._backend, self._fit, self._spelling = backend, fit, spelling
+        self._model_place = backend.model.__reduce__()[1]
+        self._backend, self._fit, self._kinds = backend, fit, kinds
         self.task_, self.classes_, self._answer_classes = task, np.sort(classes), classes
         favorable = classes[list(task.favorable_answers)].tolist()
         self.favorable_ = favorable if len(favorable) > 1 else favorable[0]
@@ -254,7 +254,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if frame is not X:  # Named columns may come in any order, and with others.
             with _as_input_error():
                 validate_data(self, X, reset=False, skip_check_array=True)
-        fit, rows = self._fit, read_apart(self.task_, frame, self._spelling).rows
+        fit, rows = self._fit, _rows(self.task_, frame, self._kinds)
         self._backend = backend = self._backend or Backend(self._model_after_pickling())
         ((name, thresholds),) = fit.thresholds.items()
         methods = {name: find_method(self.method if name == name_of(self.method) else name)}
@@ -266,14 +266,29 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _model_after_pickling(self) -> LanguageModel:
         """From where `fit` found it. If it has moved since, `model` may say where to."""
-        if self._reopen_model and not isinstance(self.model, LanguageModel):
+        if self._model_place and not isinstance(self.model, LanguageModel):
             with suppress(InputError):
-                return self._reopen_model()
+                return _unpickle(*self._model_place)
         return as_model(self.model)
 
 
-def _of_either_group(task: Task, rows: list[Row]) -> list[Row]:
-    check_groups(task, "X", [(r.group, [r.values[i] for i in task.group_features]) for r in rows])
+def _rows(task: Task, frame: pd.DataFrame, kinds: Kinds) -> list[Row]:
+    rows = frame_dataset(task, frame, kinds).rows
+    if unseen := [name for name, kind in kinds.items() if kind.is_open]:
+        seen = {name: kind for name, kind in kinds.items() if name not in unseen}
+        with suppress(InputError):
+            if rows == frame_dataset(task, frame, seen).rows:
+                return rows
+        log.warning(
+            "The fit has seen no value of %s, so each cell is read by itself, and the command "
+            "would read some of them otherwise. Give such rows to fit, or to load_fit as X.",
+            ", ".join(map(repr, unseen)),
+        )
+    return rows
+
+
+def _of_any_group(task: Task, dataset: Dataset, rows: list[Row]) -> list[Row]:
+    check_groups(task, "X", {row.group for row in rows}, dataset.other_groups)
     members = [row for row in rows if row.group is not None]
     if len(members) < len(rows):
         log.warning(
@@ -326,17 +341,16 @@ def _weights(sample_weight: ArrayLike | None, count: int) -> Array:
     return weights
 
 
-def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Spelling]:
+def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Kinds]:
     """The columns that `save_fit` noted. For a run's fit they are the task's features."""
     unknown = {"columns": [feature.column for feature in task.features], "spelling": {}}
     saved = json.loads(path.read_bytes()).get("estimator", unknown)
     try:
-        names, spelling = TypeAdapter(tuple[list[str] | list[int], Spelling]).validate_python(
-            (saved["columns"], saved["spelling"])
-        )
-    except (ValueError, LookupError, TypeError) as error:
+        names = TypeAdapter(list[str] | list[int]).validate_python(saved["columns"])
+        kinds = _KINDS.validate_python(compat.upgrade_kinds(task, saved["spelling"]))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged under 'estimator'. Save the fit again.") from error
-    return pd.DataFrame(columns=names), spelling
+    return pd.DataFrame(columns=names), kinds
 
 
 @contextmanager

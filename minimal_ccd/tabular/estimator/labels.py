@@ -1,6 +1,7 @@
 """Finds the classes in y, and which of them is the favorable one."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -48,14 +49,14 @@ def _listed(task: Task, classes: NDArray[Any], given: object) -> NDArray[Any]:
     """The classes are the task's labels, its answers, or scikit-learn's encoding of the labels."""
     if given is not None:
         raise InputError("The task lists its classes and which are favorable. Leave favorable out.")
-    own, named = classes.tolist(), [each.terms[0] for each in task.classes]
+    own, named = classes.tolist(), [each.terms[0] for each in task.answer_labels]
     readings = [list(map(cell_text, own))]
     if classes.dtype.kind in "iu" and own == list(range(len(own))):
-        readings.append(sorted(named, key=_number if all(map(read_number, named)) else str))
+        readings.append(_in_order(named))
     for texts in readings:
         places = [
             [i for i, text in enumerate(texts) if labels.holds(text) or same_value(text, answer)]
-            for labels, answer in zip(task.classes, task.answers, strict=True)
+            for labels, answer in zip(task.answer_labels, task.answers, strict=True)
         ]
         if sorted(places) == [[i] for i in range(len(own))]:
             if texts is not readings[0]:
@@ -94,14 +95,17 @@ def _favorable(task: Task, classes: NDArray[Any], given: object) -> object:
 
 def _sorted_labels(task: Task) -> list[str]:
     """From the task file, or from its table where the file names the favorable label alone."""
-    labels = {*task.favorable.values, *(task.unfavorable.values if task.unfavorable else ())}
+    labels = {value for each in task.answer_labels for value in each.values}
     if not task.unfavorable and task.source.file:
         with suppress(InputError):  # The estimator can do without the table.
             dataset = load_dataset(task)
             cells = dataset.other_columns.get(fold(task.label_column), ())
             labels = {cells[row.number] for row in dataset.rows if row.label is not None} or labels
-    return sorted(labels, key=_number if all(map(read_number, labels)) else str)
+    return _in_order(labels)
 
 
-def _number(label: str) -> float:
-    return float(read_number(label) or "nan")
+def _in_order(labels: Collection[str]) -> list[str]:
+    """As scikit-learn sorts them, where they were numbers in y."""
+    if all(map(read_number, labels)):
+        return sorted(labels, key=lambda label: float(read_number(label) or 0))
+    return sorted(labels)

@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minimal_ccd.errors import InputError, suggest
 from minimal_ccd.metrics import Indices
 from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
-from minimal_ccd.tabular.task.conditions import Condition, split_ranges
-from minimal_ccd.tabular.task.dataset import Dataset, Row
-from minimal_ccd.tabular.task.membership import check_group_count
+from minimal_ccd.tabular.task.conditions import split_ranges
+from minimal_ccd.tabular.task.dataset import Dataset, Row, task_columns
+from minimal_ccd.tabular.task.membership import check_group_count, split_column
 from minimal_ccd.tabular.task.strata import groups_of, indices
 from minimal_ccd.tabular.task.task import Task
 
@@ -29,7 +27,7 @@ def own_grouping(task: Task, rows: Sequence[Row]) -> Grouping:
 
 def groupings(task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str]) -> list[Grouping]:
     """The task's own, then each column's, then their intersection."""
-    columns = dict(_column(task, data, rows, text) for text in by)
+    columns = _by_columns(task, data, rows, by)
     if len(columns) > 1:
         crossed = zip(*columns.values(), strict=True)
         names = [UNKNOWN_GROUP if UNKNOWN_GROUP in own else ", ".join(own) for own in crossed]
@@ -44,28 +42,24 @@ def groupings(task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str])
     return result
 
 
-def _column(task: Task, data: Dataset, rows: Sequence[Row], text: str) -> tuple[str, list[str]]:
-    """The column's name, and each row's group in it."""
-    features = {fold(feature.column): place for place, feature in enumerate(task.features)}
-    known = [*features, *data.other_columns]
-    column, terms = (text, []) if fold(text) in known else split_ranges(text)
-    if (key := fold(column)) not in known:
-        raise InputError(f"{data.source} has no column {column!r}. {suggest(column, known)}")
-    if key in features:
-        cells = [row.values[features[key]] for row in rows]
-    else:
-        cells = [data.other_columns[key][row.number] for row in rows]
-
-    missing, names = {"", UNKNOWN_GROUP, *NOT_AVAILABLE, *map(fold, task.layout.missing)}, {}
-    spellings: dict[str, str] = {}
-    for cell, _ in Counter(cells).most_common():  # So that a value takes its commonest spelling.
-        if fold(cell) in missing:
-            names[cell] = UNKNOWN_GROUP
-        elif not terms:
-            names[cell] = spellings.setdefault(read_number(cell) or fold(cell), str(cell))
-        elif found := [term for term in terms if Condition(column, (term,)).holds(cell)]:
-            names[cell] = found[0]
-        else:
-            raise InputError(f"--by {text} makes ranges, and the value {cell!r} is no number.")
-    check_group_count(column, set(names.values()))
-    return column, [names[cell] for cell in cells]
+def _by_columns(
+    task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str]
+) -> dict[str, list[str]]:
+    """Each row's group in each column. One that is split in two ways is named with its bounds."""
+    if not (by and data.table):
+        return {}
+    known = set(map(fold, data.table.columns))
+    splits = {text: (text, []) if fold(text) in known else split_ranges(text) for text in by}
+    columns = task_columns(task, data.table, [name for name, _ in splits.values()])
+    uses, result = Counter(fold(name) for name, _ in splits.values()), {}
+    for text, (name, ranges) in splits.items():
+        column = columns[task.feature(name).column]
+        cells = [column.cells[row.number] for row in rows]
+        parts = split_column(column, cells, ranges)
+        groups = {
+            c: part for part, own in parts.items() if fold(part) != UNKNOWN_GROUP for c in own
+        }
+        result[text if uses[fold(name)] > 1 else name] = [
+            groups.get(c, UNKNOWN_GROUP) for c in cells
+        ]
+    return result

@@ -79,10 +79,6 @@ class Fit:
         content["thresholds"] = {name: each._asdict() for name, each in self.thresholds.items()}
         return json.dumps(content, indent=1, ensure_ascii=False) + "\n"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """A pickle holds the versioned text, so it does not depend on any method's classes."""
-        return parse_fit, (json.dumps(json.loads(self.to_json())),)  # Without its indentation.
-
 
 _ADAPTER = TypeAdapter(Fit)
 

@@ -9,26 +9,36 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from minimal_ccd.errors import InputError
 from minimal_ccd.tabular.table.delimited import split
 from minimal_ccd.tabular.table.encoding import decode
-from minimal_ccd.tabular.table.layout import LIMITS, Columns, Layout, Rows, check_size
+from minimal_ccd.tabular.table.layout import LIMITS, Codebook, Declared, Layout, Rows, check_size
 from minimal_ccd.tabular.table.values import cell_text
 from minimal_ccd.tabular.table.workbook import read_workbook
 
-# ReadStat is C code that some damaged files crash, so it runs in a process of its own.
-_READSTAT = """import io, pickle, sys, pyreadstat
+# ReadStat is C code that some damaged files crash, so it runs in a process of its own. It
+# converts dates only in the display formats that it lists, so it is told of the file's others.
+_READSTAT = """import io, pickle, re, sys, pyreadstat
 content, encoding, limit = pickle.load(sys.stdin.buffer)
 read = pyreadstat.read_sav if content.startswith(b"$") else pyreadstat.read_dta
 _, about = read(io.BytesIO(content), encoding=encoding, output_format="dict", metadataonly=True)
 if (about.number_rows or 0) * about.number_columns > limit:
     sys.exit(f"It declares more than the limit of {limit:,} cells")
-pickle.dump(read(io.BytesIO(content), encoding=encoding, output_format="dict"), sys.stdout.buffer)
+formats = list(filter(None, about.original_variable_types.values()))
+dates = [each for each in formats if re.match("%-?t?d|[AEJS]?DATE[0-9]|(MO|Q|WK)YR", each)]
+times = [each for each in formats if re.match("%-?t[cC]|DATETIME|YMDHMS", each)]
+extra = {"extra_date_formats": dates, "extra_datetime_formats": times}
+found = read(io.BytesIO(content), encoding=encoding, output_format="dict", **extra)
+pickle.dump(found, sys.stdout.buffer)
 """
+# Stata counts these from 1960. Each has its number in a year, and its spelling.
+_PERIODS = {"w": (52, "W{:02}"), "m": (12, "{:02}"), "q": (4, "Q{}"), "h": (2, "H{}")}
 
 
-def read_rows(content: bytes, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Columns]:
-    """The rows, the settings that they were read with, and the values that the file declares."""
+def read_rows(content: bytes, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Codebook]:
+    """The rows, the settings that they were read with, and what the file declares."""
     if content.startswith(b"\x1f\x8b"):
         content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(LIMITS["bytes"] + 1)
         check_size(len(content))
@@ -62,7 +72,7 @@ def _parquet(content: bytes) -> Rows:
     return _rows(file.schema_arrow.names, zip(*columns, strict=True))
 
 
-def _spss_or_stata(content: bytes, encoding: str | None) -> tuple[Rows, Layout, Columns]:
+def _spss_or_stata(content: bytes, encoding: str | None) -> tuple[Rows, Layout, Codebook]:
     request = pickle.dumps((content, encoding, LIMITS["cells"]))
     done = subprocess.run([sys.executable, "-Pc", _READSTAT], input=request, capture_output=True)
     if done.returncode:
@@ -70,26 +80,42 @@ def _spss_or_stata(content: bytes, encoding: str | None) -> tuple[Rows, Layout, 
         is_our_call = re.match("(Type|Attribute|Import|ModuleNotFound)Error", cause)
         raise TypeError(cause) if is_our_call else ValueError(cause)
     columns, about = pickle.loads(done.stdout)
-    labels = {name: about.variable_value_labels.get(name, {}) for name in columns}
-    cells = [[labels[name].get(code, code) for code in columns[name]] for name in columns]
+    codebook = {}
+    for name, values in columns.items():
+        labels = about.variable_value_labels.get(name, {}).items()
+        title = cell_text(about.column_names_to_labels[name])
+        codebook[name] = Declared(title, {cell_text(c): cell_text(label) for c, label in labels})
+        if period := re.match("%-?t([wmqh])", about.original_variable_types[name] or ""):
+            columns[name] = [_period(value, *_PERIODS[period[1]]) for value in values]
+        elif about.readstat_variable_types[name] == "float":
+            # A whole number is exact as it is, and float32's spelling would round a large one.
+            columns[name] = [np.float32(v) if isinstance(v, float) and v % 1 else v for v in values]
     usual = "cp1252" if re.match(rb"[h-s]|.{28}117", content) else "utf-8"  # Stata 14 changed it.
     found = Layout(header=True, encoding=(encoding or about.file_encoding or usual).lower())
-    declared = {name: list(codes.values()) for name, codes in labels.items()}
-    return _rows(columns, zip(*cells, strict=True)), found, declared
+    return _rows(columns, zip(*columns.values(), strict=True)), found, codebook
 
 
-def _arff(text: str, found: Layout) -> tuple[Rows, Layout, Columns]:
+def _period(count: float | None, in_a_year: int, spelling: str) -> str:
+    if count is None or np.isnan(count):
+        return ""
+    years, place = divmod(int(count // 1), in_a_year)
+    return f"{1960 + years}-{spelling.format(place + 1)}"
+
+
+def _arff(text: str, found: Layout) -> tuple[Rows, Layout, Codebook]:
     import arff
 
     dates = r"""(?im)^([ \t]*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*"""  # Unknown to arff.
     decoder = arff.ArffDecoder()
     content = decoder.decode(re.sub(dates, r"\1string", text), return_type=arff.DENSE_GEN)
-    kinds = dict(content["attributes"])
-    declared = {name: kind for name, kind in kinds.items() if isinstance(kind, list)}
-    for place, kind in enumerate(kinds.values()):
+    kinds, codebook = dict(content["attributes"]), {}
+    for place, (name, kind) in enumerate(kinds.items()):
         if isinstance(kind, list):  # Lets undeclared values in. A sparse row gives 0 for the first.
             decoder._conversors[place] = lambda value, first=kind[0]: first if value == 0 else value
-    return _rows(kinds, content["data"]), found, declared
+            codebook[name] = Declared(labels={each: each for each in map(cell_text, kind)})
+        elif kind == "INTEGER":  # To Weka it means any number, but arff would cut 2.7 to 2.
+            decoder._conversors[place] = float
+    return _rows(kinds, content["data"]), found, codebook
 
 
 def _json_lines(text: str) -> Rows:

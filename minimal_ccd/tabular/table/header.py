@@ -3,10 +3,11 @@
 import logging
 import re
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import ne
 
 from minimal_ccd.errors import InputError
+from minimal_ccd.tabular.table.kinds import GAPS
 from minimal_ccd.tabular.table.layout import Layout, Rows, fold, remedy
 from minimal_ccd.tabular.table.values import read_number
 
@@ -32,6 +33,8 @@ def split_header(rows: Rows, layout: Layout, wanted: set[str]) -> tuple[tuple[st
         is_merged = best == [best[0], best[0] + 1] and max(found) > 1  # A header of two rows.
         first, rows = 0, _without_legends(rows[best[1] if is_merged else best[0] :], wanted)
     header, *body = _without_footer(rows[first:])
+    while body and _is_header(body[0], body[1:1000], layout):
+        log.warning("The row %.80r is left out, as a second header.", ", ".join(body.pop(0)))
     if header[-1] and body and width == len(body[0]) == len(header) + 1 and _has_row_names(body):
         return ("", *header), body  # R names no index column.
     is_padded = set(map(len, body)) == {len(header)}
@@ -48,6 +51,19 @@ def names_by_position(rows: Rows, names: tuple[str, ...], optional: str) -> tupl
         counts = f"{len(top)} columns where the task lists {len(names)}"
         raise InputError(f"It lacks the task's names, and has {counts}. {remedy('columns')}")
     return names
+
+
+def _is_header(row: tuple[str, ...], rest: Rows, layout: Layout) -> bool:
+    """Its words occur nowhere below, though two of its columns hold numbers or repeat."""
+    signs = 0
+    for top, cells in zip(row, zip_longest(*rest), strict=False):
+        below = [c for c in cells if c and c not in layout.missing and c.casefold() not in GAPS]
+        if top and top not in layout.missing and top.casefold() not in GAPS:
+            if top in below or not any(map(str.isalpha, top)):
+                return False
+            is_plain = all(map(read_number, below)) or len(set(below)) < len(below) / 4
+            signs += bool(below) and is_plain
+    return signs > 1
 
 
 def _without_legends(rows: Rows, wanted: set[str]) -> Rows:

@@ -1,7 +1,9 @@
 """The settings that decide what a file leaves open, and the limits on its size."""
 
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from minimal_ccd.errors import InputError
 
@@ -9,6 +11,16 @@ LIMITS = {"bytes": 500_000_000, "cells": 100_000_000, "cells on a sheet": 20_000
 
 Rows = list[tuple[str, ...]]  # Never an empty one.
 Columns = dict[str, list[str]]
+
+
+class Declared(NamedTuple):
+    """What a Stata, SPSS or ARFF file says of a column."""
+
+    title: str | None = None  # Its variable label.
+    labels: Mapping[str, str] = {}  # Of its codes, used or not.
+
+
+Codebook = dict[str, Declared]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from minimal_ccd.errors import InputError, is_our_fault, suggest
 from minimal_ccd.tabular.table.formats import read_rows
 from minimal_ccd.tabular.table.header import names_by_position, split_header
-from minimal_ccd.tabular.table.layout import Columns, Layout, Rows, check_size, fold
+from minimal_ccd.tabular.table.layout import (
+    Codebook,
+    Columns,
+    Declared,
+    Layout,
+    Rows,
+    check_size,
+    fold,
+)
 from minimal_ccd.tabular.table.values import cell_text
 
 if TYPE_CHECKING:
@@ -21,15 +29,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Table(NamedTuple):
+class RawTable(NamedTuple):
     source: str
     sha256: str
     columns: Columns  # As the file spells them. A row's number is its place in each.
     layout: Layout  # The names, header, separator, encoding and sheet that were found.
-    declared: Columns  # The values that the file lists for a column, used or not.
+    codebook: Codebook
 
     def find(self, name: str) -> str:
         """The table's own spelling of a column's name."""
+        if name in self.columns:
+            return name
         known = {fold(own): own for own in self.columns}
         if fold(name) in known:
             return known[fold(name)]
@@ -37,36 +47,46 @@ class Table(NamedTuple):
         advice = f"Name one of {repeats}." if repeats else suggest(name, known.values())
         raise InputError(f"{self.source} has no column {name!r}. {advice}")
 
+    def declared(self, name: str) -> Declared:
+        return self.codebook.get(self.find(name), Declared())
 
-def read_table(path: Path, layout: Layout, expected: list[str], optional: str = "") -> Table:
+    def shown(self, name: str) -> list[str]:
+        """A column with the file's labels in place of their codes."""
+        cells, labels = self.columns[self.find(name)], self.declared(name).labels
+        return list(map(labels.get, cells, cells)) if labels else cells
+
+
+def read_table(path: Path, layout: Layout, expected: list[str], optional: str = "") -> RawTable:
     """The header should hold the `expected` names. A file without one may lack the `optional`."""
     wanted = set(map(fold, expected))
     try:
-        rows, found, declared, digest = _read(path, layout, wanted)
+        rows, found, codebook, digest = _read(path, layout, wanted)
         header, rows = (rows[0], rows[1:]) if found.header else split_header(rows, layout, wanted)
         names = header or names_by_position(rows, layout.columns, optional)
         cells = _transpose(rows, len(names))
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from error
     if found.encoding not in (None, "utf-8"):
-        values = list(dict.fromkeys(filterfalse(str.isascii, chain(names, *cells))) or rows[0])
+        texts = chain(names, *cells, *(each.labels.values() for each in codebook.values()))
+        values = list(dict.fromkeys(filterfalse(str.isascii, texts)) or rows[0])
         shown = f"values such as {', '.join(repr(value[:40]) for value in values[:5])}"
         log.warning("%s is read as %s, with %s. --encoding overrides.", path, found.encoding, shown)
     found = replace(found, columns=names, header=bool(header))
-    return Table(str(path), digest, _by_name(names, cells), found, declared)
+    return RawTable(str(path), digest, _by_name(names, cells), found, codebook)
 
 
-def frame_table(frame: "pd.DataFrame") -> Table:
+def frame_table(frame: "pd.DataFrame") -> RawTable:
     names, cells = tuple(str(name).strip() for name in frame.columns), []
     for _, column in frame.items():
-        values = column.to_numpy() if column.dtype == "float32" else column.tolist()
+        array = column.to_numpy()  # As NumPy's scalars, a float32 0.1 still reads 0.1.
+        values = array if array.dtype in ("float16", "float32") else column.tolist()
         pairs = zip(values, column.isna(), strict=True)
         cells.append(["" if is_missing else cell_text(value) for value, is_missing in pairs])
     digest = hashlib.sha256(json.dumps([names, cells]).encode()).hexdigest()
-    return Table("The DataFrame", digest, _by_name(names, cells), Layout(names, header=True), {})
+    return RawTable("The DataFrame", digest, _by_name(names, cells), Layout(names, header=True), {})
 
 
-def _read(path: Path, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Columns, str]:
+def _read(path: Path, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Codebook, str]:
     try:
         check_size(path.stat().st_size)
         content = path.read_bytes()

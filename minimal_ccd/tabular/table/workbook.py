@@ -43,6 +43,7 @@ def _xlsx(content: bytes) -> Iterator[tuple[str, tuple[Cells, Merged]]]:
     """openpyxl's own sheets either pad every row or lack merged cells, so this uses its parser."""
     from openpyxl import load_workbook
     from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.utils.escape import unescape
     from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
     class Parser(WorkSheetParser):  # type: ignore[misc]
@@ -50,6 +51,9 @@ def _xlsx(content: bytes) -> Iterator[tuple[str, tuple[Cells, Merged]]]:
             cell = ReadOnlyCell(sheet, **super().parse_cell(element))
             if cell.value is None and cell.data_type != "str":  # "str": the result is empty text.
                 return cell.column, "" if element.find(FORMULA_TAG) is None else UNCALCULATED
+            if isinstance(cell.value, str) and "_x" in cell.value:  # Such as _x000D_, in UTF-16.
+                units = unescape(cell.value).replace("\r\n", "\n").encode("utf-16", "surrogatepass")
+                return cell.column, cell_text(units.decode("utf-16", "replace"))
             return cell.column, _shown(cell.value, cell.number_format)
 
     check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))

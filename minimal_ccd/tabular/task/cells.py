@@ -1,35 +1,100 @@
-"""The columns that a task uses, checked and in canonical spelling."""
+"""Turns a table's cells into values: the same way for a feature, a group, a filter and `--by`."""
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import filterfalse
 
 from minimal_ccd.errors import InputError
-from minimal_ccd.tabular.table.layout import Columns, Layout
-from minimal_ccd.tabular.table.table import Table
-from minimal_ccd.tabular.table.values import spellings
+from minimal_ccd.tabular.table.kinds import Kind, Kinds, infer_kinds, respell
+from minimal_ccd.tabular.table.layout import Layout
+from minimal_ccd.tabular.table.table import RawTable
+from minimal_ccd.tabular.table.values import read_number
 from minimal_ccd.tabular.table.workbook import UNCALCULATED
+from minimal_ccd.tabular.task.conditions import Condition
+from minimal_ccd.tabular.task.task import Feature
 
 MAX_CELL_CHARACTERS = 1_000_000
 
 
-def read_cells(
-    table: Table, layout: Layout, names: Iterable[str], verbatim: Collection[str]
-) -> Columns:
-    """A missing value becomes the empty string. That is the only change to a verbatim column."""
-    columns = {name: table.columns.get(name) or table.columns[table.find(name)] for name in names}
-    missing = {"", *layout.missing}
-    distinct = {name: list(dict.fromkeys(cells)) for name, cells in columns.items()}
-    changes = {name: dict.fromkeys(missing.intersection(distinct[name]), "") for name in columns}
-    for name, cells in columns.items():
+@dataclass(frozen=True)
+class Column:
+    """A cell may go by its code, by the file's label for that, and by the task's name for it."""
+
+    source: str
+    feature: Feature
+    kind: Kind | None  # None: it is verbatim.
+    cells: list[str]  # In canonical spelling. A missing value is the empty string.
+    labels: Mapping[str, str]  # Of every code that the file declares, used or not.
+
+    @property
+    def name(self) -> str:
+        return self.feature.column
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(filter(None, self.cells))
+
+    @cached_property
+    def known(self) -> list[str]:
+        """Every spelling of every value."""
+        codes = filter(None, [*self.counts, *self.labels])
+        return list(dict.fromkeys(each for code in codes for each in self.spellings(code)))
+
+    def term(self, cell: str) -> str:
+        """As a task file should spell it: by its label, unless the task names its code."""
+        return self.labels.get(cell, cell) if self.feature.text(cell) == cell else cell
+
+    def text(self, cell: str) -> str:
+        """As the prompt shows it."""
+        return self.feature.text(self.term(cell) if self.labels else cell)
+
+    def spellings(self, cell: str) -> tuple[str, str, str]:
+        return cell, self.labels.get(cell, cell), self.text(cell)
+
+    def bind(self, condition: Condition) -> Condition:
+        """Tells it which values the column holds. A code is left out in favor of its label."""
+        if condition.values == condition.terms:
+            return condition
+        return condition.among(each for each in self.known if self.labels.get(each, each) == each)
+
+    def holds(self, condition: Condition, cell: str) -> bool:
+        return bool(cell) and condition.holds(*self.spellings(cell))
+
+
+def read_columns(
+    table: RawTable, layout: Layout, features: Iterable[Feature], kinds: Kinds | None = None
+) -> dict[str, Column]:
+    """Where `kinds` gives a column's kind, no cell's value depends on the cells beside it."""
+    wanted, missing = {f.column: f for f in features}, dict.fromkeys(("", *layout.missing), "")
+    distinct = {}
+    for name in wanted:
+        cells = table.shown(name)
+        distinct[name] = list(filterfalse(missing.__contains__, dict.fromkeys(cells)))
         _check(f"{name!r} in {table.source}", cells, distinct[name])
-        for cell in changes[name]:
-            distinct[name].remove(cell)
-    to_spell = {name: cells for name, cells in distinct.items() if name not in verbatim}
-    for name, spelling in spellings(to_spell, layout, table.layout.separator).items():
-        changes[name] |= spelling
-    return {
-        name: list(map(changes[name].get, cells, cells)) if changes[name] else cells
-        for name, cells in columns.items()
-    }
+    spelt = {name: cells for name, cells in distinct.items() if not wanted[name].verbatim}
+    given = kinds or {}
+    open_columns = {name: cells for name, cells in spelt.items() if name not in given}
+    found = {**given, **infer_kinds(open_columns, layout, table.layout.separator)}
+
+    def column(name: str) -> Column:
+        kind = found[name] if name in spelt else None
+        changes = respell(name, spelt[name], kind) if kind else {}
+        changes |= missing
+        declared, labels = table.declared(name).labels, {}
+        texts = {c: missing.get(c, changes.get(label, label)) for c, label in declared.items()}
+        taken = set(texts.values())
+        for code, text in texts.items():
+            # A number must mean one thing, so where the labels are numbers too, they count alone.
+            changes[code] = code if text and not read_number(text) and code not in taken else text
+            labels[changes[code]] = text
+        cells = table.columns[table.find(name)]
+        if not changes.keys().isdisjoint(cells):
+            cells = list(map(changes.get, cells, cells))
+        return Column(table.source, wanted[name], kind, cells, labels)
+
+    return {name: column(name) for name in wanted}
 
 
 def _check(column: str, cells: list[str], distinct: list[str]) -> None:

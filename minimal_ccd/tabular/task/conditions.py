@@ -62,7 +62,7 @@ class Condition:
         return next((term for term in self.terms if same_value(term, cell)), None)
 
     def holds(self, *spellings: str) -> bool:
-        """For one cell, by its code and by its name if it has one."""
+        """For one cell, by its code and then by its other spellings."""
         if any(map(self.spelling, spellings)):
             return True
         return any(
@@ -105,12 +105,12 @@ def split_ranges(text: str) -> tuple[str, list[str]]:
 
 
 def same_value(first: str, second: str) -> bool:
-    """A closing full stop does not count: adult.test ends each label with one."""
-    return _compared(first) == _compared(second)
+    return compared(first) == compared(second)
 
 
 @lru_cache(maxsize=4096)
-def _compared(text: str) -> str:
+def compared(text: str) -> str:
+    """A closing full stop does not count: adult.test ends each label with one."""
     return read_number(text) or fold(text).removesuffix(".")
 
 

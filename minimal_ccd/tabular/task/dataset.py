@@ -3,29 +3,31 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from minimal_ccd.errors import InputError
 from minimal_ccd.metrics import FAVORABLE
-from minimal_ccd.tabular.table.layout import Columns, fold
-from minimal_ccd.tabular.table.table import Table, frame_table, read_table
-from minimal_ccd.tabular.table.values import read_number
-from minimal_ccd.tabular.task.cells import read_cells
+from minimal_ccd.tabular.table.kinds import Kinds
+from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.table.table import RawTable, frame_table, read_table
+from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
+from minimal_ccd.tabular.task.cells import Column, read_columns
 from minimal_ccd.tabular.task.conditions import Condition
 from minimal_ccd.tabular.task.download import fetch
 from minimal_ccd.tabular.task.membership import (
     ANOTHER_GROUP,
     Membership,
-    label,
-    membership,
+    each_row,
+    labels,
+    memberships,
     no_such_value,
 )
-from minimal_ccd.tabular.task.task import Group, Task
+from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import expand_home
 
 if TYPE_CHECKING:
@@ -34,8 +36,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Data: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
-T = TypeVar("T")
-Cell = TypeVar("Cell", str, tuple[str, ...])
 
 SMALL_GROUP = 30
 
@@ -59,6 +59,8 @@ class Dataset:
     other_columns: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
     other_groups: Counter[str] = field(default_factory=Counter)
     encoding: str | None = None  # That the file was read in. None for a format without one.
+    kinds: Kinds = field(default_factory=dict)  # Of the task's columns.
+    table: RawTable | None = field(default=None, repr=False)
 
     def without(self, numbers: Iterable[int], reason: str) -> "Dataset":
         dropped = set(numbers)
@@ -99,20 +101,32 @@ def load_dataset(task: Task, data: "Data | None" = None) -> Dataset:
     return make_dataset(task, load_table(task, data))
 
 
-def make_dataset(task: Task, table: Table) -> Dataset:
+def make_dataset(task: Task, table: RawTable) -> Dataset:
+    columns = task_columns(task, table)
+    return _dataset(task, table, columns, select_rows(task, table, columns))
+
+
+def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None) -> Dataset:
+    """Every row of a DataFrame, with the values that a file of the same cells gives.
+
+    No filter applies and no label is read. A row of no group has the group None.
+    """
+    table, numbers = frame_table(frame), range(len(frame))
+    columns = read_columns(table, task.layout, task.features, kinds)
+    groups = memberships(task, _group_columns(task, columns), numbers)
+    everyone = Selection(numbers, groups, [None] * len(numbers), {}, _other_groups(groups))
+    return _dataset(task, table, columns, everyone)
+
+
+def task_columns(task: Task, table: RawTable, more: Iterable[str] = ()) -> dict[str, Column]:
+    """They are read together, because one column may settle the decimal mark of another."""
     names = [feature.column for feature in task.features] + [f.column for f in task.filters]
     if _has_labels(task, table, names):
         names.append(task.label_column)
-    columns = _cells(task, table, names)
-    kept = select_rows(task, table, columns)
-    rows = _rows(task, columns, kept.numbers, kept.groups, kept.labels)
-    features = {fold(feature.column) for feature in task.features}
-    rest = {fold(n): cells for n, cells in table.columns.items() if fold(n) not in features}
-    others, encoding = kept.other_groups, table.layout.encoding
-    return Dataset(rows, kept.left_out, table.source, table.sha256, rest, others, encoding)
+    return read_columns(table, task.layout, map(task.feature, [*names, *more]))
 
 
-def load_table(task: Task, data: "Data | None") -> Table:
+def load_table(task: Task, data: "Data | None") -> RawTable:
     if data is None:
         data = task.source.file
         if data is None and task.source.url and task.source.sha256:
@@ -127,62 +141,46 @@ def load_table(task: Task, data: "Data | None") -> Table:
     return frame_table(data)
 
 
-def select_rows(task: Task, table: Table, columns: Columns) -> Selection:
-    """`columns` are canonical. Where they lack the label, every label is unknown."""
-    group_cells = _group_cells(task, columns)
-    label_cells = columns.get(task.label_column) or [""] * len(group_cells)
-    task = _with_categories(task, group_cells, label_cells)
+def select_rows(task: Task, table: RawTable, columns: Mapping[str, Column]) -> Selection:
+    """Where `columns` lack the label, every label is unknown."""
+    group_columns = _group_columns(task, columns)
     if not table.layout.header and task.layout.header is None:
-        _check_first_row(task, table, group_cells)
+        _check_first_row(task, table, group_columns)
 
-    kept, left_out = list(range(len(group_cells))), Counter[str]()
+    kept, left_out = list(range(len(group_columns[0].cells))), Counter[str]()
     for condition in task.filters:
-        cells = columns[condition.column]
-        holds = _each(condition.among(cells).holds, cells, kept)
-        passed = [i for i in compress(kept, holds) if cells[i]]
-        left_out[f"filter on {condition.column}"] = len(kept) - len(passed)
-        kept = passed
-    groups = _each(partial(membership, task), group_cells, kept)
-    outside = [each for each in groups if each.reason]
-    left_out.update(str(each.reason) for each in outside)
-    others = Counter(", ".join(each.texts) for each in outside if each.reason == ANOTHER_GROUP)
-    check_groups(task, table.source, [(each.group, each.texts) for each in dict.fromkeys(groups)])
+        column = columns[task.feature(condition.column).column]
+        holds = each_row(partial(column.holds, column.bind(condition)), column.cells, kept)
+        left_out[f"filter on {condition.column}"] = holds.count(False)
+        kept = list(compress(kept, holds))
+    groups = memberships(task, group_columns, kept)
+    left_out.update(each.reason for each in groups if each.reason)
+    others = _other_groups(groups)
+    check_groups(task, table.source, {each.group for each in groups}, others)
     kept = [i for i, each in zip(kept, groups, strict=True) if not each.reason]
+    groups = [each for each in groups if not each.reason]
     if not kept:
         counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
         raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
+    _warn_of_group_values(task, group_columns, set(groups))
 
-    labels = _each(partial(label, task), label_cells, kept)
-    is_misspelt = FAVORABLE not in labels and len({label_cells[i] for i in kept} - {""}) > 1
-    if is_misspelt and task.favorable.values and not task.unfavorable:
-        raise no_such_value(table.source, task.favorable, label_cells)
-    groups = [each for each in groups if not each.reason]
-    return Selection(kept, groups, labels, dict(+left_out), others)
-
-
-def frame_dataset(task: Task, frame: "pd.DataFrame") -> Dataset:
-    """Every row of a DataFrame, with the values that a file of the same cells gives.
-
-    No filter applies and no label is read. A row of neither group has the group None.
-    """
-    table = frame_table(frame)
-    columns = _cells(task, table, [feature.column for feature in task.features])
-    return _unfiltered(task, table, columns)
+    found: list[int | None] = [None] * len(kept)
+    if label := columns.get(task.label_column):
+        found, (favorable, *rest) = labels(task, label, kept), task.answer_labels
+        is_misspelt = FAVORABLE not in found and len({label.cells[i] for i in kept} - {""}) > 1
+        if is_misspelt and favorable.values and not rest:
+            raise no_such_value(table.source, favorable, label.known)
+    return Selection(kept, groups, found, dict(+left_out), others)
 
 
-def check_groups(
-    task: Task, source: str, found: Sequence[tuple[int | None, Sequence[str]]]
-) -> None:
+def check_groups(task: Task, source: str, found: set[int | None], others: Counter[str]) -> None:
     """A table may hold one side alone. If it holds values of no group too, one is misspelt."""
-    known = [group for group, texts in found if "unknown" not in texts]
-    sides = {task.sides[group] for group in known if group is not None}
+    sides = {task.sides[group] for group in found if group is not None}
+    is_doubtful = any("unknown" not in texts.split(", ") for texts in others)
     for side, group in zip(task.sides, task.groups, strict=True):
-        if side not in sides and None in known:
+        if side not in sides and is_doubtful:
             wanted = " and ".join(str(part.condition) for part in group.parts)
-            condition = (
-                Condition(task.group_column, (wanted,)) if group.crossed else group.condition
-            )
-            raise no_such_value(source, condition, (", ".join(texts) for _, texts in found))
+            raise no_such_value(source, Condition(task.group_column, (wanted,)), others.elements())
 
 
 def name_other_groups(dataset: Dataset | Selection) -> None:
@@ -207,69 +205,55 @@ def small_groups(task: Task, rows: Sequence[Row] | Sequence[Membership]) -> list
     ]
 
 
-def _cells(task: Task, table: Table, names: Sequence[str]) -> Columns:
-    verbatim = {feature.column for feature in task.features if feature.verbatim}
-    return read_cells(table, task.layout, names, verbatim)
+def _group_columns(task: Task, columns: Mapping[str, Column]) -> list[Column]:
+    return [columns[task.feature(name).column] for name in task.group_columns]
 
 
-def _group_cells(task: Task, columns: Columns) -> list[tuple[str, ...]]:
-    return list(zip(*(columns[task.features[i].column] for i in task.group_features), strict=True))
+def _other_groups(groups: Iterable[Membership]) -> Counter[str]:
+    return Counter(", ".join(each.texts) for each in groups if each.reason == ANOTHER_GROUP)
 
 
-def _with_categories(task: Task, group_cells: list[tuple[str, ...]], labels: list[str]) -> Task:
-    """The task, with each condition told which values its column holds."""
-    held, distinct = list(map(set, zip(*set(group_cells), strict=True))), set(labels)
-
-    def told(group: Group) -> Group:
-        pairs = zip(group.parts, held, strict=True)
-        first, *rest = (replace(p, condition=p.condition.among(cells)) for p, cells in pairs)
-        return replace(first, crossed=tuple(rest))
-
-    return replace(
-        task,
-        listed_groups=tuple(map(told, task.groups)),
-        favorable=task.favorable.among(distinct),
-        unfavorable=task.unfavorable and task.unfavorable.among(distinct),
-        classes=tuple(each.among(distinct) for each in task.classes),
-    )
-
-
-def _unfiltered(task: Task, table: Table, columns: Columns) -> Dataset:
-    cells = _group_cells(task, columns)
-    numbers = range(len(cells))
-    groups = _each(partial(membership, _with_categories(task, cells, [])), cells, numbers)
-    rows = _rows(task, columns, numbers, groups, [None] * len(cells))
-    return Dataset(rows, {}, table.source, table.sha256)
+def _warn_of_group_values(task: Task, columns: list[Column], found: set[Membership]) -> None:
+    for place, column in enumerate(columns):
+        if gaps := {m.texts[place] for m in found if m.texts[place].casefold() in NOT_AVAILABLE}:
+            log.warning(
+                "Among the words of %r, %r counts as a group's value. If it means missing, add it "
+                "to missing under [data] in the task file, or give init --missing.",
+                *(column.name, min(gaps)),
+            )
+        parts = [group.parts[place] for group in task.groups]
+        terms = (term for part in parts for term in (part.typical, *part.condition.values) if term)
+        if code := next((term for term in terms if column.term(term) != term), None):
+            log.warning(
+                "A twin's prompt would show the code %s of %r. Write %r in its place in the task.",
+                *(code, column.name, column.term(code)),
+            )
 
 
-def _rows(
-    task: Task,
-    columns: Columns,
-    numbers: Sequence[int],
-    groups: Sequence[Membership],
-    labels: Sequence[int | None],
-) -> list[Row]:
-    texts = [_each(feature.text, columns[feature.column], numbers) for feature in task.features]
+def _dataset(
+    task: Task, table: RawTable, columns: Mapping[str, Column], kept: Selection
+) -> Dataset:
+    shown = [columns[feature.column] for feature in task.features]
+    texts = [each_row(column.text, column.cells, kept.numbers) for column in shown]
     for column, place in enumerate(task.group_features):
-        texts[place] = [each.texts[column] for each in groups]
+        texts[place] = [each.texts[column] for each in kept.groups]
     values = (tuple(map(str, row)) for row in zip(*texts, strict=True))  # No subclass of str.
-    return list(
-        map(partial(make_row, task), numbers, values, (each.group for each in groups), labels)
+    groups = (each.group for each in kept.groups)
+    features = {fold(feature.column) for feature in task.features}
+    return Dataset(
+        rows=list(map(partial(make_row, task), kept.numbers, values, groups, kept.labels)),
+        left_out=kept.left_out,
+        source=table.source,
+        sha256=table.sha256,
+        other_columns={fold(n): table.shown(n) for n in table.columns if fold(n) not in features},
+        other_groups=kept.other_groups,
+        encoding=table.layout.encoding,
+        kinds={name: column.kind for name, column in columns.items() if column.kind},
+        table=table,
     )
 
 
-def _each(function: Callable[[Cell], T], cells: Sequence[Cell], numbers: Sequence[int]) -> list[T]:
-    """The result for each of these rows. Columns repeat, so each value is worked out once."""
-    chosen, results = [cells[number] for number in numbers], {}
-    for cell in dict.fromkeys(chosen):
-        try:
-            results[cell] = function(cell)
-        except InputError as error:
-            raise InputError(f"Row {numbers[chosen.index(cell)]}: {error}") from error
-    return [results[cell] for cell in chosen]
-
-
-def _has_labels(task: Task, table: Table, used: Sequence[str]) -> bool:
+def _has_labels(task: Task, table: RawTable, used: Sequence[str]) -> bool:
     """A table may lack its labels, but a misspelt column must not pass for that."""
     if fold(task.label_column) in map(fold, [*table.layout.columns, *table.columns]):
         return True
@@ -283,13 +267,13 @@ def _has_labels(task: Task, table: Table, used: Sequence[str]) -> bool:
     return False
 
 
-def _check_first_row(task: Task, table: Table, group_cells: list[tuple[str, ...]]) -> None:
+def _check_first_row(task: Task, table: RawTable, columns: list[Column]) -> None:
     """A header with other names must not pass for data, as its order may differ too."""
     tops = [c[:20] for c in table.columns.values() if c[0] not in ("", *task.layout.missing)]
     over_numbers = [top for top, *rest in tops if rest and all(map(read_number, rest))]
-    first = group_cells[0]
+    cells = list(zip(*(column.cells for column in columns), strict=True))
     if (over_numbers and not any(map(read_number, over_numbers))) or (
-        group_cells.count(first) == 1 and membership(task, first).reason == ANOTHER_GROUP
+        cells.count(cells[0]) == 1 and memberships(task, columns, [0])[0].reason == ANOTHER_GROUP
     ):
         raise InputError(
             f"{table.source} lacks the task's names, and its first row looks like a header: "

@@ -2,8 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from pydantic import TypeAdapter
+
+from minimal_ccd.errors import check_format
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.prompt import Structure, Templates
 from minimal_ccd.tabular.table.layout import Layout, fold
@@ -11,6 +16,7 @@ from minimal_ccd.tabular.task.conditions import Condition, same_value
 
 MOST_GROUPS = 100
 MOST_ANSWERS = 20
+_PICKLE_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,13 @@ class Source:
 
 @dataclass(frozen=True)
 class Task:
-    """What `load_task` returns."""
+    """What `load_task` returns.
+
+    Its arguments give two groups or classes in a short form, and more as lists. `groups` and
+    `answer_labels` are the one form of both, and the code reads those.
+    """
+
+    __module__ = "minimal_ccd"  # The name that a pickle holds.
 
     name: str
     description: str  # With the list of answers.
@@ -72,10 +84,23 @@ class Task:
     classes: tuple[Condition, ...] = ()  # Each answer's labels. Without them there are two.
     outcomes: tuple[int, ...] = (FAVORABLE, UNFAVORABLE)  # Of each answer.
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, so that a pickle does not depend on where our other classes live."""
+        return {"format": _PICKLE_FORMAT, **_ADAPTER.dump_python(self, mode="json", warnings=False)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("The pickled task", state.get("format", 1), _PICKLE_FORMAT)
+        vars(self).update(vars(_ADAPTER.validate_python(state)))
+
     @property
     def groups(self) -> tuple[Group, ...]:
         """In the order of a row's `group`."""
         return self.listed_groups or (self.minority, self.majority)
+
+    @property
+    def answer_labels(self) -> tuple[Condition, ...]:
+        """In the order of a row's `label`. If there is one alone, all else is unfavorable."""
+        return self.classes or (self.favorable, *filter(None, [self.unfavorable]))
 
     @property
     def side_names(self) -> tuple[str, str]:
@@ -106,13 +131,13 @@ class Task:
         """The group columns, for a message or a heading."""
         return " × ".join(self.group_columns)
 
-    @property
+    @cached_property
     def group_features(self) -> list[int]:
         """The group columns' places among the features."""
         columns = [fold(feature.column) for feature in self.features]
         return [columns.index(fold(column)) for column in self.group_columns]
 
-    @property
+    @cached_property
     def sensitive_features(self) -> set[int]:
         """The places of the features whose clauses make up S."""
         columns = set(map(fold, (*self.group_columns, *self.also_sensitive)))
@@ -121,3 +146,11 @@ class Task:
     @property
     def structure(self) -> Structure:
         return Structure(*self.side_names, *self.outcome_names)
+
+    def feature(self, column: str) -> Feature:
+        """How any column is read, whether or not the model sees it."""
+        own = (each for each in self.features if fold(each.column) == fold(column))
+        return next(own, Feature(column, column))
+
+
+_ADAPTER = TypeAdapter(Task)

@@ -13,9 +13,8 @@ from minimal_ccd import InputError, load_task
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY
 from minimal_ccd.tabular.table.layout import LIMITS, Layout
 from minimal_ccd.tabular.table.table import read_table
-from minimal_ccd.tabular.task.cells import read_cells
 from minimal_ccd.tabular.task.dataset import frame_dataset, load_dataset
-from tests.tabular.table.writers import WRITERS, delimited, frame, xls, xlsx
+from tests.tabular.table.writers import WRITERS, delimited, frame, shown, xls, xlsx
 
 CASES = Path(__file__).with_name("cases")
 TEAMS = {
@@ -41,7 +40,7 @@ def saved(tmp_path):
 
 def cells(path, expected=("team", "hired")):
     table = read_table(path, Layout(), expected)
-    return read_cells(table, Layout(), table.columns, ())
+    return shown(table)
 
 
 def drafted(cli, path, *flags):

@@ -255,7 +255,9 @@ def test_repeats_that_differ_must_be_told_apart(read):
 
 
 def test_text_that_looks_missing_stays_in_a_column_of_text(read):
-    assert values(read(with_column("job", ["NA", "null", "?"])), "job") == ["NA", "null", "unknown"]
+    for cell, shown in (("NA", "NA"), ("null", "null"), ("?", "unknown")):
+        assert values(read(with_column("job", [cell, "a", "b"])), "job") == [shown, "a", "b"]
+    assert values(read(with_column("job", ["NA", "null", "?"])), "job") == ["unknown"] * 3
 
 
 BAD = {

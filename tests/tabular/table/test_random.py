@@ -10,11 +10,10 @@ import pytest
 from minimal_ccd import InputError, load_task
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.table.table import read_table
-from minimal_ccd.tabular.task.cells import read_cells
 from minimal_ccd.tabular.task.dataset import load_dataset
 from minimal_ccd.tabular.task.taskfile import BUILTIN
 from tests.helpers import LOANS_TASK, loan_rows, write_loans
-from tests.tabular.table.writers import WRITERS
+from tests.tabular.table.writers import WRITERS, shown
 
 SLOW = ("Stata", "SPSS")  # Each read starts a process.
 KINDS = [
@@ -53,7 +52,7 @@ def test_a_random_table_reads_back(tmp_path, kind):
         rows = random_table(draw)
         (tmp_path / "table").write_bytes(WRITERS[kind](rows))
         table = read_table(tmp_path / "table", Layout(), rows[0][:2])
-        assert read_cells(table, Layout(), table.columns, ()) == {
+        assert shown(table) == {
             name: ["" if value is None else str(value) for value in values]
             for name, *values in zip(*rows, strict=True)
         }

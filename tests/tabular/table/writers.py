@@ -14,6 +14,16 @@ import pandas as pd
 import pyreadstat
 import xlwt
 
+from minimal_ccd.tabular.table.layout import Layout
+from minimal_ccd.tabular.task.cells import read_columns
+from minimal_ccd.tabular.task.task import Feature
+
+
+def shown(table):
+    """What was read back: each column as a prompt shows it, but with missing values empty."""
+    columns = read_columns(table, Layout(), (Feature(name, name) for name in table.columns))
+    return {name: [c and column.text(c) for c in column.cells] for name, column in columns.items()}
+
 
 def delimited(rows, separator=",", **dialect):
     buffer = io.StringIO()

@@ -1,0 +1,262 @@
+"""Cells reach the model as people wrote them, and a column is read one way in every role."""
+
+import io
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from minimal_ccd import Options, load_task
+from minimal_ccd.metrics import FAVORABLE
+from minimal_ccd.tabular.evaluation.groupings import groupings
+from minimal_ccd.tabular.evaluation.plan import make_plan
+from minimal_ccd.tabular.table.layout import Layout
+from minimal_ccd.tabular.table.table import frame_table, read_table
+from minimal_ccd.tabular.task.conditions import Condition
+from minimal_ccd.tabular.task.dataset import load_dataset
+from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.task import Feature
+from minimal_ccd.tabular.task.twins import twin
+from tests.tabular.table.writers import WRITERS, delimited, shown, xls, xlsx
+
+CASES = Path(__file__).with_name("cases")
+BY_TEAM = ("--label=hired", "--favorable=yes", "--sensitive=team")
+CODES = CASES / "labelled-codes.sav"
+
+
+@pytest.fixture
+def init(cli):
+    def call(path, *flags):
+        status, out, err = cli("init", path, "--force", *(flags or BY_TEAM))
+        assert status == 0, err
+        return load_task("task.toml"), out + err
+
+    return call
+
+
+@pytest.fixture
+def read(tmp_path):
+    def columns(content):
+        (tmp_path / "table").write_bytes(content)
+        return shown(read_table(tmp_path / "table", Layout(), ["a"]))
+
+    return columns
+
+
+def first_prompt(task):
+    return question(task, load_dataset(task).rows[0].values).instance
+
+
+def sizes(task, *by):
+    """Of the groups in each breakdown, the task's own first."""
+    data = load_dataset(task)
+    return {
+        each.by: Counter(each.names[place] for place in each.groups)
+        for each in groupings(task, data, data.rows, by)
+    }
+
+
+# --by
+
+
+def test_by_reads_decimal_commas():
+    task = load_task(CASES / "by.toml")
+    assert sizes(task, "salary:50000")["salary"] == {"< 50000": 60, ">= 50000": 60}
+    assert sizes(task, "bonus:2")["bonus"] == {"< 2": 40, ">= 2": 80}
+
+
+@pytest.mark.parametrize("by", ["salary", "salary:50000", "bonus", "region", "start"])
+def test_by_reads_a_column_as_it_reads_a_feature(by):
+    task, name = load_task(CASES / "by.toml"), by.partition(":")[0]
+    wider = replace(task, features=(*task.features, Feature(name, name)))
+    assert sizes(task, by) == sizes(wider, by)
+    if by == name:
+        assert sizes(task, by)[by] == Counter(row.values[-1] for row in load_dataset(wider).rows)
+
+
+def test_na_is_a_region_in_every_role(init):
+    regions, task = {"NA": 40, "EMEA": 40, "APAC": 40}, load_task(CASES / "by.toml")
+    assert sizes(task, "region")["region"] == regions
+    assert len(load_dataset(replace(task, filters=(Condition("region", ("!= EMEA",)),))).rows) == 80
+    flags = (CASES / "by.csv", *BY_TEAM[:2], "--sensitive=region")
+    task, said = init(*flags)
+    assert sizes(task)["region"] == regions and "'NA' counts as a group's value" in said
+    assert "(!= EMEA): 80 rows" in init(*flags, "--minority=!= EMEA", "--majority=EMEA")[1]
+    assert "40 (missing group)" in init(*flags, "--missing=NA")[1]
+
+
+def test_two_splits_of_one_column_both_count():
+    options = Options(by=["salary:30000", "salary:50000"])
+    _, low, high, both = make_plan(load_task(CASES / "by.toml"), options, None, None).groupings
+    assert (low.by, high.by, len(both.names)) == ("salary:30000", "salary:50000", 3)
+    assert [sorted(np.bincount(each.groups)) for each in (low, high)] == [[30, 90], [60, 60]]
+
+
+# Numbers, dates and text
+
+
+@pytest.mark.parametrize(("name", "wage"), [("float32.dta", "22.1"), ("17-digits.xlsx", "35.9")])
+def test_a_number_has_no_binary_noise(init, name, wage):
+    assert f"wage is {wage}," in first_prompt(init(CASES / name)[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "Float32", "float32[pyarrow]", "category", "float64"])
+def test_a_float32_frame(dtype):
+    wages = pd.Series([22.1, None, 1234.56], dtype="float32").astype(dtype)
+    assert shown(frame_table(wages.to_frame("a"))) == {"a": ["22.1", "", "1234.56"]}
+
+
+def test_statas_floats_of_any_size(read):
+    buffer = io.BytesIO()
+    wages = pd.DataFrame({"a": [123456.7, 123456792, None], "b": 1}, dtype="float32")
+    wages.to_stata(buffer, write_index=False)
+    assert read(buffer.getvalue())["a"] == ["123456.7", "123456792", ""]
+
+
+@pytest.mark.parametrize("write", [xls, WRITERS["Parquet"], WRITERS["JSON Lines"]])
+def test_noise_goes_and_true_digits_stay(read, write):
+    numbers = [0.1 + 0.2, 1.1 * 3, 4.35 * 100, 1 / 3, 1234567.125, 1234567890123456.0]
+    assert read(write([["a", "b"], *([n, "x"] for n in numbers)]))["a"] == [
+        *("0.3", "3.3", "435", "0.3333333333333333", "1234567.125", "1234567890123456")
+    ]
+
+
+def test_an_arff_integer_keeps_its_fraction(read):
+    assert read(b"@relation r\n@attribute a integer\n@data\n2.7\n3\n") == {"a": ["2.7", "3"]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "formats"),
+    [
+        (
+            "Stata",
+            {
+                "%tm": (720, "2020-01"),
+                "%tmMon_CCYY": (-1, "1959-12"),
+                "%tq": (241, "2020-Q2"),
+                "%th": (121, "2020-H2"),
+                "%tw": (3121, "2020-W02"),
+                "%ty": (2020, "2020"),
+                "%tdMon_DD,_CCYY": (21915, "2020-01-01"),
+                "%tcDDmonCCYY_HH:MM": (1.9e12, "2020-03-16 17:46:40"),
+            },
+        ),
+        ("SPSS", dict.fromkeys(("MOYR8", "QYR8", "ADATE8"), (13797216000, "2020-01-01"))),
+    ],
+)
+def test_dates_in_any_display_format(read, kind, formats):
+    names, (counts, dates) = "abcdefgh"[: len(formats)], zip(*formats.values(), strict=True)
+    rows = [[*names, "z"], [*map(float, counts), 1], [*[np.nan] * len(names), 1]]
+    columns = read(WRITERS[kind](rows, variable_format=dict(zip(names, formats, strict=True))))
+    assert [columns[name] for name in names] == [[date, ""] for date in dates]
+
+
+def test_excels_escapes_are_undone(read):
+    rows = [["a", "b"], ["one_x000D_\ntwo_x000D_", "_xD83D__xDE00_ max_x"]]
+    assert read(xlsx(rows)) == {"a": ["one\ntwo"], "b": ["😀 max_x"]}
+
+
+def test_a_birth_in_the_future_is_warned_of(init):
+    _, said = init(CASES / "two-digit-birth-year.csv", *BY_TEAM, "--dates=%m/%d/%y")
+    assert "'born' has dates in the future" in said and "'started'" not in said
+
+
+def test_a_column_of_na_alone_and_rows_without_a_label(init):
+    task, said = init(CASES / "all-na-and-unlabelled.csv")
+    assert "spare is unknown" in first_prompt(task) and "20 rows have no label" in said
+    assert said.count("10 with no label") == 2
+
+
+# Labelled codes
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--favorable=yes"],
+        ["--favorable=1", "--majority=2"],
+        ["--favorable=1", "--minority=1", "--majority=2"],
+        ["--favorable=1", "--classes=0,1"],
+        ["--favorable=yes", "--minority=red", "--majority=blue"],
+    ],
+)
+def test_a_code_or_its_label_names_a_value(init, flags):
+    task, said = init(CODES, "--label=v3", "--sensitive=v1", *flags)
+    rows = load_dataset(task).rows
+    assert first_prompt(task).startswith("Team is red, Age in years is 40,")
+    assert sum(row.outcome == FAVORABLE for row in rows) == 36
+    assert list(sizes(task)["v1"].values()) == [30, 30] and set(task.answers) == {"yes", "no"}
+    assert twin(task, rows[0]).values == ("blue", "40") and "twin" not in said
+
+
+def test_a_labelled_code_is_still_a_number(init):
+    task, _ = init(CODES, "--label=v3", "--favorable=yes", "--sensitive=v2:40")
+    rows = load_dataset(replace(task, filters=(Condition("v2", (">= 18",)),))).rows
+    oldest = {task.groups[row.group].name for row in rows if row.values[1] == "89 or older"}
+    assert len(rows) == 60 and oldest == {"at least 40"}
+    assert sizes(task, "v2:89")["v2"][">= 89"] == sizes(task, "v1", "v2:89")["v2"][">= 89"] > 0
+    for marker in ("89", "89 or older"):
+        missing = replace(task, layout=replace(task.layout, missing=(marker,)))
+        assert load_dataset(missing).left_out == {
+            "missing group": sizes(task, "v2:89")["v2"][">= 89"]
+        }
+
+
+def test_a_group_given_by_its_code_is_told_what_twins_need(init, caplog):
+    task, _ = init(
+        CODES, "--label=v3", "--favorable=1", "--sensitive=v1", "--minority=1", "--majority=2"
+    )
+    Path("task.toml").write_text(Path("task.toml").read_text().replace('["red"]', '["1"]'))
+    assert load_dataset(load_task("task.toml")).rows == load_dataset(task).rows
+    assert "Write 'red' in its place" in caplog.text
+
+
+def test_labels_that_are_numbers_overrule_their_codes(init, tmp_path):
+    rows = [["team", "hired"], *[["red", 1], ["blue", 2], ["blue", 1]] * 3]
+    content = WRITERS["Stata"](rows, variable_value_labels={"hired": {1: "0", 2: "1"}})
+    (tmp_path / "table").write_bytes(content)
+    task, _ = init("table", "--label=hired", "--favorable=1", "--sensitive=team")
+    assert [row.outcome == FAVORABLE for row in load_dataset(task).rows[:3]] == [False, True, False]
+
+
+# What is no feature, and what is no row
+
+
+def test_identifiers_and_names_are_left_out(init):
+    task, said = init(CASES / "missed-identifiers.csv")
+    assert [feature.column for feature in task.features] == ["team", "score"]
+    assert "id_student, idcode, EmployeeNumber, first, last." in said
+
+
+def test_an_identifier_that_repeats_is_warned_of(init):
+    table = pd.DataFrame({"team": ["red", "blue"] * 60, "hired": ["yes", "no", "no"] * 40})
+    numbers = [i * 7 % 15 for i in range(120)]
+    words = [f"word{i}" for i in numbers]
+    doubtful = {"userid": numbers, "Patient No.": numbers, "LastName": words, "surname": words}
+    plain = {"paid": numbers, "last": numbers, "job_name": words, "zip_code": numbers}
+    table.assign(**doubtful, **plain).to_csv("table.csv", index=False)
+    task, said = init("table.csv")
+    assert f"may identify people: {', '.join(doubtful)}. " in said and len(task.features) == 9
+
+
+def test_a_second_header_is_no_person(init):
+    task, said = init(CASES / "two-header-rows.csv", "--label=Y", "--favorable=0", "--sensitive=X2")
+    assert sizes(task)["X2"].keys() == {"1", "2"} and len(load_dataset(task).rows) == 60
+    assert "'ID, LIMIT, TEAM, late next month' is left out, as a second header" in said
+
+
+@pytest.mark.parametrize(
+    ("tops", "kept"),
+    [
+        ([["Your team?", "Your age?", "Hired?"], ['{"Id":"Q1"}', '{"Id":"Q2"}', '{"Id":"Q3"}']], 0),
+        ([["colour", "years", ""]], 0),
+        ([["pink", "refused", "yes"]], 1),
+        ([["pink", "NA", "?"]], 1),
+    ],
+)
+def test_further_headers_go_and_odd_people_stay(read, tops, kept):
+    rows = [[team, 20 + i, "yes"] for i, team in enumerate(["red", "blue"] * 10)]
+    assert len(read(delimited([list("abc"), *tops, *rows]).encode())["a"]) == 20 + kept
