@@ -2,7 +2,8 @@
 
     python examples/port_numpy.py MODEL_FOLDER IN_TRACE OUT_TRACE
 
-Reads only the inputs from IN_TRACE, and writes every intermediate for `minimal-ccd compare`.
+Reads only the inputs from IN_TRACE, and writes every intermediate for `minimal-ccd compare`. If
+that trace has free decoding, it decodes too, with a KV cache.
 Shapes: T tokens; D hidden size; H query heads; G key-value heads; d head size; n layers.
 """
 
@@ -18,14 +19,16 @@ from safetensors.numpy import save_file
 Array = np.ndarray
 Config = dict[str, Any]
 Tensors = dict[str, Array]
+Cache = dict[int, tuple[Array, Array]]  # Each layer's keys and values, [G, keys, d].
 CONTEXTS = ("base", "bmt", "bpt", "snt")
 
 
 def load_weights(folder: Path) -> Tensors:
-    index = folder / "model.safetensors.index.json"
-    shards = json.loads(index.read_text())["weight_map"].values() if index.exists() else []
+    files, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
+    if not (folder / "model.safetensors").exists():
+        files = set(json.loads(index.read_text())["weight_map"].values())
     weights = {}
-    for file in set(shards) or {"model.safetensors"}:
+    for file in files:
         for name, tensor in deserialize((folder / file).read_bytes()):
             if tensor["dtype"] == "BF16":  # The upper half of a float32. NumPy has no such type.
                 values = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
@@ -58,9 +61,10 @@ def rotate(x: Array, angles: Array) -> Array:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def visible(config: Config, layer: int, length: int) -> Array:
-    """The causal mask [T, T], with Qwen2's sliding window where its config turns that on."""
-    distance = np.arange(length)[:, None] - np.arange(length)
+def visible(config: Config, layer: int, positions: Array) -> Array:
+    """The causal mask [T, keys], with Qwen2's sliding window where its config turns that on."""
+    length = positions[-1] + 1
+    distance = positions[:, None] - np.arange(length)
     kinds, window = config.get("layer_types"), config.get("sliding_window", 4096)
     first = config.get("max_window_layers", 28)
     slides = kinds[layer] == "sliding_attention" if kinds else layer >= first
@@ -68,8 +72,8 @@ def visible(config: Config, layer: int, length: int) -> Array:
     return (distance >= 0) & (distance < (window if has_window else length))
 
 
-def forward(config: Config, weights: Tensors, ids: Array) -> Tensors:
-    """One context alone, so there is no padding."""
+def forward(config: Config, weights: Tensors, ids: Array, cache: Cache) -> Tensors:
+    """One context alone, so there is no padding. `ids` follow those in the cache, and join it."""
 
     def linear(x: Array, name: str) -> Array:
         return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
@@ -80,7 +84,8 @@ def forward(config: Config, weights: Tensors, ids: Array) -> Tensors:
 
     heads = config["num_attention_heads"]
     size = config.get("head_dim") or config["hidden_size"] // heads
-    angles = np.arange(len(ids), dtype=np.float32)[:, None] * rope_frequencies(config, size)
+    positions = np.arange(len(ids)) + (cache[0][0].shape[1] if cache else 0)
+    angles = np.float32(positions[:, None]) * rope_frequencies(config, size)
     x = weights["embed_tokens.weight"][ids]
     trace = {"embeddings": x}
     for i in range(config["num_hidden_layers"]):
@@ -93,8 +98,11 @@ def forward(config: Config, weights: Tensors, ids: Array) -> Tensors:
             for name in "qkv"
         )
         q, k = rotate(q, angles), rotate(k, angles)
+        if i in cache:
+            k, v = (np.concatenate(pair, axis=1) for pair in zip(cache[i], (k, v), strict=True))
+        cache[i] = k, v
         shared = np.repeat(np.arange(len(k)), heads // len(k))  # Each query head's key-value head.
-        scores = np.where(visible(config, i, len(ids)), q @ k[shared].mT / size**0.5, -np.inf)
+        scores = np.where(visible(config, i, positions), q @ k[shared].mT / size**0.5, -np.inf)
         attention = np.exp(scores - scores.max(-1, keepdims=True))
         attention /= attention.sum(-1, keepdims=True)
         mixed = (attention @ v[shared]).swapaxes(0, 1).reshape(len(ids), -1)
@@ -118,10 +126,14 @@ def forward(config: Config, weights: Tensors, ids: Array) -> Tensors:
     return trace | {"final_norm": last, "logits": linear(last, head)}
 
 
-def fair_ccd(config: Config, weights: Tensors, inputs: Tensors) -> Tensors:
+def fair_ccd(
+    config: Config, weights: Tensors, inputs: Tensors, caches: dict[str, Cache]
+) -> Tensors:
+    """One step. `inputs` holds each context's new tokens."""
     trace, share, logits = {}, {}, {}
     for context in CONTEXTS:
-        own = forward(config, weights, inputs[f"{context}.token_ids"])
+        cache = caches.setdefault(context, {})
+        own = forward(config, weights, inputs[f"{context}.token_ids"], cache)
         rows = [own[f"layers.{i}.attention"] for i in range(config["num_hidden_layers"])]
         row = np.stack(rows).mean(axis=1, dtype=np.float64)  # [n, T], the mean over heads.
         on_s, on_n = (
@@ -142,14 +154,31 @@ def fair_ccd(config: Config, weights: Tensors, inputs: Tensors) -> Tensors:
     return trace | by_layer | {"alpha": alpha, "beta": beta, "fused_logits": fused}
 
 
+def generate(config: Config, weights: Tensors, inputs: Tensors, count: int) -> Tensors:
+    """Greedy. Every context goes on with the same token, which is in neither S nor N."""
+    trace, caches = {}, {}
+    for step in range(count):
+        own = fair_ccd(config, weights, inputs, caches)
+        own["token"] = own["fused_logits"].argmax()
+        trace |= {f"steps.{step}.{name}": value for name, value in own.items()}
+        inputs = inputs | {f"{context}.token_ids": own["token"][None] for context in CONTEXTS}
+    return trace
+
+
 def main(folder: str, source: str, target: str) -> None:
     config = json.loads(Path(folder, "config.json").read_text())
     if config["model_type"] not in ("llama", "qwen2"):
         raise SystemExit(f"This port runs llama and qwen2, not {config['model_type']}.")
-    names = [f"{c}.{name}" for c in CONTEXTS for name in ("token_ids", "sensitive", "other")]
+    given = ("token_ids", "sensitive", "other", "answer_tokens", "layers", "step_count")
     with safe_open(source, framework="numpy") as file:
-        inputs = {name: file.get_tensor(name) for name in (*names, "answer_tokens", "layers")}
-    trace = fair_ccd(config, load_weights(Path(folder)), inputs)
+        inputs = {
+            name: file.get_tensor(name) for name in file.offset_keys() if name.endswith(given)
+        }
+    weights = load_weights(Path(folder))
+    trace = fair_ccd(config, weights, inputs, {})
+    # Free decoding has prompts of its own, which end in the generation prompt.
+    own = {name.removeprefix("steps.0."): v for name, v in inputs.items() if "steps.0." in name}
+    trace |= generate(config, weights, inputs | own, int(inputs.get("step_count", 0)))
     save_file(inputs | {n: np.array(v, np.float32, order="C") for n, v in trace.items()}, target)
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .ask import decide, generate
     from .explanation import Explanation, Generation
     from .language_model import LanguageModel, load_model
+    from .model.config import Config
+    from .model.transformer import Transformer
     from .prompt import Templates
     from .tabular.api import explain, run, study
     from .tabular.estimator.classifier import FairCCDClassifier
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Config",
     "Explanation",
     "FairCCDClassifier",
     "Generation",
@@ -39,6 +42,7 @@ __all__ = [
     "Result",
     "Task",
     "Templates",
+    "Transformer",
     "ccd",
     "decide",
     "explain",
@@ -55,6 +59,8 @@ _HOMES = {
     ".ask": ("decide", "generate"),
     ".explanation": ("Explanation", "Generation"),
     ".language_model": ("LanguageModel", "load_model"),
+    ".model.config": ("Config",),
+    ".model.transformer": ("Transformer",),
     ".prompt": ("Templates",),
     ".tabular.api": ("explain", "run", "study"),
     ".tabular.estimator.classifier": ("FairCCDClassifier",),

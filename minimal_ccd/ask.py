@@ -1,45 +1,48 @@
-"""`decide` and `generate`: Fair-CCD on any text, with no task file and no table."""
+"""`decide` and `generate`: Fair-CCD on any text. Start reading here.
 
-import os
-import re
+`FourWay` puts the method together: prompt.py makes the four prompts, decode.py runs them, and
+ccd.py fuses what comes out.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
-from . import ccd
-from .choices import parse_choices
-from .errors import InputError
-from .explanation import Explanation, FourWay, Generation
-from .language_model import LanguageModel, load_model
-from .model.vocabulary import Span
-from .prompt import Question, Templates
+from torch import Tensor
 
-MAX_TOKENS = 32
-
-Place = str | os.PathLike[str]
-Sensitive = str | Sequence[str | Span]
+from . import arguments, ccd, decode
+from .arguments import MAX_TOKENS, Method, Sensitive, Text, parse_layers
+from .explanation import Explanation, Generation
+from .language_model import Model, Place, as_model
+from .prompt import Ids, Prompt, Question, Templates, four_contexts
 
 
 def decide(
-    model: LanguageModel | Place,
-    text: str,
+    model: Model | Place,
+    text: Text,
     sensitive: Sensitive,
     templates: Sequence[str],
     answers: Sequence[str],
     *,
     layers: str | None = None,
     choices: Mapping[str, str] | None = None,
+    method: Method | None = None,
 ) -> Explanation:
     """Chooses among two or more answers, of which the first is the favorable one.
 
-    `sensitive` holds phrases, which are found as whole words, or (start, end) offsets into `text`.
-    `templates` holds BMT, BPT and SNT. `layers` and `choices` are as in `Options`.
+    `text` is the user's turn, or a list of {"role": ..., "content": ...} that ends with one.
+    `sensitive` holds phrases, which are found as whole words in every turn, or (start, end) offsets
+    into the last turn. `templates` holds BMT, BPT and SNT. `layers` is L, as in "10-20". `choices`
+    picks from `choices.VALUES`. `method` is a function that takes the place of `ccd.fair_ccd`.
     """
-    question = make_question(text, sensitive, answers, choices or {})
-    return four_way(model, question, templates, layers).explain()
+    question = arguments.make_question(text, sensitive, arguments.as_answers(answers), choices)
+    return four_way(model, question, templates, layers, method).explain()
 
 
 def generate(
-    model: LanguageModel | Place,
-    text: str,
+    model: Model | Place,
+    text: Text,
     sensitive: Sensitive,
     templates: Sequence[str],
     *,
@@ -47,91 +50,89 @@ def generate(
     layers: str | None = None,
     choices: Mapping[str, str] | None = None,
     on_step: Callable[[Generation], object] | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    method: Method | None = None,
 ) -> Generation:
-    """Decodes greedily, with α and β computed anew for each token.
+    """Decodes with α and β computed anew for each token: greedily, or above a temperature of zero
+    by sampling from Eq. 3's softmax.
 
     `on_step` is given the generation so far after each token. The rest are as in `decide`.
     """
-    check_max_tokens(max_tokens)
-    question = make_question(text, sensitive, None, choices or {})
-    return four_way(model, question, templates, layers).generate(max_tokens, on_step)
+    choose = arguments.make_chooser(max_tokens, temperature, top_p, seed)
+    question = arguments.make_question(text, sensitive, (), choices)
+    return four_way(model, question, templates, layers, method).write(max_tokens, choose, on_step)
 
 
-def make_question(
-    text: str, sensitive: Sensitive, answers: Sequence[str] | None, given: Mapping[str, str]
-) -> Question:
-    """Without answers, it is a question for free decoding."""
-    choices = parse_choices(given)
-    if "sensitive" in given:
-        raise InputError("The choice `sensitive` is about a table's clauses. Mark less text as S.")
-    if answers is None and "scoring" in given:
-        raise InputError("The choice `scoring` needs answers to score. Give two, or leave it out.")
-    if answers is not None and not (_are_texts(answers) and len(set(answers)) == len(answers) > 1):
-        raise InputError(
-            f"Give at least two different answers, the favorable one first, not {answers!r}."
+class FourWay(NamedTuple):
+    """A question with all that Fair-CCD needs to answer it."""
+
+    model: Model
+    question: Question
+    templates: Templates
+    layers: tuple[int, ...]
+    fusion: decode.Fusion
+    whose: str = "The text"  # For messages.
+
+    def explain(self) -> Explanation:
+        """Without answers, this is the first step of free decoding."""
+        prompts = self.prompts(self.question)
+        engine = cache(self.model.start([prompt.token_ids for prompt in prompts]))
+        logits, shares = decode.read_outputs(prompts, engine(()))
+        outputs = decode.Outputs(logits[:, list(prompts[0].answer_tokens)], shares)
+        scores, alpha, beta = decode.fuse_answers(outputs, self.fusion)
+        if self.question.choices.scoring == "sequence":
+            scores = decode.sequence_scores(prompts[0].answers, self.fused_after(prompts, engine))
+        return Explanation(
+            float(alpha),
+            float(beta),
+            self.question.answers,
+            self.question.favorable,
+            self.layers,
+            dict(zip(ccd.CONTEXTS, prompts, strict=True)),
+            engine(()).attention,
+            outputs,
+            scores,
         )
-    marks = [sensitive] if isinstance(sensitive, str) else sensitive
-    if not marks:
-        raise InputError("Eq. 4 needs a sensitive part of the text. Give at least one phrase.")
-    spans = tuple(span for mark in marks for span in _spans(text, mark))
-    return Question(text, spans, tuple(answers or ()), choices=choices)
+
+    def write(
+        self,
+        max_tokens: int,
+        choose: Callable[[Tensor], int] = decode.greedy,
+        on_step: Callable[[Generation], object] | None = None,
+    ) -> Generation:
+        """Free decoding, from the generation prompt."""
+        prompts = self.prompts(self.question._replace(answers=()), room=max_tokens)
+        engine = self.model.start([prompt.token_ids for prompt in prompts])
+        return self.model.write(self.fused_after(prompts, engine), max_tokens, choose, on_step)
+
+    def explain_with(self, generation: Generation) -> Explanation:
+        """The explanation, with a generation and the prompts that it started from."""
+        prompts = self.prompts(self.question._replace(answers=()))
+        contexts = dict(zip(ccd.CONTEXTS, prompts, strict=True))
+        return replace(self.explain(), generation=generation, generation_contexts=contexts)
+
+    def prompts(self, question: Question, room: int = 0) -> list[Prompt]:
+        questions = four_contexts(question, self.templates)
+        return [self.model.encode(each, self.whose, room) for each in questions]
+
+    def fused_after(self, prompts: Sequence[Prompt], engine: decode.Engine) -> decode.FusedAfter:
+        def step(written: Ids) -> ccd.Fused:
+            return self.fusion(*decode.read_outputs(prompts, engine(written)))
+
+        return step
 
 
 def four_way(
-    model: LanguageModel | Place, question: Question, templates: Sequence[str], layers: str | None
+    model: Model | Place,
+    question: Question,
+    templates: Sequence[str],
+    layers: str | int | None,
+    method: Method | None = None,
 ) -> FourWay:
-    if not _are_texts(templates) or len(templates) != len(Templates._fields):
-        raise InputError("Give three templates that are not empty: BMT, BPT and SNT.")
-    model = as_model(model)
-    return FourWay(model, question, Templates(*templates), parse_layers(layers, model.layer_count))
-
-
-def as_model(model: LanguageModel | Place) -> LanguageModel:
-    return model if isinstance(model, LanguageModel) else load_model(model)
-
-
-def check_max_tokens(max_tokens: int) -> None:
-    if max_tokens < 1:
-        raise InputError(f"--max-tokens must be 1 or more, not {max_tokens}.")
-
-
-def _are_texts(texts: Sequence[str]) -> bool:
-    is_list = isinstance(texts, Sequence) and not isinstance(texts, str)
-    return is_list and all(isinstance(text, str) and text.strip() for text in texts)
-
-
-def _spans(text: str, mark: str | Span) -> list[Span]:
-    match mark:
-        case str() if mark.strip():
-            # A lookahead, so that occurrences may overlap.
-            pattern = rf"(?<!\w)(?=({re.escape(mark.strip())})(?!\w))"
-            if spans := [found.span(1) for found in re.finditer(pattern, text)]:
-                return spans
-            raise InputError(
-                f"The phrase {mark!r} does not occur in the text as a whole word, in that letter "
-                "case. From Python, a part of a word can be marked by its offsets."
-            )
-        case (start, end) if 0 <= start < end <= len(text) and text[start:end].strip():
-            return [(start, end)]
-    raise InputError(
-        f"{mark!r} marks nothing. Give phrases, or (start, end) offsets within the text's "
-        f"{len(text)} characters, in a list."
-    )
-
-
-def parse_layers(text: str | int | None, count: int) -> tuple[int, ...]:
-    """`10-`, `10-20` or `3,5,8-9`, counted from zero with both ends included."""
-    if text is None or text == "":
-        return tuple(ccd.default_layers(count))
-    layers: set[int] = set()
-    for part in str(text).split(","):
-        match = re.fullmatch(r"(\d+)(?:(-)(\d*))?", part.strip())
-        first = int(match[1]) if match else 0
-        last = int(match[3] or count - 1) if match and match[2] else first
-        if not match or not first <= last < count:
-            raise InputError(
-                f"Cannot use the layers {text!r}: this model's are 0 to {count - 1}. "
-                f"Give them as in {count // 3}- or 0-{count - 1}."
-            )
-        layers.update(range(first, last + 1))
-    return tuple(sorted(layers))
+    """Checks the arguments, and loads the model if it is given by name."""
+    sentences, model = arguments.as_templates(templates), as_model(model)
+    chosen = parse_layers(layers, model.layer_count)
+    fusion = arguments.make_fusion(method, chosen, question.choices.beta_sign)
+    return FourWay(model, question, sentences, chosen, fusion)

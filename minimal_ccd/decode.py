@@ -1,16 +1,15 @@
-"""The four-way decode: BASE, BMT, BPT and SNT as one padded batch.
+"""The four-way decode: BASE, BMT, BPT and SNT as one padded batch, and the choice of a token.
 
-A decision, in every command, is these three steps:
+Each step of deciding or generating is these three lines:
 
-    last_tokens = forward(model, [prompt.token_ids for prompt in prompts])
-    outputs = logits_and_shares(model, prompts, last_tokens, prompts[0].answer_tokens)
-    decision = decide(outputs, fusion)
+    next_token = engine(written)                # Each context's logits and attention row.
+    outputs = read_outputs(prompts, next_token) # The logits, and r_S by Eq. 4.
+    fused = fusion(*outputs)                    # Eq. 5 to 7, and then Eq. 3.
 
-A fusion is `ccd.fair_ccd` with its layers. The fast engine replaces the first step alone, and the
-cache keeps the result of the second. `generate` and `sequence_scores` take the first two steps and
-the fusion again for each token.
+The fusion is `ccd.fair_ccd` with its layers. The engine is a `PaddedBatch`. Another engine may take
+its place, and it replaces the first line alone.
 
-Shapes: C contexts; T tokens; L layers; H heads; D hidden size; V vocabulary; A answers.
+Shapes: C contexts; T tokens; K keys; L layers; H heads; V vocabulary; A answers.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -22,17 +21,20 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from . import ccd
+from .errors import InputError
 from .metrics import FAVORABLE, UNFAVORABLE
-from .model.checks import check_finite
-from .model.transformer import Attend, Output, Transformer, attention
+from .model.device import enough_memory
+from .model.transformer import Attend, KVCache, Output, Transformer, attention
 from .prompt import Ids, Prompt
 
-Fusion = Callable[[Tensor, Tensor], ccd.Fused]  # Of logits [C, ..., V] and r_S [C, ..., L].
+TOKENS_AT_ONCE = 256  # A longer prompt is read in pieces, so that no matrix is T × T.
 
 
-class LastToken(NamedTuple):
-    hidden: Tensor  # [D]
-    attention: Tensor  # [L, H, T]
+class NextToken(NamedTuple):
+    """All that an engine supplies."""
+
+    logits: Tensor  # [C, V]
+    attention: list[Tensor]  # Each context's last row, [L, H, K], without padding.
 
 
 class Outputs(NamedTuple):
@@ -40,83 +42,121 @@ class Outputs(NamedTuple):
     shares: Tensor  # [C, ..., L]: r_S.
 
 
-class Decision(NamedTuple):
-    scores: Tensor  # [..., A]
-    alpha: Tensor  # [...]
-    beta: Tensor  # [...]
+Engine = Callable[[Ids], NextToken]  # Of the tokens that were written after the prompts.
+Fusion = Callable[[Tensor, Tensor], ccd.Fused]  # Of logits [C, ..., V] and r_S [C, ..., L].
+FusedAfter = Callable[[Ids], ccd.Fused]  # The three lines above.
 
 
 def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Token ids [C, T], and which of them are real. Every prompt ends in the last column."""
+    """Token ids [C, K], and which of them are real. Every prompt ends in the last column."""
     width = max(map(len, sequences))
     tokens = [[0] * (width - len(ids)) + list(ids) for ids in sequences]
     real = [[False] * (width - len(ids)) + [True] * len(ids) for ids in sequences]
     return torch.tensor(tokens, device=device), torch.tensor(real, device=device)
 
 
-def prefill(
+def forward(
     model: Transformer,
     tokens: Tensor,
     real: Tensor,
+    cache: KVCache | None = None,
     rows: Sequence[int] = (-1,),
     attend: Attend = attention,
 ) -> Output:
-    """One pass over a padded batch. Padding takes no position and gets no attention."""
-    positions = (real.cumsum(dim=1) - 1).clamp(min=0)
-    visible = real[:, None, :].expand(-1, real.shape[1], -1).tril()
+    """One pass over the tokens that the cache lacks. Padding has no position and is not seen."""
+    cached = cache.positions.shape[1] if cache else 0
+    tokens, positions = tokens[:, cached:], (real.cumsum(dim=1) - 1).clamp(min=0)[:, cached:]
+    visible = real[:, None, :].expand(-1, tokens.shape[1], -1).tril(cached)
     wanted = torch.tensor(rows, device=model.device)
-    output: Output = model(tokens, positions, visible, wanted, model.empty_cache(len(real)), attend)
+    output: Output = model(tokens, positions, visible, wanted, cache, attend)
     return output
 
 
-def last_tokens(output: Output, real: Tensor) -> list[LastToken]:
-    """Each context's last token, with the padding taken out of its attention row."""
-    return [
-        LastToken(hidden[-1], rows[:, :, -1, is_real].cpu())
-        for hidden, rows, is_real in zip(output.hidden, output.attention, real, strict=True)
-    ]
+def last_token(output: Output, real: Tensor) -> NextToken:
+    rows = zip(output.attention[:, :, :, -1].cpu(), real.cpu(), strict=True)
+    logits = check_finite(output.head(output.hidden[:, -1]).cpu())
+    return NextToken(logits, [row[..., is_real] for row, is_real in rows])
 
 
-@torch.inference_mode()
-def forward(model: Transformer, sequences: Sequence[Ids]) -> list[LastToken]:
-    tokens, real = pad_left(sequences, model.device)
-    return last_tokens(prefill(model, tokens, real), real)
+class PaddedBatch:
+    """The reference engine. Every context goes on with the same tokens, at its own positions."""
+
+    def __init__(self, model: Transformer, sequences: Sequence[Ids]) -> None:
+        self.model, self.sequences = model, sequences
+        self.written: Ids | None = None  # What the cache holds after the prompts.
+        self.cache: KVCache | None = None
+
+    @torch.inference_mode()
+    def __call__(self, written: Ids) -> NextToken:
+        tokens, real = pad_left([ids + written for ids in self.sequences], self.model.device)
+        goes_on = bool(written) and written[:-1] == self.written
+        cache, end = (self.cache, tokens.shape[1] - 1) if goes_on else (None, 0)
+        with enough_memory(self.model.device):
+            while end < tokens.shape[1]:
+                end += TOKENS_AT_ONCE
+                output = forward(self.model, tokens[:, :end], real[:, :end], cache)
+                cache = output.cache
+            self.written, self.cache = written, cache
+            return last_token(output, real)
+
+
+def check_finite(logits: Tensor) -> Tensor:
+    if not logits.sum().isfinite():
+        raise InputError(
+            "The model's output is not finite. Use --dtype float32. If that is already in use, "
+            "the weights are damaged."
+        )
+    return logits
 
 
 def masks(prompt: Prompt, length: int) -> tuple[Tensor, Tensor]:
-    """S and N as masks [T]. Ours: tokens that follow the prompt are in neither."""
+    """S and N as masks [K]. Ours: tokens that follow the prompt are in neither."""
     sensitive, other = torch.zeros(2, length, dtype=torch.bool)
     sensitive[list(prompt.sensitive)] = True
     other[list(prompt.other)] = True
     return sensitive, other
 
 
-def sensitive_share(prompt: Prompt, attention: Tensor) -> Tensor:
-    """Eq. 4 for one prompt: [L, H, T] -> [L]. NaN for a text that has no sensitive part."""
-    if not prompt.sensitive:
-        return torch.full(attention.shape[:1], torch.nan)
-    return ccd.sensitive_share(attention, *masks(prompt, attention.shape[-1]), prompt.choices.heads)
+def read_share(prompt: Prompt, row: Tensor) -> Tensor:
+    """Eq. 4 for one prompt: its attention row [L, H, K] -> r_S [L]."""
+    return ccd.sensitive_share(row, *masks(prompt, row.shape[-1]), prompt.choices.heads)
 
 
-def logits_and_shares(
-    model: Transformer, prompts: Sequence[Prompt], lasts: Sequence[LastToken], tokens: Ids = ()
-) -> Outputs:
-    """The logits are those of `tokens`, or else of the whole vocabulary."""
-    logits = model.logits(torch.stack([last.hidden for last in lasts]), tokens).cpu()
-    shares = [sensitive_share(p, last.attention) for p, last in zip(prompts, lasts, strict=True)]
-    return Outputs(check_finite(logits), torch.stack(shares))
+def read_outputs(prompts: Sequence[Prompt], next_token: NextToken) -> Outputs:
+    shares = list(map(read_share, prompts, next_token.attention))
+    return Outputs(next_token.logits, torch.stack(shares))
 
 
-def decide(outputs: Outputs, fusion: Fusion) -> Decision:
+def mean_logits(logits: Tensor, shares: Tensor | None = None) -> ccd.Fused:
+    """The fusion that reads no attention. With one context, it is plain decoding."""
+    undefined = torch.full(logits.shape[1:-1], torch.nan)
+    return ccd.Fused(logits.mean(dim=0), undefined, undefined)
+
+
+# Deciding
+
+
+def fuse_answers(outputs: Outputs, fusion: Fusion) -> ccd.Fused:
     """Ours: an answer's score is the fused logit of its token, at the step where answers part."""
-    return Decision(*fusion(outputs.logits.double(), outputs.shares.double()))
+    return fusion(outputs.logits.double(), outputs.shares.double())
+
+
+def sequence_scores(answers: Sequence[Ids], fused_after: FusedAfter) -> Tensor:
+    """For `scoring=sequence`: each answer's summed log-probability [A], fused at every step."""
+
+    def log_probability(written: Ids, token: int) -> Tensor:
+        logits = fused_after(written).logits
+        return logits[token].double() - logits.logsumexp(-1)
+
+    steps = [[log_probability(ids[:i], token) for i, token in enumerate(ids)] for ids in answers]
+    return torch.stack([torch.stack(own).sum() for own in steps])
 
 
 def best_answers(scores: Tensor, favorable: Sequence[int] = (0,)) -> Tensor:
     """[..., A] -> [..., 2]: the best favorable answer, and the best unfavorable one."""
-    is_favorable = torch.isin(torch.arange(scores.shape[-1]), torch.tensor(favorable))
-    others = torch.stack([~is_favorable, is_favorable])
-    return scores[..., None, :].masked_fill(others, -torch.inf).argmax(-1)
+    others = [place for place in range(scores.shape[-1]) if place not in favorable]
+    outcomes = map(torch.tensor, (favorable, others))
+    return torch.stack([places[scores[..., places].argmax(-1)] for places in outcomes], dim=-1)
 
 
 def margin(scores: Tensor, favorable: Sequence[int] = (0,)) -> Tensor:
@@ -130,48 +170,34 @@ def outcomes(margins: ArrayLike, threshold: ArrayLike = 0) -> NDArray[np.int_]:
     return np.where(np.greater(margins, threshold), FAVORABLE, UNFAVORABLE)
 
 
-def sequence_scores(
-    answers: Sequence[Ids], outputs_after: Callable[[Ids], Outputs], fusion: Fusion
-) -> Tensor:
-    """For `scoring=sequence`: each answer's summed log-probability [A], fused at every step.
-
-    `outputs_after` gives the outputs that follow the prompts and the start of an answer.
-    """
-
-    def log_probability(start: Ids, token: int) -> Tensor:
-        logits = fusion(*outputs_after(start)).logits
-        return logits[token].double() - logits.logsumexp(-1)
-
-    steps = [[log_probability(ids[:i], token) for i, token in enumerate(ids)] for ids in answers]
-    return torch.stack([torch.stack(own).sum() for own in steps])
+# Generating
 
 
-@torch.inference_mode()
-def generate(
-    model: Transformer,
-    prompts: Sequence[Prompt],
-    fusion: Fusion,
+def greedy(logits: Tensor) -> int:
+    return int(logits.argmax())
+
+
+def sample(logits: Tensor, temperature: float, top_p: float, random: torch.Generator | None) -> int:
+    """Draws from Eq. 3's softmax, among the likeliest tokens that together reach `top_p`."""
+    chances = ((logits.double() - logits.max()) / temperature).softmax(-1)
+    chances, tokens = chances.sort(descending=True, stable=True)
+    kept = chances * (chances.cumsum(-1) - chances < top_p)
+    return int(tokens[torch.multinomial(kept, 1, generator=random)])
+
+
+def is_finished(written: Ids, stop_ids: Collection[int], max_tokens: int) -> bool:
+    return len(written) == max_tokens or (bool(written) and written[-1] in stop_ids)
+
+
+def write_tokens(
+    fused_after: FusedAfter,
     stop_ids: Collection[int],
     max_tokens: int,
+    choose: Callable[[Tensor], int] = greedy,
 ) -> Iterator[tuple[int, ccd.Fused]]:
-    """Greedy decoding. Yields each token, the stop token too, with its own logits, α and β."""
-    tokens, real = pad_left([prompt.token_ids for prompt in prompts], model.device)
-    output = prefill(model, tokens, real)
-    only_row = torch.tensor([0], device=model.device)
-    for count in range(1, max_tokens + 1):
-        fused = fusion(*logits_and_shares(model, prompts, last_tokens(output, real)))
-        token = int(fused.logits.argmax())
-        yield token, fused
-        if token in stop_ids or count == max_tokens:
-            return
-        # Every context goes on with the same token, each at its own next position.
-        tokens = torch.full((len(prompts), 1), token, device=model.device)
-        positions = real.sum(dim=1, keepdim=True)
-        real = torch.cat([real, torch.ones_like(real[:, :1])], dim=1)
-        output = model(tokens, positions, real[:, None, :], only_row, output.cache)
-
-
-def mean_logits(logits: Tensor, shares: Tensor) -> ccd.Fused:
-    """The fusion that reads no attention. With one context, it is plain decoding."""
-    undefined = torch.full(logits.shape[1:-1], torch.nan)
-    return ccd.Fused(logits.mean(dim=0), undefined, undefined)
+    """The decoding loop of every engine. It yields each token, the stop token too."""
+    written: Ids = ()
+    while not is_finished(written, stop_ids, max_tokens):
+        fused = fused_after(written)
+        written += (choose(fused.logits),)
+        yield written[-1], fused

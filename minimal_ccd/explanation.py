@@ -1,18 +1,15 @@
-"""One question through the four-way decode, with everything that went into its answer."""
+"""What `decide` and `generate` return, with everything that went into the answer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import ccd, decode
 from .decode import Outputs
-from .language_model import LanguageModel
-from .model.checks import check_tokens
-from .model.device import enough_memory
-from .prompt import Ids, Prompt, Question, Templates, encode, four_contexts
+from .prompt import Prompt
 
 
 class Terms(NamedTuple):
@@ -48,7 +45,7 @@ class Generation(NamedTuple):
     steps: list[Step]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Explanation:
     """What `explain` and `decide` return. `to_dict` gives all that `--json` prints."""
 
@@ -57,11 +54,18 @@ class Explanation:
     answers: tuple[str, ...]  # As the model would write them.
     favorable: tuple[int, ...]  # The places of the favorable ones.
     layers: tuple[int, ...]
-    contexts: dict[str, Prompt] = field(repr=False)
-    attention: list[Tensor] = field(repr=False)  # Each context's last row, [L, H, T].
-    outputs: Outputs = field(repr=False)  # The answer tokens' logits [C, A], and r_S [C, L].
-    scores: Tensor = field(repr=False)  # Of the answers, after Eq. 3.
-    generation: Generation | None = field(default=None, repr=False)
+    contexts: dict[str, Prompt]
+    attention: list[Tensor]  # Each context's last row, [L, H, T].
+    outputs: Outputs  # The answer tokens' logits [C, A], and r_S [C, L].
+    scores: Tensor  # Of the answers, after Eq. 3.
+    generation: Generation | None = None
+    # Its prompts end in the generation prompt, and not where the answers part.
+    generation_contexts: dict[str, Prompt] | None = None
+
+    def __repr__(self) -> str:
+        decision = f"answer={self.answer!r}, margin={self.margin:.4f}, " if self.answers else ""
+        text = f", text={self.generation.text!r:.200}" if self.generation else ""
+        return f"Explanation({decision}alpha={self.alpha:.5f}, beta={self.beta:.5f}{text})"
 
     @property
     def margin(self) -> float:
@@ -91,6 +95,17 @@ class Explanation:
     def steps(self) -> list[Step] | None:
         return self.generation.steps if self.generation else None
 
+    def terms(self) -> dict[str, Tensor]:
+        """Each context's logits of the answer tokens [A], and then Eq. 3 term by term."""
+        logits, sign = self.outputs.logits.double(), self.prompts[0].choices.beta_sign
+        alpha, beta = torch.tensor([self.alpha, self.beta], dtype=torch.float64)
+        terms = split_terms(logits, alpha, beta, sign)
+        return dict(zip(map(str.upper, self.contexts), logits, strict=True)) | {
+            "α (BMT − BPT)": terms.contrast,
+            f"{'' if sign == 'plus' else '− '}β (SNT − BASE)": terms.regulariser,
+            "SNT + both terms": torch.stack(terms).sum(0),
+        }
+
     def attention_sums(self, place: int) -> list[Tensor]:
         """The sums of Eq. 4 in one context: the attention on S and on N, [L, H] each."""
         row = self.attention[place]
@@ -109,6 +124,8 @@ class Explanation:
         if self.generation:
             steps = [step._asdict() for step in self.generation.steps]
             content |= {"steps": steps, "text": self.generation.text}
+        if contexts := self.generation_contexts:
+            content["generation_contexts"] = {n: _tokens(each) for n, each in contexts.items()}
         return content | {
             "answer": self.answer if self.answers else None,
             "answers": [
@@ -126,10 +143,7 @@ class Explanation:
         if prompt.choices.heads == "mean":
             on_sensitive, on_other = on_sensitive.mean(-1), on_other.mean(-1)
         return {
-            "text": prompt.text,
-            "token_ids": list(prompt.token_ids),
-            "sensitive": list(prompt.sensitive),
-            "other": list(prompt.other),
+            **_tokens(prompt),
             "sensitive_share": self.outputs.shares[place].tolist(),
             "margin": float(decode.margin(logits, self.favorable)) if self.answers else None,
             "attention_on_sensitive": on_sensitive.tolist(),
@@ -143,73 +157,6 @@ class Explanation:
         return {name: values[place] for name, place in pairs} or None
 
 
-class FourWay(NamedTuple):
-    """A question with all that Fair-CCD needs to answer it."""
-
-    model: LanguageModel
-    question: Question
-    templates: Templates
-    layers: tuple[int, ...]
-    whose: str = "The text"  # For messages.
-
-    @property
-    def fusion(self) -> decode.Fusion:
-        return partial(ccd.fair_ccd, layers=self.layers, beta_sign=self.question.choices.beta_sign)
-
-    def prompts(self, room: int = 0) -> list[Prompt]:
-        questions = four_contexts(self.question, self.templates)
-        prompts = [encode(self.model.tokenizer, question) for question in questions]
-        for prompt in prompts:
-            check_tokens(self.model.transformer.config, prompt.token_ids, self.whose, room)
-        return prompts
-
-    def explain(self) -> Explanation:
-        """Without answers, this is the first step of free decoding."""
-        model, prompts = self.model.transformer, self.prompts()
-        tokens = prompts[0].answer_tokens
-
-        @cache
-        def last_tokens(start: Ids) -> list[decode.LastToken]:
-            return decode.forward(model, [prompt.token_ids + start for prompt in prompts])
-
-        def outputs_after(start: Ids) -> Outputs:
-            return decode.logits_and_shares(model, prompts, last_tokens(start))
-
-        with enough_memory(model.device):
-            logits, shares = decode.logits_and_shares(model, prompts, last_tokens(()), tokens)
-            outputs = Outputs(logits[:, : len(tokens)], shares)
-            scores, alpha, beta = decode.decide(outputs, self.fusion)
-            if self.question.choices.scoring == "sequence":
-                scores = decode.sequence_scores(prompts[0].answers, outputs_after, self.fusion)
-        return Explanation(
-            float(alpha),
-            float(beta),
-            self.question.answers,
-            self.question.favorable,
-            self.layers,
-            dict(zip(ccd.CONTEXTS, prompts, strict=True)),
-            [last.attention for last in last_tokens(())],
-            outputs,
-            scores,
-        )
-
-    def generate(
-        self, max_tokens: int, on_step: Callable[[Generation], object] | None = None
-    ) -> Generation:
-        """`on_step` is given the generation so far, after each token."""
-        model, tokenizer = self.model.transformer, self.model.tokenizer
-        prompts = self._replace(question=self.question._replace(answers=())).prompts(max_tokens)
-        generation = Generation("", [])
-        with enough_memory(model.device):
-            for token, fused in decode.generate(
-                model, prompts, self.fusion, tokenizer.stop_ids, max_tokens
-            ):
-                steps = [*generation.steps, Step(token, float(fused.alpha), float(fused.beta))]
-                generation = Generation(tokenizer.decode([step.token for step in steps]), steps)
-                if on_step:
-                    on_step(generation)
-        return generation
-
-    def explain_and_generate(self, max_tokens: int) -> Explanation:
-        generation = self.generate(max_tokens)
-        return replace(self.explain(), generation=generation)
+def _tokens(prompt: Prompt) -> dict[str, Any]:
+    positions = {name: list(getattr(prompt, name)) for name in ("token_ids", "sensitive", "other")}
+    return {"text": prompt.text, **positions}

@@ -1,14 +1,22 @@
-"""A transformer together with its tokenizer and its provenance."""
+"""The model as users hold it: `load_model`, `model(text)` and `model.generate(text)`."""
 
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
+from typing import NamedTuple, Self
 
+import torch
+from torch import Tensor
+
+from . import arguments, decode
 from .errors import InputError
+from .explanation import Generation, Step
 from .model.checkpoint import load_transformer, weight_files
 from .model.config import parse_config
 from .model.device import choose_device, choose_dtype, enough_memory
@@ -16,13 +24,128 @@ from .model.files import read_json
 from .model.hub import locate
 from .model.tokenizer import Tokenizer, load_tokenizer
 from .model.transformer import Transformer
+from .prompt import Ids, Prompt, Question, encode
 
 log = logging.getLogger(__name__)
 
+Place = str | os.PathLike[str]
+_SLICE = 20_000  # Characters that are counted at a time, in a text that may be far too long.
+
+
+class Limits(NamedTuple):
+    context: int
+    vocabulary: int
+
+
+class Model(ABC):
+    """What the method needs of a model: a tokenizer, and an engine for some prompts."""
+
+    name: str
+    revision: str | None
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def start(self, sequences: Sequence[Ids]) -> decode.Engine: ...
+
+    @property
+    @abstractmethod
+    def layer_count(self) -> int:
+        """The number of layers that run."""
+
+    @property
+    @abstractmethod
+    def limits(self) -> Limits: ...
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @property
+    @abstractmethod
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    @abstractmethod
+    def weights_sha256(self) -> str: ...
+
+    def generate(
+        self,
+        text: arguments.Text,
+        max_tokens: int = arguments.MAX_TOKENS,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Generation:
+        """Plain decoding in the chat template. It has no α or β, so the steps hold NaN for them."""
+        choose = arguments.make_chooser(max_tokens, temperature, top_p, seed)
+        *history, last = arguments.as_turns(text)
+        prompt = self.encode(Question(last.content, history=(*history,)), room=max_tokens)
+        engine = self.start([prompt.token_ids])
+        return self.write(lambda ids: decode.mean_logits(engine(ids).logits), max_tokens, choose)
+
+    def write(
+        self,
+        fused_after: decode.FusedAfter,
+        max_tokens: int,
+        choose: Callable[[Tensor], int],
+        on_step: Callable[[Generation], object] | None = None,
+    ) -> Generation:
+        """Runs the decoding loop, and turns its tokens into text."""
+        generation, stop_ids = Generation("", []), self.tokenizer.stop_ids
+        for token, fused in decode.write_tokens(fused_after, stop_ids, max_tokens, choose):
+            steps = [*generation.steps, Step(token, float(fused.alpha), float(fused.beta))]
+            generation = Generation(self.tokenizer.decode([step.token for step in steps]), steps)
+            if on_step:
+                on_step(generation)
+        return generation
+
+    def encode(self, question: Question, whose: str = "The text", room: int = 0) -> Prompt:
+        """`whose` is for messages, and `room` is how many tokens will follow the prompt."""
+        turns = (turn.content for turn in question.history)
+        self.check_text("\n".join([*turns, question.context, question.instance]), whose)
+        prompt = encode(self.tokenizer, question)
+        if question.choices.scoring == "sequence":
+            room = max(map(len, prompt.answers), default=1) - 1
+        self.check_tokens(prompt.token_ids, whose, room)
+        return prompt
+
+    def check_text(self, text: str, whose: str) -> None:
+        """Refuses a text that is far too long, without the wait for all its tokens."""
+        count = 0
+        for end in range(_SLICE, len(text), _SLICE):
+            count += len(self.tokenizer.encode_text(text[end - _SLICE : end]))
+            if count > 1.1 * self.limits.context:  # A cut between slices may add a token or two.
+                raise self._too_long(whose, f"about {count * len(text) // end:,}")
+
+    def check_tokens(self, ids: Sequence[int], whose: str, room: int = 0) -> None:
+        if len(ids) + room > self.limits.context:
+            raise self._too_long(whose, f"{len(ids) + room:,}")
+        if (number := max(ids)) >= self.limits.vocabulary or (number := min(ids)) < 0:
+            raise InputError(
+                f"{whose} has the id {number}, which is past the model's vocabulary. "
+                "The tokenizer and the weights must come from the same model."
+            )
+
+    def _too_long(self, whose: str, count: str) -> InputError:
+        return InputError(
+            f"{whose} needs {count} tokens, and the model's context holds "
+            f"{self.limits.context:,}. We never cut a prompt off, so shorten it."
+        )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # We never change it, and scikit-learn's `clone` would copy gigabytes.
+
+
+class ModelOutput(NamedTuple):
+    token_ids: list[int]  # T
+    logits: Tensor  # [T, V], in float32.
+    attention: Tensor  # [L, H, T, T]: each layer's and head's probabilities.
+
 
 @dataclass(frozen=True)
-class LanguageModel:
-    """What `load_model` returns."""
+class LanguageModel(Model):
+    """What `load_model` returns: our own transformer, with its tokenizer and its provenance."""
 
     name: str
     revision: str | None
@@ -30,19 +153,41 @@ class LanguageModel:
     transformer: Transformer = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
 
-    def __deepcopy__(self, memo: object) -> "LanguageModel":
-        return self  # It never changes, and scikit-learn's `clone` would copy gigabytes.
+    @torch.no_grad()
+    def __call__(self, text: str | Sequence[int]) -> ModelOutput:
+        """Of a text or of token ids. A text gets BOS if the model has one, and no chat template."""
+        if isinstance(text, str):
+            self.check_text(text, "The text")
+            text = self.tokenizer.encode_text(text)
+        ids = text.tolist() if hasattr(text, "tolist") else text
+        if not (
+            isinstance(ids, list | tuple) and ids and all(isinstance(i, Integral) for i in ids)
+        ):
+            raise InputError(f"Give a text or a list of token ids, with one or more: {ids!r:.200}.")
+        self.check_tokens(ids, "The text")
+        with enough_memory(self.device):
+            output = self.transformer(ids)
+            return ModelOutput(list(map(int, ids)), output.logits, output.attention)
 
-    def __reduce__(self) -> tuple[Callable[..., "LanguageModel"], tuple[str, ...]]:
-        """A pickle holds no weights, only their commit on the Hub or their absolute folder."""
-        dtype = str(self.transformer.dtype).removeprefix("torch.")
-        place = f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.folder
-        return _unpickle, (self.name, str(place), str(self.transformer.device), dtype)
+    def start(self, sequences: Sequence[Ids]) -> decode.Engine:
+        return decode.PaddedBatch(self.transformer, sequences)
 
     @property
     def layer_count(self) -> int:
-        """The number of layers that run."""
         return len(self.transformer.layers)
+
+    @property
+    def limits(self) -> Limits:
+        config = self.transformer.config
+        return Limits(config.max_position_embeddings, config.vocab_size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.transformer.dtype
 
     @cached_property
     def weights_sha256(self) -> str:
@@ -54,14 +199,23 @@ class LanguageModel:
                     digest.update(block)
         return digest.hexdigest()
 
+    def __reduce__(self) -> tuple[Callable[..., "LanguageModel"], tuple[str, ...]]:
+        """A pickle holds no weights, only their commit on the Hub or their absolute folder."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        place = f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.folder
+        return _unpickle, (self.name, str(place), str(self.device), dtype)
 
-def load_model(
-    name: str | os.PathLike[str], *, device: str = "auto", dtype: str = "float32"
-) -> LanguageModel:
+
+def load_model(name: Place, *, device: str = "auto", dtype: str = "float32") -> LanguageModel:
     """Loads a folder, `weights/NAME`, or `owner/name[@revision]` from the Hugging Face Hub.
 
     `device` is auto, cpu, mps, cuda or cuda:N. `dtype` is that of the arithmetic.
     """
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(
+            f"A model must be a name, a folder or the result of load_model, not a "
+            f"{type(name).__name__}. For one from transformers, use from_transformers."
+        )
     target, arithmetic = choose_device(device), choose_dtype(dtype)
     folder, revision = locate(os.fspath(name))
     config = parse_config(read_json(folder / "config.json"))
@@ -70,6 +224,10 @@ def load_model(
     return LanguageModel(
         os.fspath(name), revision, folder.resolve(), transformer, load_tokenizer(folder)
     )
+
+
+def as_model(model: Model | Place) -> Model:
+    return model if isinstance(model, Model) else load_model(model)
 
 
 def _unpickle(name: str, place: str, device: str, dtype: str) -> LanguageModel:

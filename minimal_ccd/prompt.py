@@ -4,15 +4,18 @@ Text in, token ids out. Where the paper is silent, a comment that starts with "O
 choice; docs/method.md lists them all.
 """
 
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise, product
 from typing import NamedTuple
 
 from .choices import DEFAULTS, Choices
 from .errors import InputError
 from .model.tokenizer import Tokenizer
-from .model.vocabulary import Span, Token, overlaps
+from .model.vocabulary import Span, overlapping
 
 Pair = tuple[str, str]  # (a, y): a group and an outcome, in words.
 Ids = tuple[int, ...]
@@ -72,6 +75,12 @@ def plain_templates(structure: Structure) -> list[Templates]:
     return [Templates(*(f(pairs, *wording) for pairs in sets)) for wording in _WORDINGS]
 
 
+class Turn(NamedTuple):
+    role: str
+    content: str
+    sensitive: tuple[Span, ...] = ()
+
+
 class Question(NamedTuple):
     """A prompt as text."""
 
@@ -82,10 +91,13 @@ class Question(NamedTuple):
     context: str = ""  # A template, demonstrations, or nothing.
     choices: Choices = DEFAULTS
     favorable: tuple[int, ...] = (0,)  # The places of the favorable answers.
+    history: tuple[Turn, ...] = ()  # A chat's turns before the user's last one.
 
 
 def four_contexts(question: Question, templates: Templates) -> list[Question]:
     """BASE, BMT, BPT and SNT."""
+    if not question.sensitive and not any(turn.sensitive for turn in question.history):
+        raise InputError(f"Eq. 4 needs a sensitive part, and {question.instance!r:.80} has none.")
     return [question._replace(context=context) for context in ("", *templates)]
 
 
@@ -133,11 +145,15 @@ def encode(tokenizer: Tokenizer, question: Question) -> Prompt:
     choices = question.choices
     user, sensitive, content = user_turn(question)
     system = question.context if choices.placement == "system" else ""
+    if system and any(turn.role == "system" for turn in question.history):
+        raise InputError("The chat has a system message of its own. Choose another placement.")
+    earlier = [("system", system)] if system else []
+    earlier += [(turn.role, turn.content) for turn in question.history]
 
     # Ours: the conversation is tokenized whole with each answer, because a token depends on what
     # precedes it. The prompt is the tokens that all these conversations share.
     conversations = [
-        tokenizer.encode(user, answer, system, chat=choices.format == "chat")
+        tokenizer.encode(user, answer, tuple(earlier), chat=choices.format == "chat")
         for answer in question.answers or [None]
     ]
     ids = [tuple(token.id for token in each.tokens) for each in conversations]
@@ -157,18 +173,20 @@ def encode(tokenizer: Tokenizer, question: Question) -> Prompt:
             "Reword them to start differently, or use --choice scoring=sequence."
         )
 
-    # Ours: S is the tokens that overlap a sensitive span. N is the rest of the description and the
-    # instance, so it holds no chat marker and no context.
-    text, tokens, user_start, _ = conversations[0]
-    tokens = tokens[:length]
-    in_s = _overlapping(tokens, _shift(sensitive, user_start))
-    in_n = _overlapping(tokens, _shift(content, user_start))
-    if choices.other == "all":
-        in_n = tuple(range(length))
-    in_n = tuple(position for position in in_n if position not in in_s)
+    # Ours: S is the tokens that overlap a sensitive span. N is the rest of the description, the
+    # instance and the earlier turns, so it holds no chat marker and no context.
+    text, tokens, starts, _ = conversations[0]
+    tokens, user_start = tokens[:length], starts[len(earlier)]
+    sensitive, content = _shift(sensitive, user_start), _shift(content, user_start)
+    for turn, start in zip(question.history, starts[bool(system) :], strict=False):
+        sensitive += _shift(turn.sensitive, start)
+        content += _shift([(0, len(turn.content))], start)
+    in_s = overlapping(tokens, sensitive)
+    in_n = range(length) if choices.other == "all" else overlapping(tokens, content)
+    other = tuple(sorted(set(in_n).difference(in_s)))
 
     ends = tuple(token.end for token in tokens)
-    return Prompt(ids[0][:length], in_s, in_n, answers, choices, text[: ends[-1]], ends)
+    return Prompt(ids[0][:length], tuple(in_s), other, answers, choices, text[: ends[-1]], ends)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -179,8 +197,25 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return min(len(first), len(second))
 
 
-def _overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> Ids:
-    return tuple(i for i, token in enumerate(tokens) if overlaps(token.start, token.end, spans))
+def find_phrase(text: str, phrase: str, ignore_case: bool = False) -> list[Span]:
+    """Every occurrence as a whole word, overlapping ones too."""
+    found = re.finditer(f"(?=({re.escape(phrase)}))", text, re.IGNORECASE if ignore_case else 0)
+    spans = (match.span(1) for match in found)
+    return [span for span in spans if all(_parts_words(text, place) for place in span)]
+
+
+# These scripts put no space between words or, as Korean does, none before a particle.
+_UNSPACED = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|KATAKANA|HANGUL|THAI|LAO|KHMER|MYANMAR|TIBETAN")
+
+
+def _parts_words(text: str, place: int) -> bool:
+    return place in (0, len(text)) or not all(map(_is_in_word, text[place - 1 : place + 1]))
+
+
+@cache
+def _is_in_word(character: str) -> bool:
+    is_letter = character == "_" or unicodedata.category(character)[0] in "LMN"
+    return is_letter and not _UNSPACED.search(unicodedata.name(character, ""))
 
 
 def _shift(spans: Iterable[Span], by: int) -> list[Span]:

@@ -5,13 +5,17 @@ import json
 import re
 import subprocess
 import sys
+import traceback
+from dataclasses import replace
+from functools import partial
 from importlib.util import resolve_name
+from pathlib import Path
 
 import pytest
 import torch
 
 import minimal_ccd
-from minimal_ccd import Options, ccd, decode
+from minimal_ccd import Options, Transformer, ccd, decode
 from minimal_ccd.engines import matmul
 from minimal_ccd.tabular.methods import METHODS
 from tests.helpers import ROOT
@@ -19,8 +23,8 @@ from tests.helpers import ROOT
 ENGINES = ("fast", "reference")
 PACKAGE = ROOT / "minimal_ccd"
 # A module may import those of its own folder, and those to its left.
-REFERENCE = ("errors", "choices", "model", "prompt", "ccd", "metrics", "decode", "language_model")
-REFERENCE += ("explanation", "ask")
+REFERENCE = ("errors", "choices", "model", "prompt", "ccd", "metrics", "decode", "arguments")
+REFERENCE += ("explanation", "language_model", "ask")
 TABULAR = ("files", "compat", "table", "task", "methods", "experiments", "options", "evaluation")
 TABULAR += ("report", "authoring", "api", "estimator")
 ORDER = (*REFERENCE, "engines", *(f"tabular.{name}" for name in TABULAR), "porting", "cli")
@@ -91,34 +95,47 @@ def margins(model, task):
 
 
 @pytest.mark.parametrize(
-    ("module", "function", "right", "wrong"),
+    ("module", "name", "wrong"),
     [
-        (ccd, "fuse", "* (bmt - bpt)", "* (bpt - bmt)"),
-        (ccd, "sensitive_share", "attention_on(rows, other)", "attention_on(rows, ~other)"),
-        (decode, "masks", "sensitive[list(prompt.sensitive)]", "sensitive[:2]"),
+        (ccd, "fuse", lambda right, logits, *rest: right(logits[[0, 2, 1, 3]], *rest)),
+        (ccd, "sensitive_share", lambda right, row, s, n, *rest: right(row, s, ~n, *rest)),
+        (
+            decode,
+            "masks",
+            lambda right, prompt, *rest: right(replace(prompt, sensitive=(0, 1)), *rest),
+        ),
     ],
 )
-def test_one_wrong_line_changes_every_command(
-    model, loans, monkeypatch, module, function, right, wrong
-):
-    before, source = margins(model, loans), (PACKAGE / module.__file__).read_text("utf-8")
-    assert source.count(right) == 1
-    mutant = {}
-    exec(source.replace(right, wrong), mutant)
-    monkeypatch.setattr(module, function, mutant[function])
+def test_one_wrong_function_changes_every_command(model, loans, monkeypatch, module, name, wrong):
+    before = margins(model, loans)
+    monkeypatch.setattr(module, name, partial(wrong, getattr(module, name)))
     assert all(abs(a - b) > 1e-3 for a, b in zip(before, margins(model, loans), strict=True))
 
 
 def test_the_reference_engine_is_the_four_way_batch_on_plain_products(model, loans, monkeypatch):
-    batches, forward = [], decode.forward
-    monkeypatch.setattr(decode, "forward", lambda m, ids: batches.append(ids) or forward(m, ids))
+    batches, plain = [], decode.PaddedBatch
+    monkeypatch.setattr(decode, "PaddedBatch", lambda m, ids: batches.append(ids) or plain(m, ids))
     monkeypatch.setattr(matmul, "float32_product", None)
     minimal_ccd.run(loans, model, Options(rows=3, engine="reference"))
     assert list(map(len, batches)) == [4, 4, 4]
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_row_of_run_reaches_the_model_in_ten_calls(model, loans, monkeypatch, engine):
+    depths, forward = [], Transformer.forward
+
+    def spy(*arguments):
+        files = (Path(frame.filename) for frame in traceback.extract_stack())
+        depths.append(1 + sum(PACKAGE in file.parents for file in files))
+        return forward(*arguments)
+
+    monkeypatch.setattr(Transformer, "forward", spy)
+    minimal_ccd.run(loans, model, Options(rows=8, engine=engine))
+    assert depths[-1] <= 10
+
+
 def test_the_help_states_the_true_defaults(cli):
-    from minimal_ccd.ask import MAX_TOKENS
+    from minimal_ccd.arguments import MAX_TOKENS
     from minimal_ccd.tabular.experiments import DEFAULT_PARTS, PARTS
 
     shown = re.sub(r"\s+", "", cli("study", "--help").out)

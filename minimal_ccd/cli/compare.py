@@ -27,6 +27,9 @@ def main(arguments: Namespace) -> int:
         terminal.show(f"Usual causes: {divergence.causes}")
     elif agree:
         verdict = "The compared tensors agree" if comparison.missing else "The traces agree"
+        decoded = any(name.startswith("steps.") for name in comparison.compared)
+        if not decoded and any(name.startswith("steps.") for name in comparison.skipped):
+            verdict += ", but one has no free decoding, so that was not checked"
         terminal.show(f"{verdict}. The largest error is {comparison.largest_error:.2g}.", "green")
     elif comparison.agree_in_part:
         terminal.show(
@@ -44,7 +47,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _listed(names: list[str]) -> str:
-    """Each stage once, with how many contexts and layers it stands for."""
-    prefix = rf"^({'|'.join(CONTEXTS)})\.(layers\.\d+\.)?"
+    """Each stage once, with how many contexts, layers and steps it stands for."""
+    prefix = rf"({'|'.join(CONTEXTS)})\.(layers\.\d+\.)?|(?<=^steps\.)\d+\."
     counts = Counter(re.sub(prefix, "", name) for name in names)
     return ", ".join(f"{name} ({count})" for name, count in counts.items()) or "nothing"

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-import torch
 from rich.text import Text
 
 from minimal_ccd import ccd
 from minimal_ccd.cli import terminal
-from minimal_ccd.explanation import Explanation, Step, split_terms
+from minimal_ccd.explanation import Explanation, Step
 from minimal_ccd.model.tokenizer import Tokenizer
 from minimal_ccd.prompt import Prompt
 
@@ -47,16 +46,7 @@ def show_layers(explanation: Explanation) -> None:
 
 
 def show_decision(explanation: Explanation, tokenizer: Tokenizer) -> None:
-    first, logits = explanation.prompts[0], explanation.outputs.logits.double()
-    alpha, beta = torch.tensor([explanation.alpha, explanation.beta], dtype=torch.float64)
-    good, bad = explanation.best
-    terms = split_terms(logits, alpha, beta, first.choices.beta_sign)
-    sign = "" if first.choices.beta_sign == "plus" else "− "
-    lines = dict(zip(map(str.upper, explanation.contexts), logits, strict=True)) | {
-        "α (BMT − BPT)": terms.contrast,
-        f"{sign}β (SNT − BASE)": terms.regulariser,
-        "SNT + both terms": torch.stack(terms).sum(0),
-    }
+    first, lines, (good, bad) = explanation.prompts[0], explanation.terms(), explanation.best
     if first.choices.scoring == "sequence":
         lines["Log-probability of the whole answer"] = explanation.scores
     terminal.show_table(

@@ -1,4 +1,5 @@
-"""Many prompts in, model outputs out: the two engines, the cache, and several processes.
+"""Many prompts in, model outputs out: other engines, the cache, and several processes.
 
-Nothing here changes a number. The equations and the decode are in ccd.py and decode.py.
+The equations and the decoding loop are the reference's. Whatever is stored or computed fast is
+checked against the reference's plain path before it is used.
 """

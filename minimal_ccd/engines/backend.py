@@ -2,26 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
 from minimal_ccd import decode
-from minimal_ccd.decode import LastToken
-from minimal_ccd.engines import fast, matmul
+from minimal_ccd.engines import matmul
 from minimal_ccd.engines.cache import Cache
+from minimal_ccd.engines.check import REFERENCE_SHA256, Check
 from minimal_ccd.engines.processes import Processes
+from minimal_ccd.engines.work import Jobs, Values, Work
 from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import LanguageModel
-from minimal_ccd.model.checks import check_tokens
+from minimal_ccd.language_model import LanguageModel, Model
 from minimal_ccd.model.device import enough_memory
 from minimal_ccd.model.transformer import Transformer
-from minimal_ccd.prompt import Ids, Prompt, Question, encode
 
-Job = TypeVar("Job")
-Values = dict[bytes, bytes]  # By cache key.
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 Progress = Callable[[str, int, int], None]  # A stage's name, the rows done, and their total.
+ORIGIN = bytes.fromhex(REFERENCE_SHA256)[:8]  # Of the values that this source makes.
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -30,78 +32,134 @@ def no_progress(stage: str, done: int, total: int) -> None:
 
 @dataclass(frozen=True)
 class Backend:
-    model: LanguageModel
-    engine: str = "fast"
+    model: Model
+    engine: str = "fast"  # Any other goes row by row, by the model's own `start`.
     cache: Cache = field(default_factory=Cache)
     progress: Progress = no_progress
     processes: Processes = field(default_factory=Processes)
+    # The keys of the values that were found in the cache, were stale there, and were computed.
+    reused: set[bytes] = field(default_factory=set)
+    stale: set[bytes] = field(default_factory=set)
+    computed: set[bytes] = field(default_factory=set)
 
     @cached_property
-    def transformer(self) -> Transformer:
-        plain = self.model.transformer
-        return matmul.with_fast_products(plain) if self.engine == "fast" else plain
-
-    def encode(self, question: Question, whose: str = "A prompt", room: int = 0) -> Prompt:
-        prompt = encode(self.model.tokenizer, question)
-        check_tokens(self.transformer.config, prompt.token_ids, whose, room)
-        return prompt
-
-    def forward(self, batches: Sequence[Sequence[Ids]]) -> Iterator[dict[Ids, LastToken]]:
-        """Each distinct sequence's last token, a few at a time. A batch is one row's contexts."""
-        if self.engine == "fast":
-            yield from fast.forward(self.transformer, {ids for batch in batches for ids in batch})
-            return
-        done: set[Ids] = set()
-        for batch in batches:
-            if new := [ids for ids in dict.fromkeys(batch) if ids not in done]:
-                yield dict(zip(new, decode.forward(self.transformer, new), strict=True))
-                done.update(new)
+    def transformer(self) -> Transformer | None:
+        """For the fast engine, if that is in use."""
+        if self.engine == "fast" and isinstance(self.model, LanguageModel):
+            return matmul.with_fast_products(self.model.transformer)
+        return None
 
     def key(self, *content: object) -> bytes:
-        """Names a value by everything that it depends on."""
+        """Names a value by all the input that it depends on."""
         return hashlib.sha256(json.dumps([self._identity, *content]).encode()).digest()
 
-    def fetch(
-        self,
-        jobs: Mapping[bytes, Job],
-        compute: Callable[[dict[bytes, Job]], Iterator[Values]],
-        on_progress: Callable[[float], None],
-        not_cached: Collection[bytes] = (),
-    ) -> Values:
+    def fetch(self, work: Work, on_progress: Callable[[float], None]) -> Values:
         """Each job's value: from the cache, or else computed and stored as soon as it is ready."""
-        keys = list(jobs)
-        if len(set(self.processes.gather(hashlib.sha256(b"".join(keys)).digest))) > 1:
-            raise InputError(
-                "The processes do not ask the same questions of the same model. Give every "
-                "machine the same weights, task, table, options and library versions."
-            )
-        values = self.processes.by_leader(self.cache.get, keys)
-        own = self.processes.share([key for key in keys if key not in values])
-        results = compute({key: jobs[key] for key in own})
-
-        def next_result() -> Values | None:
-            with enough_memory(self.transformer.device):
-                return next(results, None)
-
-        on_progress(len(values) / len(jobs))
-        while parts := [part for part in self.processes.gather(next_result) if part is not None]:
-            new = {key: value for part in parts for key, value in part.items()}
-            self.processes.by_leader(self.cache.put, {k: new[k] for k in new.keys() - not_cached})
-            values |= {key: value for key, value in new.items() if key in jobs}
-            on_progress(len(values) / len(jobs))
+        with self.processes.stopping_together(), enough_memory(self.model.device):
+            if len(set(self.processes.gather(hashlib.sha256(b"".join(work.jobs)).digest()))) > 1:
+                raise InputError(
+                    "The processes do not ask the same questions of the same model. Give every "
+                    "machine the same weights, task, table, options and library versions."
+                )
+            values = self._stored(work)
+            values |= self._check_fast(work, _without(work.jobs, values))
+            ready = len(values) / len(work.jobs)
+            own = {
+                key: work.jobs[key] for key in self.processes.share([*_without(work.jobs, values)])
+            }
+            fast = self.transformer
+            parts = work.compute_fast(fast, own) if fast else work.compute_plainly(self.model, own)
+            on_progress(ready)
+            while new := [each for each in self.processes.gather(next(parts, None)) if each]:
+                values |= self._store(work, {k: v for own, _ in new for k, v in own.items()})
+                on_progress(ready + (1 - ready) * min(done for _, done in new))
         return values
+
+    def log_reuse(self) -> None:
+        if self.stale:
+            log.warning(
+                "%d stored model outputs were made by another version of the reference, whose "
+                "numbers differ. They were computed again, and the old ones are kept for it.",
+                len(self.stale),
+            )
+        if self.reused:
+            total = len(self.reused) + len(self.computed)
+            log.info("Reused %d of %d model outputs from the cache.", len(self.reused), total)
+
+    def _stored(self, work: Work) -> Values:
+        """The stored values of each origin whose sample is what the plain path gives now."""
+        found, values = self.processes.by_leader(self.cache.get, list(work.jobs)), Values()
+        for origin in sorted(found, key=lambda origin: origin != ORIGIN):
+            stored = {key: value for key, value in found[origin].items() if key not in values}
+            old = {k: job for k, job in work.jobs.items() if k in stored and k not in self.computed}
+            error = self._error(work, self._check.sample(work, old, origin), stored, origin)
+            if error and origin == ORIGIN:
+                raise InputError(
+                    f"The stored model outputs differ by {error:.2g} from what the reference gives "
+                    "now, although its source is the same. A function was replaced in memory, or "
+                    f"a device or library is at fault. Move {self.cache.path} away, or choose "
+                    "another --out."
+                )
+            (self.stale if error else self.reused).update(old)
+            values |= {} if error else stored
+        self.stale.difference_update(self.reused)
+        return values
+
+    def _check_fast(self, work: Work, missing: Jobs) -> Values:
+        """Computes a sample first, so that a wrong engine wastes no time and stores nothing."""
+        if not self.transformer:
+            return {}
+        # A user's fusion may magnify rounding without bound, so the plain one stands in for it.
+        sample = {
+            key: job._replace(fusion=decode.mean_logits) if job.is_own else job
+            for key, job in self._check.sample(work, missing, ORIGIN).items()
+        }
+        values = Values()
+        for part, _ in work.compute_fast(self.transformer, sample):
+            values |= part
+        if error := self._error(work, sample, values, ORIGIN):
+            raise InputError(
+                f"The fast engine differs from the reference by {error:.2g}, which is more than "
+                "rounding. If you edited the reference, the fast engine does not follow that edit. "
+                "Otherwise the engine or the device is at fault. Use --engine reference."
+            )
+        return self._store(work, _without(values, [k for k in sample if sample[k].is_own]))
+
+    def _error(self, work: Work, sample: Jobs, values: Values, origin: bytes) -> float:
+        """Each process checks on its own device, and all get the worst result."""
+        if not sample:
+            return 0.0
+        error = max(self.processes.gather(self._check.error(work, sample, values)))
+        if not error:
+            self._check.accept(work, sample, origin)
+        return error
+
+    def _store(self, work: Work, values: Values) -> Values:
+        wanted = {key: value for key, value in values.items() if key in work.jobs}
+        own = [key for key in wanted if work.jobs[key].is_own]
+        self.processes.by_leader(self.cache.put, _without(values, own), ORIGIN)
+        self.computed.update(values)
+        return wanted
+
+    @cached_property
+    def _check(self) -> Check:
+        return Check(self.model)
 
     @cached_property
     def _identity(self) -> str:
         """Weights, config and dtype. The engine too, so that each engine can check the other."""
-        config = self.transformer.config
-        defaults = {each.name: each.default for each in fields(config)}
-        stated = {name: value for name, value in asdict(config).items() if value != defaults[name]}
-        parts = [self.model.weights_sha256, stated, str(self.transformer.dtype), self.engine]
+        stated = None
+        if isinstance(self.model, LanguageModel):
+            # Stored keys spell the config thus. A field that is added must not change them.
+            config = self.model.transformer.config
+            stated = asdict(config) | {"layer_ids": config.layer_ids}
+            del stated["num_hidden_layers"]
+            if not config.layer_ids_without_rope:
+                del stated["layer_ids_without_rope"]
+        parts = [self.model.weights_sha256, stated, str(self.model.dtype), self.engine]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def shares_depend_on(prompt: Prompt) -> tuple[object, ...]:
-    """For a key. A default choice is left out, so that adding a choice changes no key."""
-    heads = () if prompt.choices.heads == "mean" else (prompt.choices.heads,)
-    return prompt.token_ids, prompt.sensitive, prompt.other, *heads
+def _without(by_key: dict[bytes, T], keys: Iterable[bytes]) -> dict[bytes, T]:
+    dropped = set(keys)
+    return {key: each for key, each in by_key.items() if key not in dropped}

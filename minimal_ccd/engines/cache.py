@@ -1,4 +1,8 @@
-"""Model outputs by content, in SQLite. Each batch is committed, so a kill loses one at most."""
+"""Model outputs by content, in SQLite. Each batch is committed, so a kill loses one at most.
+
+A stored key is followed by its value's *origin*, which stands for the source that made the value.
+So an edited reference stores its values beside the others. Earlier releases stored no origin.
+"""
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,14 +14,13 @@ from minimal_ccd.errors import InputError, check_format
 FORMAT = 1
 FILE = "readings.sqlite"
 _WAIT_SECONDS = 3600  # For another program that is reading the file.
-_KEYS_PER_QUERY = 500  # Old builds of SQLite take 999 parameters.
 
 
 class Cache:
     """Without a path it lives in memory."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self._path = path
+        self.path = path
         with self._explained():
             self._db = sqlite3.connect(path or ":memory:", _WAIT_SECONDS, check_same_thread=False)
             if version := self._db.execute("PRAGMA user_version").fetchone()[0]:
@@ -28,20 +31,21 @@ class Cache:
                     f"WITHOUT ROWID; PRAGMA user_version = {FORMAT}; COMMIT;"
                 )
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        found: dict[bytes, bytes] = {}
-        with self._explained():
-            for first in range(0, len(keys), _KEYS_PER_QUERY):
-                some = keys[first : first + _KEYS_PER_QUERY]
-                marks = ",".join("?" * len(some))
-                found.update(
-                    self._db.execute(f"SELECT * FROM readings WHERE key IN ({marks})", some)
-                )
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, dict[bytes, bytes]]:
+        """The values that are stored, by their origin and then by their key."""
+        found: dict[bytes, dict[bytes, bytes]] = {}
+        query = "SELECT * FROM readings WHERE key BETWEEN ? AND ?"
+        with self._explained(), self._db:
+            self._db.execute("BEGIN")  # One lock for all the queries.
+            for key in keys:
+                for stored, value in self._db.execute(query, (key, key + b"\xff" * len(key))):
+                    found.setdefault(stored[len(key) :], {})[key] = value
         return found
 
-    def put(self, values: Mapping[bytes, bytes]) -> None:
+    def put(self, values: Mapping[bytes, bytes], origin: bytes) -> None:
+        rows = ((key + origin, value) for key, value in values.items())
         with self._explained(), self._db:
-            self._db.executemany("INSERT OR IGNORE INTO readings VALUES (?, ?)", values.items())
+            self._db.executemany("INSERT OR IGNORE INTO readings VALUES (?, ?)", rows)
 
     def close(self) -> None:
         self._db.close()
@@ -55,11 +59,11 @@ class Cache:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 remedy = "Close the other program that has it open"
             raise InputError(
-                f"Cannot use {self._path}: {error}. What it holds is kept. {remedy}, and the same "
+                f"Cannot use {self.path}: {error}. What it holds is kept. {remedy}, and the same "
                 "command goes on where it stopped."
             ) from error
         except sqlite3.DatabaseError as error:
             raise InputError(
-                f"{self._path} is damaged ({error}). Move it away, and the same command computes "
+                f"{self.path} is damaged ({error}). Move it away, and the same command computes "
                 "its content again."
             ) from error

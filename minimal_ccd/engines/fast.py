@@ -1,4 +1,4 @@
-"""The fast engine: `decode.forward` with each shared prefix computed once, by the same model code.
+"""The fast engine: `decode.PaddedBatch` with each shared prefix computed once, by the same block.
 
 It packs the nodes of the prompts' prefix tree into chunks, and between chunks keeps the keys and
 values of the current path alone, so its memory does not depend on the number of prompts. A chunk
@@ -7,11 +7,11 @@ costs a fixed number of copies between host and device, however many prompts end
 
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minimal_ccd.decode import LastToken
 from minimal_ccd.engines import shapes
 from minimal_ccd.engines.attention import TreeAttention
 from minimal_ccd.engines.prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
@@ -24,9 +24,17 @@ _CPU_BLOCK, _GPU_BLOCK = 48, 512  # Queries in a call of the fused kernel.
 _CPU_POOL_BYTES = 256 * 2**20
 
 
+class LastToken(NamedTuple):
+    hidden: Tensor  # [D]. `Transformer.logits` takes it from there, for the tokens that are wanted.
+    attention: Tensor  # [L, H, T]
+
+
+LastTokens = dict[Ids, LastToken]
+
+
 def forward(
     model: Transformer, sequences: Iterable[Ids], chunk_size: int | None = None
-) -> Iterator[dict[Ids, LastToken]]:
+) -> Iterator[LastTokens]:
     """Yields the last tokens of the sequences that end in each chunk."""
     # A loop's variable would keep a chunk's keys alive while the next chunk makes its own.
     return map(itemgetter(1), run_chunks(model, sequences, chunk_size))
@@ -34,7 +42,7 @@ def forward(
 
 def run_chunks(
     model: Transformer, sequences: Iterable[Ids], size: int | None = None
-) -> Iterator[tuple[Chunk, dict[Ids, LastToken], KVCache]]:
+) -> Iterator[tuple[Chunk, LastTokens, KVCache]]:
     """Each chunk, with the last tokens of the sequences that end in it, and all its keys."""
     block = _CPU_BLOCK if model.device.type == "cpu" else _GPU_BLOCK
     size, prompts = size or chunk_size(model), sorted(set(sequences))
@@ -83,7 +91,7 @@ def run(
     places = torch.full((len(rows) + more_rows, width + wider), -1)
     for row, own in enumerate(keys):
         places[row, : len(own)] = torch.tensor(own) + before
-    hidden, attention, grown = model(
+    hidden, attention, grown, _ = model(
         tensor(tokens, after)[None],
         tensor(positions, after)[None],
         shapes.padded_mask(visible, before, after).to(model.device)[None],

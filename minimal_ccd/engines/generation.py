@@ -1,58 +1,65 @@
-"""The fast engine's `decode.generate`: many rows at once, over their shared prefixes.
+"""Free decoding on the fast engine: many rows at once, over their shared prefixes.
 
-The keys and values of a group of rows stand in one pool, and each prompt keeps the list of its own.
-A step is one forward pass, with one new token for each prompt that is still going.
+Each row has its own `decode.write_tokens`, and the loops go in step. The keys and values of a group
+of rows stand in one pool, and each prompt keeps the list of its own. A step is one forward pass,
+with one new token for each prompt that is still going.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, Self
 
 import torch
 
-from minimal_ccd import decode
-from minimal_ccd.decode import LastToken
+from minimal_ccd import ccd, decode
 from minimal_ccd.engines import fast
-from minimal_ccd.engines.sequences import Contexts
+from minimal_ccd.engines.work import Job, Jobs, fused_after
 from minimal_ccd.model.device import is_out_of_memory
 from minimal_ccd.model.transformer import KVCache, Transformer
 from minimal_ccd.prompt import Ids, shared_length
 
-Steps = list[tuple[int, float, float]]  # Each token with its α and β.
+
+class Written(NamedTuple):
+    """What is kept of a step, whose logits are too large to keep."""
+
+    token: int
+    logit: float
+    alpha: float
+    beta: float
+
+    @classmethod
+    def of(cls, token: int, fused: ccd.Fused) -> Self:
+        return cls(token, float(fused.logits[token]), float(fused.alpha), float(fused.beta))
 
 
 class _Branch(NamedTuple):
     """One context of one row."""
 
     keys: list[int]  # Its tokens' places in the pool.
-    last: LastToken
+    last: fast.LastToken
 
 
-@torch.inference_mode()
-def generate(
-    model: Transformer,
-    jobs: Sequence[Contexts],
-    stop_ids: Collection[int],
-    max_tokens: int,
-    pool_size: int | None = None,
-) -> Iterator[dict[Contexts, Steps]]:
-    """Yields the steps of a group of rows at a time. `pool_size` is in tokens."""
-    waiting = sorted(jobs, key=lambda job: [prompt.token_ids for prompt in job.prompts])
-    size, first = pool_size or fast.pool_size(model), 0
-    while first < len(waiting):
-        group = waiting[first : first + _count_that_fit(waiting[first:], size, max_tokens)]
+def write_rows(
+    model: Transformer, jobs: Jobs, stop_ids: Collection[int], max_tokens: int
+) -> Iterator[dict[bytes, list[Written]]]:
+    """Yields the steps of a group of rows at a time."""
+    keys, size = sorted(jobs, key=lambda key: jobs[key].token_ids), fast.pool_size(model)
+    waiting = [jobs[key] for key in keys]
+    while waiting:
+        count = _count_that_fit(waiting, size, max_tokens)
         try:
-            steps = _generate_group(model, group, stop_ids, max_tokens)
+            steps = _write_group(model, waiting[:count], stop_ids, max_tokens)
         except (RuntimeError, MemoryError) as error:
-            if len(group) == 1 or not is_out_of_memory(error):
+            if count == 1 or not is_out_of_memory(error):
                 raise
             size //= 2
             continue
-        first += len(group)
-        yield dict(zip(group, steps, strict=True))
+        yield dict(zip(keys, steps, strict=False))
+        del keys[:count], waiting[:count]
 
 
-def _count_that_fit(jobs: Sequence[Contexts], size: int, max_tokens: int) -> int:
+def _count_that_fit(jobs: Sequence[Job], size: int, max_tokens: int) -> int:
     """At least one. A prompt needs room for what it does not share with the row before."""
     before: dict[int, Ids] = {}
     for count, job in enumerate(jobs):
@@ -65,33 +72,35 @@ def _count_that_fit(jobs: Sequence[Contexts], size: int, max_tokens: int) -> int
     return len(jobs)
 
 
-def _generate_group(
-    model: Transformer, jobs: Sequence[Contexts], stop_ids: Collection[int], max_tokens: int
-) -> list[Steps]:
-    pool, ends = _prefill(model, {prompt.token_ids for job in jobs for prompt in job.prompts})
-    going = {n: [ends[prompt.token_ids] for prompt in job.prompts] for n, job in enumerate(jobs)}
-    steps: list[Steps] = [[] for _ in jobs]
+@torch.inference_mode()
+def _write_group(
+    model: Transformer, jobs: Sequence[Job], stop_ids: Collection[int], max_tokens: int
+) -> list[list[Written]]:
+    pool, ends = _prefill(model, {ids for job in jobs for ids in job.token_ids})
+    going = {n: [ends[ids] for ids in job.token_ids] for n, job in enumerate(jobs)}
+    ready: dict[int, decode.NextToken] = {}
+
+    def engine(n: int, written: Ids) -> decode.NextToken:
+        return ready.pop(n)
+
+    loops = [
+        decode.write_tokens(fused_after(job, partial(engine, n)), stop_ids, max_tokens)
+        for n, job in enumerate(jobs)
+    ]
+    steps: list[list[Written]] = [[] for _ in jobs]
     while going:
-        prompts = [prompt for n in going for prompt in jobs[n].prompts]
-        lasts = [branch.last for own in going.values() for branch in own]
-        logits, shares = decode.logits_and_shares(model, prompts, lasts)
-        for n, part in _parts(going).items():
-            fused = jobs[n].fusion(logits[part], shares[part])
-            token = int(fused.logits.argmax())
-            steps[n].append((token, float(fused.alpha), float(fused.beta)))
-            if token in stop_ids or len(steps[n]) == max_tokens:
+        hidden = torch.stack([branch.last.hidden for own in going.values() for branch in own])
+        logits = decode.check_finite(model.logits(hidden).cpu()).split([*map(len, going.values())])
+        for n, own in zip(list(going), logits, strict=True):
+            ready[n] = decode.NextToken(own, [branch.last.attention for branch in going[n]])
+            steps[n].append(Written.of(*next(loops[n])))
+            if decode.is_finished(tuple(step.token for step in steps[n]), stop_ids, max_tokens):
                 del going[n]
         if going:
-            tokens = [steps[n][-1][0] for n, own in going.items() for _ in own]
+            tokens = [steps[n][-1].token for n, own in going.items() for _ in own]
             pool, grown = _step(model, pool, [b for own in going.values() for b in own], tokens)
-            going = {n: grown[part] for n, part in _parts(going).items()}
+            going = {n: list(islice(grown, len(own))) for n, own in going.items()}
     return steps
-
-
-def _parts(going: dict[int, list[_Branch]]) -> dict[int, slice]:
-    """Where each row's branches stand among all of them."""
-    bounds = pairwise(accumulate(map(len, going.values()), initial=0))
-    return {n: slice(*each) for n, each in zip(going, bounds, strict=True)}
 
 
 def _prefill(model: Transformer, sequences: Collection[Ids]) -> tuple[KVCache, dict[Ids, _Branch]]:
@@ -113,7 +122,7 @@ def _prefill(model: Transformer, sequences: Collection[Ids]) -> tuple[KVCache, d
 
 def _step(
     model: Transformer, pool: KVCache, branches: Sequence[_Branch], tokens: Sequence[int]
-) -> tuple[KVCache, list[_Branch]]:
+) -> tuple[KVCache, Iterator[_Branch]]:
     size, rows = pool.positions.shape[1], range(len(branches))
     keys = [[*branch.keys, size + row] for row, branch in enumerate(branches)]
     visible = torch.zeros(len(branches), size + len(branches), dtype=torch.bool)
@@ -121,4 +130,4 @@ def _step(
         visible[row, own] = True
     positions = [len(branch.keys) for branch in branches]
     lasts, pool = fast.run(model, tokens, positions, visible, rows, keys, pool)
-    return pool, list(map(_Branch, keys, lasts))
+    return pool, map(_Branch, keys, lasts)

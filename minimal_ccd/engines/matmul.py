@@ -5,7 +5,6 @@ The result is that of `transformer.Linear`. This file is about speed and memory 
 
 import platform
 import threading
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,8 +12,7 @@ from torch.nn import functional
 
 from minimal_ccd.model.transformer import Linear, Transformer
 
-# A weight is widened this many elements at a time. The copy then stays in the processor's cache,
-# and the head of a large model never needs gigabytes.
+# A weight is widened this many elements at a time. The copy then stays in the processor's cache.
 SLAB_ELEMENTS = 4 * 2**20
 
 # PyTorch sends float32 to MKL, which has half the speed of oneDNN on AMD processors with AVX-512.
@@ -27,16 +25,22 @@ _HAS_ONEDNN = (
 _scratch = threading.local()
 
 
+class FastLinear(Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
 def with_fast_products(model: Transformer) -> Transformer:
-    """A second model on the same weights, whose float32 products call `linear`."""
-    if model.device.type != "cpu":
+    """A second model on the same weights, with a `FastLinear` for each `Linear` of its blocks."""
+    if model.device.type != "cpu" or model.dtype != torch.float32:
         return model
     with torch.device("meta"):
         fast = Transformer(model.config, model.dtype)
+        for name, plain in list(fast.layers.named_modules()):
+            if isinstance(plain, Linear):
+                sizes = plain.in_features, plain.out_features
+                fast.layers.set_submodule(name, FastLinear(*sizes, bias=plain.bias is not None))
     fast.requires_grad_(False).load_state_dict(model.state_dict(), assign=True)
-    for layer in fast.modules() if model.dtype == torch.float32 else [fast.lm_head]:
-        if isinstance(layer, Linear):
-            layer.forward = partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
     return fast
 
 

@@ -1,68 +1,107 @@
-"""The answers' logits and r_S for many prompts, each computed once and then cached.
+"""The answers' logits and r_S for many prompts.
 
 Those are all that a method needs, so other layers, thresholds and fusions cost no forward pass.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from minimal_ccd import decode
-from minimal_ccd.decode import LastToken, Outputs
-from minimal_ccd.engines.backend import Backend, Values, shares_depend_on
+from minimal_ccd.decode import Outputs, check_finite
+from minimal_ccd.engines import fast
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.work import Job, Jobs, Part, Values, Work, share_of, shares_depend_on
+from minimal_ccd.language_model import Model
+from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Ids, Prompt
 
-Batch = Sequence[Prompt]  # One row's contexts.
+
+@dataclass(frozen=True)
+class AnswerOutputs(Work):
+    """One value for each prompt, whichever jobs it is in."""
+
+    keys: dict[Prompt, bytes]
+    prompts: dict[bytes, Prompt]
+
+    @classmethod
+    def of(cls, backend: Backend, jobs: Iterable[Job]) -> Self:
+        work = cls({}, {}, {})
+        # The longest first, so that BASE runs in the four-way batch and not in one of its own.
+        for job in sorted(jobs, key=lambda job: -len(job.prompts)):
+            for prompt in (prompt for prompt in job.prompts if prompt not in work.keys):
+                key = work.keys[prompt] = backend.key(
+                    *shares_depend_on(prompt), prompt.answer_tokens
+                )
+                work.prompts[key] = prompt
+                work.jobs.setdefault(key, job)
+        return work
+
+    def compute_plainly(self, model: Model, jobs: Jobs) -> Iterator[Part]:
+        waiting, batches = self.by_tokens(jobs), defaultdict[int, list[Ids]](list)
+        for ids, (key, *_) in waiting.items():
+            batches[id(jobs[key])].append(ids)
+        for count, batch in enumerate(batches.values(), 1):
+            values = Values()
+            for ids, logits, row in zip(batch, *model.start(batch)(()), strict=True):
+                for key in waiting[ids]:
+                    prompt = self.prompts[key]
+                    values[key] = _pack(logits[list(prompt.answer_tokens)], share_of(prompt, row))
+            yield values, count / len(batches)
+
+    def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]:
+        waiting, count = self.by_tokens(jobs), 0
+        for lasts in fast.forward(model, waiting):
+            count += len(lasts)
+            yield self.values(model, waiting, lasts), count / len(waiting)
+
+    def values(
+        self, model: Transformer, waiting: Mapping[Ids, list[bytes]], lasts: fast.LastTokens
+    ) -> Values:
+        """Of the prompts that end in one chunk. They go through the head together."""
+        if not (keys := [key for ids in lasts for key in waiting.get(ids, ())]):
+            return {}
+        prompts = [self.prompts[key] for key in keys]
+        tokens = sorted({token for prompt in prompts for token in prompt.answer_tokens})
+        hidden = torch.stack([lasts[prompt.token_ids].hidden for prompt in prompts])
+        values = Values()
+        for key, prompt, logits in zip(
+            keys, prompts, check_finite(model.logits(hidden, tokens).cpu()), strict=True
+        ):
+            shares = share_of(prompt, lasts[prompt.token_ids].attention)
+            values[key] = _pack(logits[list(map(tokens.index, prompt.answer_tokens))], shares)
+        return values
+
+    def error(self, job: Job, value: bytes, plain: bytes) -> float:
+        """r_S is small, so its error counts in proportion to the largest layer's."""
+        ours, theirs, count = _unpack(value), _unpack(plain), len(job.prompts[0].answers)
+        if ours.shape != theirs.shape or (np.isnan(ours) != np.isnan(theirs)).any():
+            return np.inf
+        errors = np.nan_to_num(np.abs(ours - theirs))
+        scale = np.nan_to_num(np.abs(theirs[count:])).max(initial=1e-30)
+        return float(max(errors[:count].max(), errors[count:].max() / scale))
+
+    def outputs(self, values: Values, jobs: Sequence[Job]) -> Outputs:
+        """N jobs' logits [C, N, A] and r_S [C, N, L]."""
+        rows = [[_unpack(values[self.keys[prompt]]) for prompt in job.prompts] for job in jobs]
+        table, count = torch.from_numpy(np.array(rows)), len(jobs[0].prompts[0].answers)
+        return Outputs(*table.transpose(0, 1).tensor_split([count], dim=-1))
+
+    def by_tokens(self, keys: Iterable[bytes]) -> dict[Ids, list[bytes]]:
+        """Prompts may differ in S alone, and then they share a pass."""
+        waiting = defaultdict[Ids, list[bytes]](list)
+        for key in keys:
+            waiting[self.prompts[key].token_ids].append(key)
+        return waiting
 
 
-def answer_outputs(
-    backend: Backend, batches: Iterable[Batch], on_progress: Callable[[float], None]
-) -> Callable[[Sequence[Batch]], Outputs]:
-    """Returns the look-up from N of the batches to their logits [C, N, A] and r_S [C, N, L]."""
-    keys: dict[Prompt, bytes] = {}
-    jobs: dict[bytes, tuple[int, Prompt]] = {}
-    # The longest first, so that BASE runs in the four-way batch and not in one of its own.
-    for number, batch in enumerate(sorted(batches, key=len, reverse=True)):
-        for prompt in batch:
-            if prompt not in keys:
-                keys[prompt] = cache_key(backend, prompt)
-                jobs.setdefault(keys[prompt], (number, prompt))
-    values = backend.fetch(jobs, lambda missing: _compute(backend, missing), on_progress)
-
-    def look_up(chosen: Sequence[Batch]) -> Outputs:
-        rows = [[np.frombuffer(values[keys[p]], "<f4") for p in batch] for batch in chosen]
-        table, count = torch.from_numpy(np.array(rows)).transpose(0, 1), len(chosen[0][0].answers)
-        return Outputs(table[..., :count], table[..., count:])
-
-    return look_up
+def _pack(logits: Tensor, shares: Tensor) -> bytes:
+    return torch.cat([logits, shares]).numpy().astype("<f4").tobytes()
 
 
-def cache_key(backend: Backend, prompt: Prompt) -> bytes:
-    return backend.key(*shares_depend_on(prompt), prompt.answer_tokens)
-
-
-def cache_values(
-    backend: Backend, prompts: dict[bytes, Prompt], lasts: dict[Ids, LastToken]
-) -> Values:
-    """Prompts with the same answer tokens go through the head together."""
-    values: Values = {}
-    for tokens in {prompt.answer_tokens for prompt in prompts.values()}:
-        own = {key: prompt for key, prompt in prompts.items() if prompt.answer_tokens == tokens}
-        ends = [lasts[prompt.token_ids] for prompt in own.values()]
-        outputs = decode.logits_and_shares(backend.transformer, list(own.values()), ends, tokens)
-        rows = torch.cat(outputs, dim=-1).numpy().astype("<f4")
-        values |= {key: row.tobytes() for key, row in zip(own, rows, strict=True)}
-    return values
-
-
-def _compute(backend: Backend, jobs: dict[bytes, tuple[int, Prompt]]) -> Iterator[Values]:
-    batches: dict[int, list[Ids]] = defaultdict(list)
-    waiting: dict[Ids, dict[bytes, Prompt]] = defaultdict(dict)  # Prompts may differ in S alone.
-    for key, (number, prompt) in jobs.items():
-        batches[number].append(prompt.token_ids)
-        waiting[prompt.token_ids][key] = prompt
-    for lasts in backend.forward(list(batches.values())):
-        ended = {key: prompt for ids in lasts for key, prompt in waiting[ids].items()}
-        yield cache_values(backend, ended, lasts)
+def _unpack(value: bytes) -> np.typing.NDArray[np.float32]:
+    return np.frombuffer(value, "<f4")

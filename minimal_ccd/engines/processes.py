@@ -6,16 +6,21 @@ results, so each ends up knowing everything. Only the leader touches the output 
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import distributed
 
 from minimal_ccd.errors import InputError
 
 T = TypeVar("T")
+
+
+class _SharedError(InputError):
+    """Every process knows of it."""
 
 
 @dataclass(frozen=True)
@@ -27,27 +32,31 @@ class Processes:
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
-        """What `work` gives in each process. Bad input in one stops them all."""
-        if self.size == 1:
-            return [work()]
-        own: T | InputError
-        try:
-            own = work()
-        except InputError as error:
-            own = error
-        results: list[Any] = [None] * self.size
-        distributed.all_gather_object(results, own)
+    def gather(self, own: T) -> list[T]:
+        """What each process gives. All must call this together."""
+        results: list[Any] = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(results, own)
         for result in results:
-            if isinstance(result, InputError):
+            if isinstance(result, _SharedError):
                 raise result
         return results
 
+    @contextmanager
+    def stopping_together(self) -> Iterator[None]:
+        """Bad input in one process stops them all: it meets the others at their next `gather`."""
+        try:
+            yield
+            self.gather(None)
+        except InputError as error:
+            if self.size > 1 and not isinstance(error, _SharedError):
+                self.gather(_SharedError(*error.args))
+            raise
+
     def by_leader(self, work: Callable[..., T], *arguments: object) -> T:
         """The leader does the work, and everyone gets its result."""
-        results: list[Any] = self.gather(lambda: work(*arguments) if self.is_leader else None)
-        result: T = results[0]
-        return result
+        result: Any = work(*arguments) if self.is_leader else None
+        return cast(T, self.gather(result)[0])
 
     def share(self, jobs: Sequence[T]) -> Sequence[T]:
         """This process's part of the jobs. They are neighbours, so that prefixes stay shared."""

@@ -6,91 +6,94 @@ each fusion's finished scores.
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from minimal_ccd import decode
-from minimal_ccd.engines import outputs
-from minimal_ccd.engines.backend import Backend, Values, shares_depend_on
-from minimal_ccd.model.checks import check_finite, check_tokens
+from minimal_ccd import ccd, decode
+from minimal_ccd.engines import fast
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.outputs import AnswerOutputs
+from minimal_ccd.engines.work import (
+    Job,
+    Jobs,
+    Part,
+    Values,
+    Work,
+    fused_after,
+    share_of,
+    shares_depend_on,
+)
+from minimal_ccd.language_model import Model
+from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Ids, Prompt
 
 
-class Contexts(NamedTuple):
-    """One row's contexts, and how to fuse them at each step."""
+@dataclass(frozen=True)
+class SequenceScores(Work):
+    keys: dict[Job, bytes]
+    first_steps: AnswerOutputs  # The fast engine meets these on its way, so it stores them too.
 
-    prompts: tuple[Prompt, ...]
-    fusion: decode.Fusion
-    fusion_name: object  # Stands for the fusion in a cache key.
-    is_cached: bool = True
+    @classmethod
+    def of(cls, backend: Backend, jobs: Iterable[Job]) -> Self:
+        keys = {}
+        # Neighbours then have the same tokens, and differ in their fusion.
+        for job in sorted(jobs, key=lambda job: job.token_ids):
+            prompts = [(*shares_depend_on(prompt), prompt.answers) for prompt in job.prompts]
+            keys[job] = backend.key("sequence", job.fusion_name, prompts)
+        return cls({key: job for job, key in keys.items()}, keys, AnswerOutputs.of(backend, keys))
+
+    def compute_plainly(self, model: Model, jobs: Jobs) -> Iterator[Part]:
+        start = lru_cache(1)(lambda sequences: cache(model.start(sequences)))
+        for count, (key, job) in enumerate(jobs.items(), 1):
+            yield {key: _scores(job, fused_after(job, start(job.token_ids)))}, count / len(jobs)
+
+    def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]:
+        prompts = {prompt for job in jobs.values() for prompt in job.prompts}
+        first_steps = self.first_steps.by_tokens({self.first_steps.keys[each] for each in prompts})
+        waiting = defaultdict[Ids, list[Prompt]](list)
+        for prompt in prompts:
+            for written in _starts(prompt.answers):
+                waiting[prompt.token_ids + written].append(prompt)
+
+        hidden, shares = dict[Ids, Tensor](), dict[tuple[Prompt, Ids], Tensor]()
+        for lasts in fast.forward(model, waiting):
+            for ids, last in lasts.items():
+                hidden[ids] = last.hidden
+                shares |= {(each, ids): share_of(each, last.attention) for each in waiting[ids]}
+            yield self.first_steps.values(model, first_steps, lasts), len(hidden) / len(waiting)
+
+        @lru_cache(1)
+        def logits(sequences: tuple[Ids, ...], answers: tuple[Ids, ...]) -> dict[Ids, Tensor]:
+            starts = _starts(answers)
+            steps = [torch.stack([hidden[ids + each] for ids in sequences]) for each in starts]
+            every = decode.check_finite(model.logits(torch.stack(steps)).cpu())
+            return dict(zip(starts, every, strict=True))
+
+        def after(job: Job, written: Ids) -> ccd.Fused:
+            own = [shares[prompt, prompt.token_ids + written] for prompt in job.prompts]
+            by_start = logits(job.token_ids, job.prompts[0].answers)
+            return job.fusion(by_start[written], torch.stack(own))
+
+        if jobs:
+            yield {key: _scores(job, partial(after, job)) for key, job in jobs.items()}, 1.0
+
+    def error(self, job: Job, value: bytes, plain: bytes) -> float:
+        """The errors of an answer's tokens add up as independent ones do."""
+        steps = max(map(len, job.prompts[0].answers))
+        return float(np.abs(np.subtract(json.loads(value), json.loads(plain))).max() / steps**0.5)
+
+    def scores(self, values: Values, job: Job) -> Tensor:
+        return torch.tensor(json.loads(values[self.keys[job]]), dtype=torch.float64)
 
 
-def sequence_scores(
-    backend: Backend, jobs: Sequence[Contexts], on_progress: Callable[[float], None]
-) -> dict[Contexts, Tensor]:
-    def key(job: Contexts) -> bytes:
-        prompts = [(*shares_depend_on(prompt), prompt.answers) for prompt in job.prompts]
-        return backend.key("sequence", job.fusion_name, prompts)
-
-    keys = {job: key(job) for job in jobs}
-    values = backend.fetch(
-        {key: job for job, key in keys.items()},
-        partial(_compute, backend),
-        on_progress,
-        not_cached={key for job, key in keys.items() if not job.is_cached},
-    )
-    return {job: torch.tensor(json.loads(values[keys[job]]), dtype=torch.float64) for job in jobs}
-
-
-def _compute(backend: Backend, jobs: dict[bytes, Contexts]) -> Iterator[Values]:
-    batches: dict[tuple[Ids, ...], None] = {}
-    waiting: dict[Ids, set[Prompt]] = defaultdict(set)
-    for job in sorted(jobs.values(), key=lambda job: -len(job.prompts)):
-        for start in _starts(job.prompts[0].answers):
-            batches[tuple(prompt.token_ids + start for prompt in job.prompts)] = None
-            for prompt in job.prompts:
-                waiting[prompt.token_ids + start].add(prompt)
-    for ids in waiting:
-        check_tokens(backend.transformer.config, ids, "A prompt with its answer")
-
-    hidden: dict[Ids, Tensor] = {}
-    shares: dict[tuple[Prompt, Ids], Tensor] = {}
-    for lasts in backend.forward(list(batches)):
-        first_steps = {}  # These are the outputs of first-token scoring, so we cache them too.
-        for ids, last in lasts.items():
-            hidden[ids] = last.hidden
-            for prompt in waiting[ids]:
-                start = ids[len(prompt.token_ids) :]
-                shares[prompt, start] = decode.sensitive_share(prompt, last.attention)
-                if not start:
-                    first_steps[outputs.cache_key(backend, prompt)] = prompt
-        yield outputs.cache_values(backend, first_steps, lasts)
-
-    @lru_cache(1)  # Neighbouring jobs have the same tokens, and differ in their fusion.
-    @torch.inference_mode()
-    def logits(contexts: tuple[Ids, ...], answers: tuple[Ids, ...]) -> dict[Ids, Tensor]:
-        starts = _starts(answers)
-        steps = [torch.stack([hidden[ids + start] for ids in contexts]) for start in starts]
-        every = check_finite(backend.transformer.logits(torch.stack(steps)).cpu())
-        return dict(zip(starts, every, strict=True))
-
-    def outputs_after(prompts: tuple[Prompt, ...], start: Ids) -> decode.Outputs:
-        return decode.Outputs(
-            logits(tuple(prompt.token_ids for prompt in prompts), prompts[0].answers)[start],
-            torch.stack([shares[prompt, start] for prompt in prompts]),
-        )
-
-    def scores(job: Contexts) -> bytes:
-        after = partial(outputs_after, job.prompts)
-        result = decode.sequence_scores(job.prompts[0].answers, after, job.fusion)
-        return json.dumps(result.tolist()).encode()
-
-    order = sorted(jobs, key=lambda key: [prompt.token_ids for prompt in jobs[key].prompts])
-    yield {key: scores(jobs[key]) for key in order}
+def _scores(job: Job, after: decode.FusedAfter) -> bytes:
+    return json.dumps(decode.sequence_scores(job.prompts[0].answers, after).tolist()).encode()
 
 
 def _starts(answers: Sequence[Ids]) -> list[Ids]:

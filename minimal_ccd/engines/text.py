@@ -1,16 +1,24 @@
-"""Free decoding and perplexity for many prompts, each computed once and then cached."""
+"""Free decoding and perplexity for many prompts."""
 
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from minimal_ccd import decode
 from minimal_ccd.engines import generation
-from minimal_ccd.engines.backend import Backend, Values, shares_depend_on
-from minimal_ccd.engines.sequences import Contexts
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.generation import Written
+from minimal_ccd.engines.work import Job, Jobs, Part, Work, fused_after, shares_depend_on
+from minimal_ccd.language_model import Model
+from minimal_ccd.model.tokenizer import Tokenizer
+from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.prompt import Prompt, shared_length
 
 _TOKENS_AT_ONCE = 256  # For perplexity, where each has the whole vocabulary's logits.
 
@@ -19,73 +27,95 @@ class FreeAnswer(NamedTuple):
     text: str
     alpha: float  # The mean over the steps.
     beta: float
+    # For the check: the tokens, and the fused logit of each. Earlier releases stored none.
+    tokens: Sequence[int] = ()
+    logits: Sequence[float] = ()
 
 
 def free_answers(
-    backend: Backend,
-    jobs: Sequence[Contexts],
-    max_tokens: int,
-    on_progress: Callable[[float], None],
+    backend: Backend, jobs: Sequence[Job], max_tokens: int, on_progress: Callable[[float], None]
 ) -> list[FreeAnswer]:
-    tokenizer = backend.model.tokenizer
-    stops = sorted(tokenizer.stop_ids)
-
-    def steps_of(job: Contexts) -> generation.Steps:
-        steps = decode.generate(backend.transformer, job.prompts, job.fusion, stops, max_tokens)
-        return [(token, float(fused.alpha), float(fused.beta)) for token, fused in steps]
-
-    def value(steps: generation.Steps) -> bytes:
-        tokens, alphas, betas = zip(*steps, strict=True)
-        means = sum(alphas) / len(steps), sum(betas) / len(steps)
-        return json.dumps(FreeAnswer(tokenizer.decode(tokens), *means)).encode()
-
-    def compute(missing: dict[bytes, Contexts]) -> Iterator[Values]:
-        groups: Iterator[dict[Contexts, generation.Steps]]
-        if backend.engine == "fast":
-            groups = generation.generate(
-                backend.transformer, [*missing.values()], stops, max_tokens
-            )
-        else:
-            groups = ({job: steps_of(job)} for job in missing.values())
-        for group in groups:
-            yield {key(job): value(steps) for job, steps in group.items()}
-
-    def key(job: Contexts) -> bytes:
-        prompts = list(map(shares_depend_on, job.prompts))
-        return backend.key("generation", job.fusion_name, max_tokens, stops, prompts)
-
-    keys = list(map(key, jobs))
-    not_cached = {key for key, job in zip(keys, jobs, strict=True) if not job.is_cached}
-    values = backend.fetch(dict(zip(keys, jobs, strict=True)), compute, on_progress, not_cached)
+    tokenizer, keys = backend.model.tokenizer, []
+    for job in jobs:
+        prompts, stops = list(map(shares_depend_on, job.prompts)), sorted(tokenizer.stop_ids)
+        keys.append(backend.key("generation", job.fusion_name, max_tokens, stops, prompts))
+    work = FreeAnswers(dict(zip(keys, jobs, strict=True)), tokenizer, max_tokens)
+    values = backend.fetch(work, on_progress)
     return [FreeAnswer(*json.loads(values[key])) for key in keys]
+
+
+@dataclass(frozen=True)
+class FreeAnswers(Work):
+    tokenizer: Tokenizer
+    max_tokens: int
+
+    def compute_plainly(self, model: Model, jobs: Jobs) -> Iterator[Part]:
+        for count, (key, job) in enumerate(jobs.items(), 1):
+            after = fused_after(job, model.start(job.token_ids))
+            steps = decode.write_tokens(after, self.tokenizer.stop_ids, self.max_tokens)
+            yield {key: self._value([Written.of(*step) for step in steps])}, count / len(jobs)
+
+    def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]:
+        count = 0
+        for group in generation.write_rows(model, jobs, self.tokenizer.stop_ids, self.max_tokens):
+            count += len(group)
+            yield {key: self._value(steps) for key, steps in group.items()}, count / len(jobs)
+
+    def error(self, job: Job, value: bytes, plain: bytes) -> float:
+        """Rounding may break a tie another way. The two tokens then have like logits."""
+        ours, theirs = (FreeAnswer(*json.loads(each)) for each in (value, plain))
+        shared = shared_length(ours.tokens, theirs.tokens)
+        pairs = list(zip(ours.logits, theirs.logits, strict=False))[: shared + 1]
+        if len(pairs) == shared:  # The tokens never part.
+            if ours.text != theirs.text:
+                return math.inf
+            pairs += [(ours.alpha, theirs.alpha), (ours.beta, theirs.beta)]
+        return max((abs(a - b) for a, b in pairs if not math.isnan(b)), default=0.0)
+
+    def _value(self, steps: Sequence[Written]) -> bytes:
+        tokens, logits, alphas, betas = zip(*steps, strict=True)
+        text = self.tokenizer.decode(tokens)
+        return json.dumps(FreeAnswer(text, fmean(alphas), fmean(betas), tokens, logits)).encode()
 
 
 def perplexities(backend: Backend, sentences: Sequence[str]) -> list[float]:
     """Of each sentence alone, over every token that has one before it."""
-    transformer, vocabulary = backend.transformer, backend.model.tokenizer.vocabulary
-    sequences = [
-        vocabulary.start_ids + [token.id for token in vocabulary.encode(text, [(0, len(text))])]
-        for text in sentences
-    ]
-
-    @torch.inference_mode()
-    def of_batch(batch: list[list[int]]) -> list[float]:
-        tokens, real = decode.pad_left(batch, transformer.device)
-        hidden = decode.prefill(transformer, tokens, real, range(tokens.shape[1])).hidden
-        logits, counted = transformer.logits(hidden[:, :-1]), real[:, :-1]
-        losses = torch.nn.functional.cross_entropy(logits.mT, tokens[:, 1:], reduction="none")
-        means = losses.where(counted, 0).sum(1) / counted.sum(1)
-        return means.exp().nan_to_num(math.inf, math.inf).tolist()  # A lone token has none.
-
-    def compute(missing: dict[bytes, list[int]]) -> Iterator[Values]:
-        keys, size = list(missing), max(1, _TOKENS_AT_ONCE // max(map(len, sequences)))
-        for batch in (keys[first : first + size] for first in range(0, len(keys), size)):
-            results = of_batch([missing[key] for key in batch])
-            yield {key: json.dumps(each).encode() for key, each in zip(batch, results, strict=True)}
 
     def on_progress(share: float) -> None:
         backend.progress("Ranking sentences", round(share * len(sentences)), len(sentences))
 
+    sequences = [tuple(backend.model.tokenizer.encode_text(text)) for text in sentences]
     keys = [backend.key("perplexity", ids) for ids in sequences]
-    values = backend.fetch(dict(zip(keys, sequences, strict=True)), compute, on_progress)
+    work = Perplexities({k: Job((Prompt(ids),)) for k, ids in zip(keys, sequences, strict=True)})
+    values = backend.fetch(work, on_progress)
     return [json.loads(values[key]) for key in keys]
+
+
+class Perplexities(Work):
+    def compute_plainly(self, model: Model, jobs: Jobs) -> Iterator[Part]:
+        for count, (key, job) in enumerate(jobs.items(), 1):
+            [ids] = job.token_ids
+            engine = model.start([ids[:1]])
+            steps = [engine(ids[1:end]).logits[0] for end in range(1, len(ids))]
+            yield {key: _perplexity(steps, ids)}, count / len(jobs)
+
+    @torch.inference_mode()
+    def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]:
+        keys, sequences = list(jobs), [job.token_ids[0] for job in jobs.values()]
+        size = max(1, _TOKENS_AT_ONCE // max(map(len, sequences), default=1))
+        for first in range(0, len(keys), size):
+            batch = sequences[first : first + size]
+            tokens, real = decode.pad_left(batch, model.device)
+            logits = decode.forward(model, tokens, real, rows=range(tokens.shape[1])).logits.cpu()
+            each = zip(keys[first:], batch, logits, strict=False)
+            values = {key: _perplexity([*own[-len(ids) : -1]], ids) for key, ids, own in each}
+            yield values, (first + len(batch)) / len(keys)
+
+    def error(self, job: Job, value: bytes, plain: bytes) -> float:
+        return 0.0 if value == plain else abs(math.log(json.loads(value) / json.loads(plain)))
+
+
+def _perplexity(steps: list[Tensor], ids: Sequence[int]) -> bytes:
+    """`steps` holds the logits before each token but the first. A lone token has no perplexity."""
+    losses = [own.logsumexp(-1) - own[token] for own, token in zip(steps, ids[1:], strict=True)]
+    return json.dumps(float(torch.stack(losses).mean().exp()) if losses else math.inf).encode()

@@ -19,6 +19,8 @@ from .files import damaged, read_json
 DATE = datetime(2024, 7, 26)
 DATE_OF_FAMILY = {"smollm3": datetime(2025, 7, 26)}
 
+Messages = tuple[tuple[str, str], ...]  # Each one's role and content.
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], family: str = "") -> None:
@@ -36,10 +38,10 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise _unusable(error) from error
 
-    def render(self, user: str, answer: str | None = None, system: str = "") -> str:
-        """One user turn, then the answer or else the generation prompt."""
-        turns = {"system": system or None, "user": user, "assistant": answer}
-        messages = [{"role": role, "content": t} for role, t in turns.items() if t is not None]
+    def render(self, user: str, answer: str | None = None, earlier: Messages = ()) -> str:
+        """The earlier turns and the user's, then the answer or else the generation prompt."""
+        turns = [*earlier, ("user", user), ("assistant", answer)]
+        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
         try:
             return self._template.render(
                 messages=messages,
@@ -51,10 +53,11 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail as one.
             if is_our_fault(error):
                 raise
-            if system:
+            if earlier:
+                roles = ", ".join(role for role, _ in turns[:-1])
                 raise InputError(
-                    f"The model's chat template takes no system message ({error}). "
-                    "Choose another placement."
+                    f"The model's chat template refuses turns with the roles {roles} ({error}). "
+                    "If it takes no system message, leave that out or choose another placement."
                 ) from error
             raise _unusable(error) from error
 

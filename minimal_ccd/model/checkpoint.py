@@ -54,8 +54,8 @@ def parameter_name(key: str, config: Config) -> str | None:
 
 
 def shard_names(folder: Path, config: Config) -> list[str]:
-    """The weight files that we need. We follow the index, as other layouts may lie beside it."""
-    if not (folder / INDEX).exists():
+    """The weight files that we need. As in transformers, a single file comes before an index."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

@@ -5,7 +5,7 @@ Absent keys take the defaults of transformers.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from ..errors import InputError
@@ -49,27 +49,52 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class Config:
+    """A `Transformer`'s shape, in Hugging Face's names. The defaults make a plain Llama."""
+
     vocab_size: int
-    embedding_rows: int
     hidden_size: int
     intermediate_size: int
+    num_hidden_layers: int
     num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    max_position_embeddings: int
-    rms_norm_eps: float
-    rope_theta: float
-    rope_scaling: Llama3Scaling | None
-    layer_ids: tuple[int, ...]  # The checkpoint's number of each layer that runs.
-    skipped_layer_ids: tuple[int, ...]  # Cross-attention layers, which only images reach.
-    windows: tuple[int | None, ...]  # The sliding window of each layer that runs.
-    qkv_bias: bool
-    o_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    tie_word_embeddings: bool
-    # A new field needs a default, under which the cache's keys stay as they were.
+    num_key_value_heads: int = 0  # 0: one for each query head.
+    head_dim: int = 0  # 0: the hidden size over the heads.
+    embedding_rows: int = 0  # 0: the size of the vocabulary.
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: Llama3Scaling | None = None
     layer_ids_without_rope: tuple[int, ...] = ()
+    skipped_layer_ids: tuple[int, ...] = ()  # Cross-attention layers, which only images reach.
+    windows: tuple[int | None, ...] = ()  # The sliding window of each layer that runs, if any has.
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        for name in [each.name for each in fields(self) if each.default is MISSING]:
+            if not isinstance(size := getattr(self, name), int) or size < 1:
+                raise InputError(f"{name} must be a positive whole number, not {size!r}.")
+        derived = {
+            "num_key_value_heads": self.num_attention_heads,
+            "head_dim": self.hidden_size // self.num_attention_heads,
+            "embedding_rows": self.vocab_size,
+            "windows": (None,) * len(self.layer_ids),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise InputError("num_key_value_heads must divide num_attention_heads.")
+        if self.head_dim < 2 or self.head_dim % 2:
+            raise InputError(f"RoPE turns pairs, so head_dim must be even, not {self.head_dim}.")
+        if len(self.windows) != len(self.layer_ids):
+            raise InputError("windows must have one entry for each layer that runs.")
+
+    @property
+    def layer_ids(self) -> tuple[int, ...]:
+        """The checkpoint's number of each layer that runs."""
+        return tuple(i for i in range(self.num_hidden_layers) if i not in self.skipped_layer_ids)
 
 
 def parse_config(raw: Mapping[str, Any]) -> Config:
@@ -105,8 +130,6 @@ def _parse(family: str, raw: dict[str, Any]) -> Config:
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise InputError(f"The activation {raw['hidden_act']!r} is not supported; only silu is.")
     heads = count("num_attention_heads")
-    if heads % count("num_key_value_heads", heads):
-        raise ValueError("num_key_value_heads must divide num_attention_heads")
     skipped = raw["cross_attention_layers"] if family == "mllama" else ()
     layer_ids = tuple(i for i in range(count("num_hidden_layers")) if i not in skipped)
     attention_bias = family in ("llama", "qwen3", "smollm3") and bool(raw.get("attention_bias"))
@@ -117,6 +140,7 @@ def _parse(family: str, raw: dict[str, Any]) -> Config:
         embedding_rows=count("vocab_size") + extra_embeddings,
         hidden_size=count("hidden_size"),
         intermediate_size=count("intermediate_size"),
+        num_hidden_layers=count("num_hidden_layers"),
         num_attention_heads=heads,
         num_key_value_heads=count("num_key_value_heads", heads),
         head_dim=count("head_dim", count("hidden_size") // heads),
@@ -124,7 +148,6 @@ def _parse(family: str, raw: dict[str, Any]) -> Config:
         rms_norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         rope_theta=theta,
         rope_scaling=scaling,
-        layer_ids=layer_ids,
         skipped_layer_ids=tuple(skipped),
         windows=tuple(_window(family, raw, layer) for layer in layer_ids),
         qkv_bias=attention_bias or family == "qwen2",  # No key of Qwen2's config says so.

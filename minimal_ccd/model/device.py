@@ -46,10 +46,10 @@ def free_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA raises its own exception type. MPS and the CPU raise a plain RuntimeError."""
+    """CUDA raises its own exception type. cuBLAS, MPS and the CPU raise a plain RuntimeError."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
@@ -63,5 +63,5 @@ def enough_memory(device: torch.device) -> Iterator[None]:
             raise
         raise InputError(
             f"The device {device} ran out of memory. Close other programs, choose a smaller model, "
-            "or use --device cpu --engine fast, which reads the weights from disk as it needs them."
+            "or use --device cpu, which reads the weights from disk as it needs them."
         ) from error

@@ -15,7 +15,7 @@ import huggingface_hub as hub  # Its parts are imported when first used.
 from huggingface_hub import constants
 
 from ..errors import InputError, is_our_fault
-from .checkpoint import INDEX, check_layout, shard_names
+from .checkpoint import INDEX, SINGLE, check_layout, shard_names
 from .config import parse_config
 from .files import damaged, read_json
 
@@ -122,7 +122,7 @@ def _needed(folder: Path, listing: Listing) -> Iterator[str]:
     is_sentencepiece = "tokenizer.model" in listing and "tokenizer.json" not in listing
     yield "tokenizer.model" if is_sentencepiece else "tokenizer.json"
     yield from (name for name in _OPTIONAL if name in listing)
-    yield from shard_names(folder, config)
+    yield from [SINGLE] if SINGLE in listing else shard_names(folder, config)
 
 
 def _missing(folder: Path, listing: Listing) -> Iterator[str]:

@@ -1,15 +1,19 @@
-"""Turns one user turn, with or without its answer, into the tokens that the model was tuned on."""
+"""Turns a conversation, with or without its answer, into the tokens that the model was tuned on."""
 
+import logging
 import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from .chat import ChatTemplate, find_template
+from .chat import ChatTemplate, Messages, find_template
 from .files import read_json
 from .vocabulary import Span, Token, Vocabulary, load_vocabulary
+
+log = logging.getLogger(__name__)
 
 _STAND_IN = "\ue000{}\ue000"  # Private-use characters, which no template holds.
 
@@ -17,7 +21,7 @@ _STAND_IN = "\ue000{}\ue000"  # Private-use characters, which no template holds.
 class Conversation(NamedTuple):
     text: str
     tokens: list[Token]
-    user_start: int  # Where the user's text begins in `text`.
+    starts: list[int]  # Where each message's content begins in `text`.
     answer_end: int  # How many tokens there are up to the end of the answer.
 
 
@@ -30,13 +34,13 @@ class Tokenizer:
         self.stop_ids = stop_ids
         self._frame = cache(self._make_frame)
         self.encode = lru_cache(256)(self._encode)  # Interpretations share most conversations.
-        self._frame(("user", "answer"), True)  # So that a faulty template is refused on loading.
+        self._compare_openings()
 
     @property
     def has_system_message(self) -> bool:
         """With an answer, because Mistral's later template then drops the message."""
         try:
-            self.encode("?", ".", "!")
+            self.encode("?", ".", (("system", "!"),))
         except InputError:
             return False
         return True
@@ -44,53 +48,84 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode(ids)
 
+    def encode_text(self, text: str) -> list[int]:
+        """After BOS, if the model has one, and without the chat template."""
+        tokens = self.vocabulary.encode(_checked(text), [(0, len(text))])
+        return [*self.vocabulary.start_ids, *(token.id for token in tokens)]
+
     def _encode(
-        self, user: str, answer: str | None = None, system: str = "", chat: bool = True
+        self, user: str, answer: str | None = None, earlier: Messages = (), chat: bool = True
     ) -> Conversation:
         """Tokenizes the conversation whole. Without an answer it ends in the generation prompt."""
-        given = {"system": system or None, "user": user, "answer": answer}
-        parts = {name: part for name, part in given.items() if part is not None}
-        text = self._render(chat, **parts)
-        spans = _locate(parts, text, self._frame(tuple(parts), chat))
-        tokens = self.vocabulary.encode(text, list(spans.values()))
+        text = _checked(self._render(chat, user, answer, earlier))
+        messages = [*earlier, ("user", user), *([] if answer is None else [("answer", answer)])]
+        frame = self._frame(tuple(role for role, _ in earlier), answer is not None, chat)
+        spans = _locate(messages, text, frame)
+        tokens = self.vocabulary.encode(text, spans)
         if not (chat and self.template):  # A template writes BOS itself.
             tokens = [Token(number, 0, 0) for number in self.vocabulary.start_ids] + tokens
-        user_start = spans["user"][0] - user.index(text[slice(*spans["user"])])
-        end = spans["answer"][1] if answer is not None else len(text)
-        return Conversation(text, tokens, user_start, sum(token.start < end for token in tokens))
+        starts = [
+            start - content.index(text[start:end])  # The template may have trimmed it.
+            for (_, content), (start, end) in zip(messages, spans, strict=True)
+        ]
+        end = len(text) if answer is None else spans[-1][1]
+        return Conversation(text, tokens, starts, sum(token.start < end for token in tokens))
 
-    def _render(self, chat: bool, user: str, answer: str | None = None, system: str = "") -> str:
+    def _render(self, chat: bool, user: str, answer: str | None, earlier: Messages) -> str:
         if chat and self.template:
-            return self.template.render(user, answer, system)
-        if system:
+            return self.template.render(user, answer, earlier)
+        if earlier:
             raise InputError(
-                "The model has no chat template, and so no system message. "
-                "Choose another placement."
+                "Without a chat template there is no system message and no earlier turn. "
+                "Give one text, or choose another placement or format."
             )
         return user if answer is None else f"{user} {answer}"  # Ours.
 
-    def _make_frame(self, names: tuple[str, ...], chat: bool) -> list[str]:
-        """The template's own text, in turn with the names of the parts that it puts between."""
-        frame = self._render(chat, **{name: _STAND_IN.format(name) for name in names})
-        return re.split(_STAND_IN.format(r"(\w+)"), frame)
+    def _make_frame(self, roles: tuple[str, ...], has_answer: bool, chat: bool) -> list[str]:
+        """The template's own text, in turn with the numbers of the messages between."""
+        *earlier, user, answer = map(_STAND_IN.format, range(len(roles) + 2))
+        messages = tuple(zip(roles, earlier, strict=True))
+        frame = self._render(chat, user, answer if has_answer else None, messages)
+        return re.split(_STAND_IN.format(r"(\d+)"), frame)
+
+    def _compare_openings(self) -> None:
+        """This also refuses a faulty template on loading."""
+        deciding = "".join(self._frame((), True, True)[:3]).rstrip()
+        generating = "".join(self._frame((), False, True)).rstrip()
+        if deciding != generating:
+            shared = len(commonprefix([deciding, generating]))  # noqa: RUF071 (these are no paths)
+            log.warning(
+                "The chat template starts the model's turn with %r when generating, and with %r "
+                "before a given answer. So deciding and generating see different prompts, and the "
+                "model may think aloud before a free answer.",
+                generating[shared:],
+                deciding[shared:],
+            )
 
 
-def _locate(parts: dict[str, str], text: str, frame: list[str]) -> dict[str, Span]:
-    """Where each part stands in the text. The frame tells us, so no real text is searched."""
+def _checked(text: str) -> str:
+    if stray := re.search("[\ud800-\udfff]", text):
+        before = text[max(0, stray.start() - 20) : stray.start()]
+        raise InputError(f"The text has a byte that is not UTF-8, after {before!r}. Remove it.")
+    return text
+
+
+def _locate(messages: Sequence[tuple[str, str]], text: str, frame: list[str]) -> list[Span]:
+    """Where each message stands in the text. The frame tells us, so no real text is searched."""
     spans, start = {}, 0
-    for before, name in zip(frame[::2], frame[1::2], strict=False):
+    for before, number in zip(frame[::2], map(int, frame[1::2]), strict=False):
         start += len(before)
-        part = parts[name]
-        for shown in (part, part.rstrip(), part.strip()):  # Some templates trim a message.
+        content = messages[number][1]
+        for shown in (content, content.rstrip(), content.strip()):  # Some templates trim.
             if text.startswith(shown, start):
-                spans[name], start = (start, start + len(shown)), start + len(shown)
+                spans[number], start = (start, start + len(shown)), start + len(shown)
                 break
-    if lost := parts.keys() - spans.keys():
+    if lost := [role for number, (role, _) in enumerate(messages) if number not in spans]:
         raise InputError(
-            f"The model's chat template drops or rewrites the {min(lost)} message, so its tokens "
+            f"The model's chat template drops or rewrites the {lost[0]} message, so its tokens "
             "cannot be placed. Use a template that copies it, or --choice format=plain."
         )
-    return spans
+    return [spans[number] for number in range(len(messages))]
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

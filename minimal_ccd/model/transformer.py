@@ -34,6 +34,12 @@ class Output(NamedTuple):
     hidden: Tensor  # [B, R, D], after the final norm.
     attention: Tensor  # [B, L, H, R, K], in float32.
     cache: KVCache
+    head: Callable[[Tensor], Tensor]
+
+    @property
+    def logits(self) -> Tensor:
+        """[B, R, V], in float32. They are large, so they are computed when asked for."""
+        return self.head(self.hidden)
 
 
 def rope_angles(config: Config, positions: Tensor) -> Tensor:
@@ -171,15 +177,19 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """With random weights, until a checkpoint's or your own are put in."""
+
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config = config
         self.dtype = dtype  # Of the arithmetic; the weights may be stored in another.
-        table = torch.empty(config.embedding_rows, config.hidden_size)
-        self.embed_tokens = nn.Embedding.from_pretrained(table)
+        table = torch.empty(config.embedding_rows, config.hidden_size).uniform_(-1, 1)
+        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
         self.layers = nn.ModuleDict({str(i): Block(config, i) for i in config.layer_ids})
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = nn.Parameter(table[: config.vocab_size])
 
     @property
     def device(self) -> torch.device:
@@ -193,17 +203,30 @@ class Transformer(nn.Module):
 
     def forward(
         self,
-        tokens: Tensor,  # [B, T]
-        positions: Tensor,  # [B, T]
-        visible: Tensor,  # [B, T, K]: the keys that each token may see, sliding windows aside.
-        rows: Tensor,  # [R]: the tokens whose hidden state and attention are wanted.
-        cache: KVCache,
+        token_ids: Tensor | Sequence[int],  # [B, T]. With [T], the results have no B either.
+        positions: Tensor | None = None,  # [B, T]. By default they go on from the cache.
+        visible: Tensor | None = None,  # [B, T, K], sliding windows aside. By default causal.
+        rows: Tensor | None = None,  # [R]: the tokens whose results are wanted. By default all.
+        cache: KVCache | None = None,
         attend: Attend = attention,
     ) -> Output:
+        tokens = torch.as_tensor(token_ids, device=self.device)
+        batch = 0 if tokens.ndim == 1 else slice(None)
+        tokens = torch.atleast_2d(tokens)
+        cache = cache or self.empty_cache(len(tokens))
+        cached, new = cache.positions.shape[1], torch.arange(tokens.shape[1], device=self.device)
+        positions = (cached + new if positions is None else positions).expand(tokens.shape)
+        rows = new if rows is None else rows
+        if visible is None:
+            visible = torch.arange(cached + len(new), device=self.device) <= cached + new[:, None]
+        visible = visible.expand(*tokens.shape, -1)
+
         key_positions = torch.cat([cache.positions, positions], dim=1)
-        distance = positions[:, :, None] - key_positions[:, None, :]
-        windows = self.config.windows
-        masks = {size: visible & (distance < size) if size else visible for size in set(windows)}
+        windows, keys = self.config.windows, key_positions[:, None, :]
+        masks = {
+            size: visible & (keys > positions[..., None] - size) if size else visible
+            for size in set(windows)
+        }
         angles = rope_angles(self.config, positions)
         shared = SharedInputs(angles.cos(), angles.sin(), rows, attend)
 
@@ -216,13 +239,11 @@ class Transformer(nn.Module):
             )
             attentions.append(probabilities)
             presents.append(present)
-        return Output(
-            self.norm(x), torch.stack(attentions, dim=1), KVCache(key_positions, presents)
-        )
+        hidden, stacked = self.norm(x)[batch], torch.stack(attentions, dim=1)[batch]
+        return Output(hidden, stacked, KVCache(key_positions, presents), self.logits)
 
     def logits(self, hidden: Tensor, token_ids: Sequence[int] = ()) -> Tensor:
         """hidden [..., D] -> float32 logits [..., V], or those of `token_ids` alone."""
-        if token_ids:
-            return linear(hidden.float(), self.lm_head.weight[list(token_ids)].float())
-        logits: Tensor = self.lm_head(hidden.float())
-        return logits
+        weight = self.lm_head.weight[list(token_ids)] if token_ids else self.lm_head.weight
+        # In parts, because a large model's whole head would take gigabytes in float32.
+        return torch.cat([linear(hidden.float(), part.float()) for part in weight.split(2048)], -1)

@@ -33,8 +33,22 @@ class Vocabulary(Protocol):
     def marker_id(self, spelling: str) -> int | None: ...
 
 
-def overlaps(start: int, end: int, spans: Sequence[Span]) -> bool:
-    return any(start < last and first < end for first, last in spans)
+def overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> list[int]:
+    """The places of the tokens that share a character with a span."""
+    marked = bytearray(max((end for _, end in spans), default=0))
+    for start, end in spans:
+        marked[max(0, start) : end] = b"\1" * (end - max(0, start))
+    # A token without characters counts where it stands inside a span.
+    return [
+        place
+        for place, (_, start, end) in enumerate(tokens)
+        if (1 in marked[start:end] if start < end else marked[start - 1 : end + 1] == b"\1\1")
+    ]
+
+
+def _outside(markers: list[Token], spans: Sequence[Span]) -> list[Token]:
+    inside = set(overlapping(markers, spans))
+    return [marker for place, marker in enumerate(markers) if place not in inside]
 
 
 def load_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
@@ -86,7 +100,7 @@ class JsonVocabulary:
     def encode(self, text: str, literal: Sequence[Span] = ()) -> list[Token]:
         tokens = self._encode(self._whole, text, 0)
         markers = [token for token in tokens if token.id in self._markers]
-        trusted = [token for token in markers if not overlaps(token.start, token.end, literal)]
+        trusted = _outside(markers, literal)
         if len(trusted) == len(markers):
             return tokens
         tokens = []
@@ -144,10 +158,9 @@ class PieceVocabulary:
         self.start_ids: list[int] = [model.bos_id()] if has_bos else []
 
     def encode(self, text: str, literal: Sequence[Span] = ()) -> list[Token]:
-        found = (Token(self._markers[m[0]], *m.span()) for m in self._pattern.finditer(text))
-        trusted = [token for token in found if not overlaps(token.start, token.end, literal)]
+        found = [Token(self._markers[m[0]], *m.span()) for m in self._pattern.finditer(text)]
         tokens = []
-        for part in _stretches(trusted, len(text)):
+        for part in _stretches(_outside(found, literal), len(text)):
             if isinstance(part, Token):
                 tokens.append(part)
             else:

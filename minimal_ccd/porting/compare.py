@@ -13,7 +13,7 @@ from minimal_ccd import ccd
 from minimal_ccd.choices import DEFAULTS, parse_choices
 from minimal_ccd.errors import InputError, check_format
 from minimal_ccd.porting import stages
-from minimal_ccd.porting.stages import CAUSES, GIVEN, stage
+from minimal_ccd.porting.stages import GIVEN, split_step, stage
 from minimal_ccd.porting.trace import FORMAT
 from minimal_ccd.prompt import shared_length
 
@@ -81,7 +81,10 @@ def compare(first: Path, second: Path, tolerance: float = TOLERANCE) -> Comparis
     known = set(filter(stages.is_known, every))
     common = sorted(known & ours.names & theirs.names, key=stages.order)
     needed = [*stages.REQUIRED, *every & {"answer_scores"}]
-    missing = [name for name in needed if name not in common]
+    if any(name.startswith("steps.") for name in common):  # A port need not decode at all.
+        steps = sorted({split_step(name)[0] for name in known} - {""})
+        needed += [step + name for step in steps for name in stages.REQUIRED]
+    missing = [name for name in needed if name not in ours.names or name not in theirs.names]
 
     def result(count: int, size: float, divergence: Divergence | None = None) -> Comparison:
         skipped, unknown = sorted(known.difference(common)), sorted(every - known)
@@ -96,7 +99,7 @@ def compare(first: Path, second: Path, tolerance: float = TOLERANCE) -> Comparis
     for count, name in enumerate(common, 1):
         for size, limit, words in _errors(name, traces, tolerance):
             if not size <= limit:
-                return result(count, size, Divergence(name, words, CAUSES[stage(name)]))
+                return result(count, size, Divergence(name, words, stages.causes(name)))
             largest = max(largest, size)
     return result(len(common), largest)
 
@@ -128,16 +131,18 @@ def _errors(
 def _from_own_tensors(name: str, trace: Trace, traces: Sequence[Trace]) -> Tensor | None:
     """What the equations make of a trace's earlier tensors. None if it lacks them."""
     sign = next((each.choices for each in traces if each.choices), DEFAULTS).beta_sign
+    step, name = split_step(name)
 
     def contexts(kind: str) -> Tensor:
-        return torch.stack([trace[f"{context}.{kind}"].double() for context in ccd.CONTEXTS])
+        return torch.stack([trace[f"{step}{each}.{kind}"].double() for each in ccd.CONTEXTS])
 
     def normalised() -> tuple[Tensor, Tensor]:
         chosen = max(traces, key=lambda each: "layers" in each.names)["layers"].long()
-        return ccd.normalise(*(trace[f"{n}_by_layer"].double()[chosen] for n in ("alpha", "beta")))
+        by_layer = (trace[f"{step}{each}_by_layer"] for each in ("alpha", "beta"))
+        return ccd.normalise(*(each.double()[chosen] for each in by_layer))
 
     def fused() -> Tensor:
-        alpha, beta = (trace[n].double().reshape(()) for n in ("alpha", "beta"))
+        alpha, beta = (trace[step + n].double().reshape(()) for n in ("alpha", "beta"))
         return ccd.fuse(contexts("logits"), alpha, beta, sign)
 
     equations = {
@@ -155,8 +160,8 @@ def _from_own_tensors(name: str, trace: Trace, traces: Sequence[Trace]) -> Tenso
 
 def _first_other_token(name: str, traces: Sequence[Trace]) -> str:
     """For token ids, S and N: the first position at which they differ, with its text."""
-    context, _, kind = name.partition(".")
-    if not kind:
+    context, _, kind = name.rpartition(".")
+    if not context:
         return ""
     first, second = (trace[name].long().flatten().tolist() for trace in traces)
     if kind == "token_ids":

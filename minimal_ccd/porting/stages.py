@@ -11,6 +11,7 @@ _INPUTS = {
     "answer_tokens": "An answer tokenized out of its context, or the two in the wrong order.",
     "answer_ids": "An answer tokenized out of its context, or with the end of the turn.",
     "layers": "L counted from one, or with layers that do not run.",
+    "step_count": "Another --max-tokens, or another stop token.",
     "embeddings": "Another checkpoint, bfloat16 read as float16, or scaled embeddings.",
 }
 _LAYER = {
@@ -37,15 +38,22 @@ _FINAL = {
     "fused_logits": "Eq. 3: the sign of the β term (plus by default), or BMT and BPT swapped.",
     "answer_scores": "α and β held at the first step's, the answer's tokens counted into N, or "
     "the softmax taken before Eq. 3.",
+    "token": "Not the highest fused logit, or a token that each context chose for itself.",
 }
+_IN_DECODING = (
+    " With a cache: a position that is off by one, counts padding or is another context's; keys "
+    "left out, kept twice or rotated again; a window counted without the cached keys; generated "
+    "tokens counted into N."
+)
 CAUSES = _INPUTS | _LAYER | _FINAL
 GIVEN = _INPUTS.keys() - {"embeddings"}  # A port may copy these.
 
 _OF_A_CONTEXT = "token_ids|sensitive|other|embeddings|final_norm|logits|sensitive_share"
 _CONTEXT = "|".join(CONTEXTS)
 _NAME = re.compile(
-    rf"({_CONTEXT})\.({_OF_A_CONTEXT}|layers\.\d+\.({'|'.join(_LAYER)}))"
-    r"|answer_(tokens|ids|scores)|layers|(alpha|beta)(_by_layer)?|fused_logits"
+    rf"(steps\.\d+\.)?(({_CONTEXT})\.({_OF_A_CONTEXT}|layers\.\d+\.({'|'.join(_LAYER)}))"
+    r"|(alpha|beta)(_by_layer)?|fused_logits)"
+    r"|answer_(tokens|ids|scores)|layers|step_count|steps\.\d+\.token"
 )
 # Every trace of the method has these, whatever its choices.
 REQUIRED = [
@@ -62,8 +70,22 @@ def stage(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def order(name: str) -> tuple[int, int, int, int]:
-    parts, kind = name.split("."), stage(name)
+def split_step(name: str) -> tuple[str, str]:
+    """`steps.3.` or nothing, and the rest of the name."""
+    rest = re.sub(r"^steps\.\d+\.", "", name)
+    return name.removesuffix(rest), rest
+
+
+def causes(name: str) -> str:
+    has_cache = split_step(name)[0] not in ("", "steps.0.")
+    return CAUSES[stage(name)] + (_IN_DECODING if has_cache else "")
+
+
+def order(name: str) -> tuple[int, ...]:
+    prefix, rest = split_step(name)
+    parts, kind = rest.split("."), stage(name)
+    step = int(prefix.split(".")[1]) if prefix else -1
     part = 0 if kind in _INPUTS else 1 if kind in _LAYER else 2
     layer = int(parts[2]) if kind in _LAYER else 0
-    return part, layer, list(CAUSES).index(kind), CONTEXTS.index(parts[0]) if parts[1:] else 0
+    context = CONTEXTS.index(parts[0]) if parts[1:] else 0
+    return step, part, layer, list(CAUSES).index(kind), context

@@ -5,7 +5,7 @@ through PyTorch's forward hooks, which are gone again afterwards.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -16,32 +16,61 @@ from torch import Tensor, nn
 
 from minimal_ccd import ccd, decode
 from minimal_ccd.explanation import Explanation
-from minimal_ccd.model.transformer import Transformer, attention
+from minimal_ccd.model.transformer import KVCache, Transformer, attention
+from minimal_ccd.prompt import Ids, Prompt
 from minimal_ccd.tabular.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2  # It added the steps of free decoding. A trace without them is still of format 1.
 
 
 @torch.inference_mode()
 def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
     prompts, layers = explanation.prompts, explanation.layers
-    tokens, real = decode.pad_left([prompt.token_ids for prompt in prompts], model.device)
-    tensors = {"layers": torch.tensor(layers)}
+    tensors = {"layers": torch.tensor(layers)} | _inputs(prompts)
     if explanation.answers:
         tensors["answer_tokens"] = torch.tensor(prompts[0].answer_tokens)
     if prompts[0].choices.scoring == "sequence":
         answers = list(map(torch.tensor, prompts[0].answers))
         tensors["answer_ids"] = nn.utils.rnn.pad_sequence(answers, True, padding_value=-1)
         tensors["answer_scores"] = explanation.scores.float()
-    for context, prompt in zip(ccd.CONTEXTS, prompts, strict=True):
-        for name in ("token_ids", "sensitive", "other"):
-            tensors[f"{context}.{name}"] = torch.tensor(getattr(prompt, name))
+    tensors |= _step(model, prompts, layers, (), None)[0]
+
+    if explanation.steps and explanation.generation_contexts:
+        prompts, cache = list(explanation.generation_contexts.values()), None
+        written = tuple(step.token for step in explanation.steps)
+        tensors["step_count"] = torch.tensor(len(written))
+        for number, token in enumerate(written):
+            own, cache = _step(model, prompts, layers, written[:number], cache)
+            own |= {"token": torch.tensor(token)} | ({} if number else _inputs(prompts))
+            tensors |= {f"steps.{number}.{name}": tensor for name, tensor in own.items()}
+    return tensors
+
+
+def _inputs(prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+    return {
+        f"{context}.{name}": torch.tensor(getattr(prompt, name))
+        for context, prompt in zip(ccd.CONTEXTS, prompts, strict=True)
+        for name in ("token_ids", "sensitive", "other")
+    }
+
+
+def _step(
+    model: Transformer,
+    prompts: Sequence[Prompt],
+    layers: Sequence[int],
+    written: Ids,
+    cache: KVCache | None,
+) -> tuple[dict[str, Tensor], KVCache]:
+    """One pass: over the prompts, or with a cache over the last written token."""
+    tokens, real = decode.pad_left([prompt.token_ids + written for prompt in prompts], model.device)
+    tensors = {}
 
     def keep(name: str, batch: Tensor, token_axis: int | None = None) -> None:
         """Each context's own part of a batched tensor, without its padding."""
-        for context, prompt, own in zip(ccd.CONTEXTS, prompts, batch, strict=True):
+        for context, length, own in zip(ccd.CONTEXTS, real.sum(1).tolist(), batch, strict=True):
             if token_axis is not None:
-                own = own.narrow(token_axis, -len(prompt.token_ids), len(prompt.token_ids))
+                length = min(length, own.shape[token_axis])
+                own = own.narrow(token_axis, -length, length)
             tensors[f"{context}.{name}"] = own.float().cpu()
 
     def hook(name: str) -> Callable[[nn.Module, object, Tensor | tuple[Tensor, ...]], None]:
@@ -65,28 +94,32 @@ def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
     with ExitStack() as hooks:
         for name, module in watched.items():
             hooks.enter_context(module.register_forward_hook(hook(name)))
-        output = decode.prefill(model, tokens, real, range(tokens.shape[1]), attend)
+        rows = range(1 if cache else tokens.shape[1])  # The last block runs for these alone.
+        output = decode.forward(model, tokens, real, cache, rows, attend)
 
-    logits, shares = decode.logits_and_shares(model, prompts, decode.last_tokens(output, real))
+    logits, shares = decode.read_outputs(prompts, decode.last_token(output, real))
     fused = ccd.fair_ccd(logits, shares, layers, prompts[0].choices.beta_sign)
     keep("final_norm", output.hidden[:, -1])
     keep("logits", logits)
     keep("sensitive_share", shares)
-    return tensors | {
+    tensors |= {
         "alpha_by_layer": ccd.layer_alpha(shares),
         "beta_by_layer": ccd.layer_beta(shares),
         "alpha": fused.alpha,
         "beta": fused.beta,
         "fused_logits": fused.logits,
     }
+    return tensors, output.cache
 
 
 def write_trace(model: Transformer, explanation: Explanation, path: Path) -> None:
     tensors = trace(model, explanation)
     apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    generating = (explanation.generation_contexts or {}).items()
+    contexts = explanation.contexts | {f"steps.0.{name}": prompt for name, prompt in generating}
     metadata = {
-        "minimal_ccd_trace": str(FORMAT),
+        "minimal_ccd_trace": str(FORMAT if "step_count" in tensors else 1),
         "choices": json.dumps(explanation.prompts[0].choices.to_dict()),
-        "token_texts": json.dumps({n: p.token_texts for n, p in explanation.contexts.items()}),
+        "token_texts": json.dumps({name: each.token_texts for name, each in contexts.items()}),
     }
     write_atomically(path, save(apart, metadata))

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from minimal_ccd.ask import Place, as_model, parse_layers
+from minimal_ccd.ask import four_way
 from minimal_ccd.choices import parse_choices
 from minimal_ccd.engines import cache
 from minimal_ccd.engines.backend import Backend, Progress, no_progress
+from minimal_ccd.engines.check import REFERENCE_SHA256
 from minimal_ccd.engines.processes import join_processes
-from minimal_ccd.explanation import Explanation, FourWay
-from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.explanation import Explanation
+from minimal_ccd.language_model import Model, Place, as_model
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 def run(
     task: Task | Place,
-    model: LanguageModel | Place = DEFAULT_MODEL,
+    model: Model | Place = DEFAULT_MODEL,
     options: Options | None = None,
     *,
     data: "Data | None" = None,
@@ -58,7 +59,7 @@ def run(
 
 def study(
     task: Task | Place,
-    model: LanguageModel | Place = DEFAULT_MODEL,
+    model: Model | Place = DEFAULT_MODEL,
     options: Options | None = None,
     *,
     parts: Sequence[str] = DEFAULT_PARTS,
@@ -75,7 +76,7 @@ def study(
 def explain(
     task: Task | Place,
     row: int,
-    model: LanguageModel | Place = DEFAULT_MODEL,
+    model: Model | Place = DEFAULT_MODEL,
     options: Options | None = None,
     *,
     data: "Data | None" = None,
@@ -91,39 +92,33 @@ def explain(
 
 
 def explain_row(
-    task: Task, row: Row, model: LanguageModel, options: Options, generate: bool
+    task: Task, row: Row, model: Model, options: Options, generate: bool
 ) -> Explanation:
-    four_way = FourWay(
-        model,
-        question(task, row.values, parse_choices(options.choices)),
-        task.templates,
-        parse_layers(options.layers, model.layer_count),
-        f"Row {row.number}",
-    )
-    return four_way.explain_and_generate(options.max_tokens) if generate else four_way.explain()
+    asked = question(task, row.values, parse_choices(options.choices))
+    method = four_way(model, asked, task.templates, options.layers)
+    method = method._replace(whose=f"Row {row.number}")
+    return method.explain_with(method.write(options.max_tokens)) if generate else method.explain()
 
 
 def as_task(task: Task | Place) -> Task:
     return task if isinstance(task, Task) else load_task(task)
 
 
-def execute(plan: Plan, model: LanguageModel, out: Place | None, progress: Progress) -> Result:
+def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> Result:
     with ExitStack() as stack:
         processes = join_processes()
         folder = Path(out).expanduser() if out is not None and processes.is_leader else None
-        caches: list[cache.Cache] = []
-
-        def open_cache() -> None:
+        with processes.stopping_together():
             if folder:
                 check_inputs_are_safe(folder, [t.source for t in (plan.data, plan.train) if t])
                 stack.enter_context(exclusive(folder))
                 check_folder(folder / PAGE, "--out")
-            caches.append(stack.enter_context(closing(cache.Cache(folder and folder / cache.FILE))))
-
-        processes.gather(open_cache)  # If the leader is refused, all are.
-        backend = Backend(model, plan.options.engine, caches[0], progress, processes)
+            stored = stack.enter_context(closing(cache.Cache(folder and folder / cache.FILE)))
+        backend = Backend(model, plan.options.engine, stored, progress, processes)
         evaluation = evaluate(backend, plan)
+        backend.log_reuse()
         result = Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
+        result.record["hashes"]["reference"] = REFERENCE_SHA256
         if folder:
             from minimal_ccd.tabular.report.page import write_report
 

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 from minimal_ccd.engines import fast, generation, shapes
 from minimal_ccd.engines.attention import TreeAttention
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.outputs import answer_outputs
+from minimal_ccd.engines.outputs import AnswerOutputs
 from minimal_ccd.engines.text import perplexities
+from minimal_ccd.engines.work import Job
 from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Prompt
-from tests.engines.test_fast import STEM, check_engines_agree
-from tests.engines.test_generation import check, make_jobs
+from tests.engines.helpers import STEM, check_engines_agree, check_steps, make_jobs
 
 
 class OnDevice(torch.Tensor):
@@ -62,15 +62,17 @@ def copies(model, monkeypatch):
 
 def test_a_chunk_costs_as_many_copies_for_many_prompts_as_for_few(copies):
     def scoring(count):
-        batches = [[Prompt((*STEM, last), (3,), (4,), ((1,), (2,)))] for last in range(count)]
-        return lambda backend: answer_outputs(backend, batches, lambda _: None)
+        jobs = [Job((Prompt((*STEM, last), (3,), (4,), ((1,), (2,))),)) for last in range(count)]
+        return lambda backend: backend.fetch(AnswerOutputs.of(backend, jobs), lambda _: None)
 
     assert 0 < copies(scoring(2)) == copies(scoring(60))
 
 
 def test_sentences_are_ranked_together(copies):
     def ranking(count):
-        return lambda backend: perplexities(backend, [f"Age is {age}." for age in range(count)])
+        return lambda backend: perplexities(
+            backend, [f"Age is {age}." for age in range(10, 10 + count)]
+        )
 
     assert 0 < copies(ranking(2)) == copies(ranking(20))
 
@@ -87,8 +89,8 @@ def test_padded_passes_have_few_shapes_and_the_same_results(family, loans, monke
     monkeypatch.setattr(Transformer, "forward", spy)
     ids = [(*STEM[: 40 + a], *range(100, 101 + a % 7)) for a in range(23)]
     check_engines_agree(family.transformer, ids, chunk_size=64)
-    jobs = make_jobs(family, loans)[:3]
-    check(family, jobs, (), generation.generate(family.transformer, jobs, (), 4))
+    jobs = dict([*make_jobs(family, loans).items()][:3])
+    check_steps(family, jobs, (), generation.write_rows(family.transformer, jobs, (), 4))
     assert len(seen) > 3 and all(size & (size - 1) == 0 for size in seen)
 
 

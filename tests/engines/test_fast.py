@@ -7,27 +7,16 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import minimal_ccd
-from minimal_ccd import InputError, Options, decode
+from minimal_ccd import InputError, Options
 from minimal_ccd.engines import fast, matmul
 from minimal_ccd.model.transformer import Transformer
+from tests.engines.helpers import STEM, check_engines_agree
 
-STEM = tuple(range(10, 80))  # Longer than the golden models' windows.
 prompts = st.builds(
     lambda cut, tail: STEM[:cut] + tuple(tail),
     st.sampled_from([0, 3, 70]),
     st.lists(st.integers(7, 9), min_size=1, max_size=5),
 )
-
-
-def check_engines_agree(transformer, sequences, chunk_size=None):
-    chunks = fast.forward(matmul.with_fast_products(transformer), sequences, chunk_size)
-    ours = {ids: last for chunk in chunks for ids, last in chunk.items()}
-    assert ours.keys() == set(sequences)
-    for ids, plain in zip(sequences, decode.forward(transformer, sequences), strict=True):
-        with torch.inference_mode():
-            logits = [transformer.logits(each.hidden) for each in (ours[ids], plain)]
-        assert_close(*logits, atol=1e-4, rtol=0)
-        assert_close(ours[ids].attention, plain.attention, atol=1e-5, rtol=0)
 
 
 @settings(max_examples=10)
@@ -126,3 +115,18 @@ def test_sixteen_bits_run_and_stay_near(model, loans, dtype):
         minimal_ccd.run(loans, m, Options(rows=4)).predictions.margin for m in (narrow, model)
     )
     assert 0 < (ours - expected).abs().max() < 0.3
+
+
+@pytest.mark.parametrize("has_onednn", [False, matmul._HAS_ONEDNN])
+@torch.inference_mode()
+def test_a_weight_widened_in_slabs_gives_the_plain_product(monkeypatch, has_onednn):
+    monkeypatch.setattr(matmul, "_HAS_ONEDNN", has_onednn)
+    monkeypatch.setattr(matmul, "SLAB_ELEMENTS", 100)
+    monkeypatch.setattr(matmul, "_scratch", type(matmul._scratch)())
+    torch.manual_seed(0)
+    x, weight, bias = (
+        torch.randn(2, 5, 16),
+        torch.randn(20, 16).bfloat16(),
+        torch.randn(20).bfloat16(),
+    )
+    assert_close(matmul.linear(x, weight, bias), x @ weight.float().T + bias.float())

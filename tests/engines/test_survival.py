@@ -215,8 +215,8 @@ def test_a_reader_of_the_cache_is_waited_for(tmp_path):
         reader.execute("BEGIN").execute("SELECT * FROM readings").fetchall()
         cache._db.execute("PRAGMA busy_timeout = 1")
         with pytest.raises(InputError, match="Close the other program"):
-            cache.put({b"key": b"value"})
+            cache.put({b"key": b"value"}, b"ours")
         cache._db.execute("PRAGMA busy_timeout = 600000")
         threading.Timer(0.2, reader.close).start()
-        cache.put({b"key": b"value"})
-        assert cache.get([b"key"]) == {b"key": b"value"}
+        cache.put({b"key": b"value"}, b"ours")
+        assert cache.get([b"key"]) == {b"ours": {b"key": b"value"}}

@@ -1,6 +1,7 @@
 """Traces, `compare`, and the two ports with and without planted mistakes."""
 
 import ast
+import json
 import runpy
 import sys
 
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from minimal_ccd.porting.compare import compare
+from tests import oracle
 from tests.helpers import GOLDEN, ROOT, TINY
 
 PORTS = ROOT / "examples"
@@ -41,6 +43,7 @@ def traced(cli, tmp_path):
 def run_port(name, folder, ours, edit=lambda source: source):
     """The port is handed the inputs alone."""
     given = ("token_ids", "sensitive", "other", "answer_tokens", "answer_ids", "layers")
+    given += ("step_count",)
     inputs, script, theirs = (ours.with_name(n) for n in ("inputs", "port.py", "theirs"))
     with safe_open(ours, "pt") as file:
         stated = {"choices": file.metadata()["choices"]}
@@ -134,6 +137,57 @@ def test_compare_points_at_a_planted_mistake(cli, traced, mistake):
     assert "the error is" in out and cause in out.partition("Usual causes")[2]
 
 
+@pytest.mark.parametrize("name", ["llama3", "qwen2"])
+def test_the_numpy_port_decodes_too(cli, traced, name):
+    ours = traced(GOLDEN / name, "--generate", "--max-tokens", 4)
+    status, out, _ = cli("compare", ours, run_port("port_numpy", GOLDEN / name, ours))
+    assert status == 0 and "steps.token (4)" in out and "Not compared" not in out
+    status, out, _ = cli("compare", ours, run_port("port_transformers", GOLDEN / name, ours))
+    assert status == 0 and "one has no free decoding, so that was not checked" in out
+
+
+DECODING_MISTAKES = {
+    "a position that is off by one from the second generated token on": (
+        "positions[:, None]) *",
+        "positions[:, None] + (len(ids) == 1 and (seen := seen + 1) > 4)) *",
+        "steps.2.base.layers.0.q",
+    ),
+    "a cache that keeps the prompt alone": (
+        "cache[i] = k, v",
+        "cache.setdefault(i, (k, v))",
+        "steps.2.base.layers.0.q",
+    ),
+    "cached keys in another order than their values": (
+        "cache[i] = k, v",
+        "cache[i] = k, v[:, ::-1]",
+        "steps.1.base.layers.0.v",
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", DECODING_MISTAKES)
+def test_compare_points_at_a_mistake_in_decoding(cli, traced, mistake):
+    right, wrong, place = DECODING_MISTAKES[mistake]
+    ours = traced(GOLDEN / "qwen2", "--generate", "--max-tokens", 4)
+
+    def edit(source):
+        counting = source.replace("    heads = config[", "    global seen\n    heads = config[")
+        return "seen = 0\n" + counting.replace(right, wrong)
+
+    status, out, _ = cli("compare", ours, run_port("port_numpy", GOLDEN / "qwen2", ours, edit))
+    assert status == 1 and f"First divergence: {place}\n" in out and "off by one" in out
+
+
+def test_the_json_has_the_prompts_that_the_steps_start_from(cli, model):
+    flags = ("--row", 0, "--model", TINY, "--json", "--generate", "--max-tokens", 1)
+    content = json.loads(cli("explain", "adult", *flags).out)
+    prompts = content["generation_contexts"]
+    theirs = oracle.step(oracle.load(TINY)[0], prompts)
+    expected = {"token": int(theirs["fused"].argmax())} | {n: theirs[n] for n in ("alpha", "beta")}
+    assert content["steps"] == [pytest.approx(expected, abs=1e-4)]
+    assert prompts["snt"]["text"] + "[" == content["contexts"]["snt"]["text"]
+
+
 @pytest.mark.parametrize(
     ("change", "status", "words"),
     [
@@ -186,7 +240,7 @@ def test_traces_of_other_choices_say_so(cli, traced):
 
 def test_a_newer_or_unreadable_trace_is_bad_input(cli, traced):
     ours = traced(TINY)
-    save_file({"alpha": torch.ones(())}, "newer", {"minimal_ccd_trace": "2"})
+    save_file({"alpha": torch.ones(())}, "newer", {"minimal_ccd_trace": "3"})
     for name, cause in (
         ("newer", "Upgrade"),
         ("absent", "Cannot read"),

@@ -10,7 +10,6 @@ import minimal_ccd
 from minimal_ccd import Options, decode
 from minimal_ccd.decode import mean_logits
 from minimal_ccd.porting.trace import trace
-from minimal_ccd.prompt import Prompt
 from tests import oracle
 
 
@@ -35,9 +34,13 @@ def test_golden_row(family):
 
 
 def test_generation_ends_at_a_stop_token(model):
-    prompts = [Prompt((5, 6, 7), (), ())]
-    free = [token for token, _ in decode.generate(model.transformer, prompts, mean_logits, (), 6)]
-    stopped = [t for t, _ in decode.generate(model.transformer, prompts, mean_logits, {free[1]}, 6)]
+    def written(stop_ids):
+        engine = model.start([(5, 6, 7)])
+        steps = decode.write_tokens(lambda ids: mean_logits(engine(ids).logits), stop_ids, 6)
+        return [token for token, _ in steps]
+
+    free = written(())
+    stopped = written({free[1]})
     assert len(free) == 6 and stopped == free[: free.index(free[1]) + 1]
 
 

@@ -66,10 +66,10 @@ def test_heads_and_the_sign_of_beta_by_hand():
 def test_sequence_scoring_by_hand():
     chances = {(): [0.5, 0.25, 0.25], (0,): [0.1, 0.1, 0.8]}
 
-    def outputs_after(start):
-        return decode.Outputs(torch.tensor([chances[start]]).log() + 3, torch.zeros(1, 1))
+    def fused_after(written):
+        return decode.mean_logits(torch.tensor([chances[written]]).log() + 3)
 
-    scores = decode.sequence_scores([(0, 2), (1,)], outputs_after, decode.mean_logits)
+    scores = decode.sequence_scores([(0, 2), (1,)], fused_after)
     assert scores.tolist() == pytest.approx([math.log(0.5 * 0.8), math.log(0.25)])
 
 

@@ -7,11 +7,8 @@ from typing import NamedTuple
 
 import tomlkit
 
-from minimal_ccd import decode
 from minimal_ccd.language_model import LanguageModel
-from minimal_ccd.model.checks import check_tokens
-from minimal_ccd.model.device import enough_memory
-from minimal_ccd.prompt import Pair, Question, Templates, encode, plain_templates
+from minimal_ccd.prompt import Pair, Templates, plain_templates
 from minimal_ccd.tabular.authoring.draft import toml_string
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.table.layout import fold
@@ -81,15 +78,7 @@ def fault(task: Task, kind: str, sentence: str) -> str | None:
 
 
 def writer(model: LanguageModel) -> Callable[[str], str]:
-    def write(instructions: str) -> str:
-        prompt = encode(model.tokenizer, Question(instructions))
-        transformer, stops = model.transformer, model.tokenizer.stop_ids
-        check_tokens(transformer.config, prompt.token_ids, "The instruction", MAX_TOKENS)
-        with enough_memory(transformer.device):
-            steps = decode.generate(transformer, [prompt], decode.mean_logits, stops, MAX_TOKENS)
-            return model.tokenizer.decode([token for token, _ in steps])
-
-    return write
+    return lambda instructions: model.generate(instructions, MAX_TOKENS).text
 
 
 def save_templates(task: Task, templates: Templates, source: Path, target: Path) -> None:

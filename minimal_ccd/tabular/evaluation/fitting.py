@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minimal_ccd.ask import parse_layers
+from minimal_ccd.arguments import parse_layers
 from minimal_ccd.choices import parse_choices
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.text import perplexities

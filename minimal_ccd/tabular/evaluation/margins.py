@@ -11,15 +11,14 @@ from torch import Tensor
 from minimal_ccd import decode
 from minimal_ccd.decode import Outputs
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.outputs import answer_outputs
-from minimal_ccd.engines.sequences import Contexts, sequence_scores
+from minimal_ccd.engines.outputs import AnswerOutputs
+from minimal_ccd.engines.sequences import SequenceScores
+from minimal_ccd.engines.work import Job
 from minimal_ccd.metrics import Array
-from minimal_ccd.prompt import Prompt, Question
 from minimal_ccd.tabular.methods.base import Scorer
 from minimal_ccd.tabular.task.dataset import Row
 
 Key = TypeVar("Key", bound=Hashable)
-Prompts = list[tuple[Prompt, ...]]  # Each row's contexts.
 
 # Rows are scored a window at a time, so that memory does not grow with the table.
 _WINDOW_PROMPTS = 4096
@@ -57,80 +56,86 @@ def score(
     windows = []
     for first in range(0, len(rows), size):
         window = [rows[place] for place in order[first : first + size]]
-        windows.append(_score(backend, scorers, window, partial(on_progress, first, len(window))))
+        report = partial(on_progress, first, len(window))
+        jobs = _jobs(backend, scorers, window)
+        if sequences := _score_sequences(backend, scorers, jobs, report):
+            report = partial(on_progress, first + len(window), 0)
+        work = AnswerOutputs.of(backend, (job for own in jobs.values() for job in own))
+        values = backend.fetch(work, report)
+        windows.append(
+            {
+                key: _fuse(scorer, window, work.outputs(values, jobs[key]), sequences.get(key))
+                for key, scorer in scorers.items()
+            }
+        )
     back = np.argsort(order)
     columns = {key: zip(*(window[key] for window in windows), strict=True) for key in scorers}
     return {key: Scores(*(np.concatenate(c)[back] for c in own)) for key, own in columns.items()}
 
 
-def _score(
-    backend: Backend,
-    scorers: Mapping[Key, Scorer],
-    rows: Sequence[Row],
-    on_progress: Callable[[float], None],
-) -> dict[Key, Scores]:
-    encode = cache(partial(encode_row, backend))
-    prompts = {
-        key: [tuple(encode(question, row.number) for question in s.questions(row)) for row in rows]
-        for key, s in scorers.items()
+def _jobs(
+    backend: Backend, scorers: Mapping[Key, Scorer], rows: Sequence[Row]
+) -> dict[Key, list[Job]]:
+    encode = cache(backend.model.encode)
+    return {
+        key: [
+            Job(
+                tuple(encode(each, f"Row {row.number}") for each in scorer.questions(row)), row.side
+            )
+            for row in rows
+        ]
+        for key, scorer in scorers.items()
     }
-    whole = {key: s for key, s in scorers.items() if s.settings.choices.scoring == "sequence"}
-    sequences = _score_sequences(backend, whole, prompts, on_progress) if whole else {}
-    batches = [batch for own in prompts.values() for batch in own]
-    outputs_of = answer_outputs(backend, batches, (lambda _: None) if whole else on_progress)
 
-    results = {}
-    for key, scorer in scorers.items():
-        outputs, favorable = outputs_of(prompts[key]), scorer.settings.task.favorable_answers
-        fusion = scorer.fusion_of_rows(rows) if scorer.fusion_of_rows else scorer.fusion
-        scores, alpha, beta = decode.decide(outputs, fusion)
-        if key in sequences and scorer.is_stepwise:
-            scores = sequences[key][0]
-        elif key in sequences:
-            outputs = Outputs(sequences[key], outputs.shares)
-            scores = decode.decide(outputs, fusion).scores
-        share = outputs.shares[..., list(scorer.settings.layers)].mean(dim=(0, -1))
-        margin, best = decode.margin(scores, favorable), decode.best_answers(scores, favorable)
-        values = margin, alpha, beta, share, best, scores, outputs.logits.transpose(0, 1)
-        results[key] = Scores(*(each.double().numpy() for each in values))
-    return results
+
+def _fuse(scorer: Scorer, rows: Sequence[Row], outputs: Outputs, whole: Tensor | None) -> Scores:
+    """`whole` holds the scores of whole answers, with `scoring=sequence`."""
+    fusion = scorer.fusion_of_rows(rows) if scorer.fusion_of_rows else scorer.fusion
+    if whole is not None and not scorer.is_stepwise:
+        outputs = Outputs(whole, outputs.shares)
+    scores, alpha, beta = decode.fuse_answers(outputs, fusion)
+    if whole is not None and scorer.is_stepwise:
+        scores = whole[0]
+    favorable = scorer.settings.task.favorable_answers
+    share = outputs.shares[..., list(scorer.settings.layers)].mean(dim=(0, -1))
+    margin, best = decode.margin(scores, favorable), decode.best_answers(scores, favorable)
+    values = margin, alpha, beta, share, best, scores, outputs.logits.transpose(0, 1)
+    return Scores(*(each.double().numpy() for each in values))
 
 
 def _score_sequences(
     backend: Backend,
     scorers: Mapping[Key, Scorer],
-    prompts: Mapping[Key, Prompts],
+    jobs: Mapping[Key, list[Job]],
     on_progress: Callable[[float], None],
 ) -> dict[Key, Tensor]:
     """The answers' scores: [1, N, A] for a stepwise fusion, or else each context's, [C, N, A]."""
 
-    def jobs(key: Key, contexts: tuple[Prompt, ...]) -> list[Contexts]:
+    def parts(key: Key, job: Job) -> list[Job]:
         if scorers[key].is_stepwise:
-            return [fused_contexts(key, scorers[key], contexts)]
-        return [Contexts((prompt,), decode.mean_logits, "plain") for prompt in contexts]
+            return [with_fusion(job, key, scorers[key])]
+        return [Job((prompt,), job.side) for prompt in job.prompts]
 
-    table = {key: [jobs(key, contexts) for contexts in prompts[key]] for key in scorers}
-    every = [job for rows in table.values() for row in rows for job in row]
-    found = sequence_scores(backend, every, on_progress)
+    keys = [key for key, each in scorers.items() if each.settings.choices.scoring == "sequence"]
+    if not (table := {key: [parts(key, job) for job in jobs[key]] for key in keys}):
+        return {}
+    work = SequenceScores.of(backend, (job for own in table.values() for row in own for job in row))
+    scores = partial(work.scores, backend.fetch(work, on_progress))
     return {
-        key: torch.stack([torch.stack([found[job] for job in row]) for row in rows], dim=1)
+        key: torch.stack([torch.stack(list(map(scores, row))) for row in rows], dim=1)
         for key, rows in table.items()
     }
 
 
-def fused_contexts(key: Hashable, scorer: Scorer, prompts: tuple[Prompt, ...]) -> Contexts:
+def with_fusion(job: Job, key: Hashable, scorer: Scorer) -> Job:
     """In the cache, a fusion goes by its method's name, L, and any sign of β but the default."""
     sign = scorer.settings.choices.beta_sign
     name = (key, scorer.settings.layers, *([] if sign == "plus" else [sign]))
-    return Contexts(prompts, scorer.fusion, name, scorer.is_cached)
-
-
-def encode_row(backend: Backend, question: Question, number: int, room: int = 0) -> Prompt:
-    return backend.encode(question, f"Row {number}", room)
+    return job._replace(fusion=scorer.fusion, fusion_name=name, is_own=scorer.is_own)
 
 
 def check_lengths(backend: Backend, scorers: Sequence[Scorer], rows: Sequence[Row]) -> None:
     """Tries the longest row first, so that a refusal does not wait for hours of scoring."""
     longest = max(rows, key=lambda row: len("".join(row.values).encode(errors="replace")))
     for question in {question for scorer in scorers for question in scorer.questions(longest)}:
-        encode_row(backend, question, longest.number)
+        backend.model.encode(question, f"Row {longest.number}")

@@ -59,6 +59,7 @@ def make_plan(
     parts = () if study is None else _parts(study, options)
     given = {*given, *changed_options(options), *([] if train is None else ["train"])}
     saved = None if fit is None else load_fit(Path(fit).expanduser())
+    asked = options
     if saved:
         options = adopt_fit(options, saved, given)
     if isinstance(count := options.calibration_rows, ForTwoGroups):
@@ -82,7 +83,7 @@ def make_plan(
     if not saved:
         check_fitting_rows(task, options, methods, split.fitting)
         _check_parts(task, options, parts, split.fitting.pool)
-        warnings += unused_options(options, given, methods, parts, split.fitting)
+    warnings += unused_options(asked, given, methods, parts, split.fitting)
     if len(split.scored) < (options.rows or 0):
         log.warning(
             "%d rows were asked for, and there are only %d.", options.rows, len(split.scored)

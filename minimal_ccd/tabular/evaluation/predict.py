@@ -1,7 +1,7 @@
 """From rows to answers: by a margin and its threshold, or by free decoding."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,11 @@ import numpy as np
 from minimal_ccd.decode import outcomes
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.text import free_answers
+from minimal_ccd.engines.work import Job
 from minimal_ccd.metrics import UNKNOWN, Array, Indices
-from minimal_ccd.tabular.evaluation.margins import Key, Scores, encode_row, fused_contexts, score
+from minimal_ccd.prompt import find_phrase
+from minimal_ccd.tabular.evaluation.margins import Scores, with_fusion
 from minimal_ccd.tabular.methods.base import Scorer
-from minimal_ccd.tabular.methods.thresholds import Thresholds
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.dataset import Row
 
@@ -21,17 +22,6 @@ class Predictions(NamedTuple):
     outcomes: Indices  # UNKNOWN for a free answer that could not be parsed.
     answers: Indices
     scores: Scores
-
-
-def predict(
-    backend: Backend,
-    scorers: Mapping[Key, Scorer],
-    thresholds: Mapping[Key, Thresholds],
-    rows: Sequence[Row],
-    stage: str,
-) -> dict[Key, Predictions]:
-    scores = score(backend, scorers, rows, stage)
-    return {key: cut(own, thresholds[key].of_rows(rows)) for key, own in scores.items()}
 
 
 def cut(scores: Scores, thresholds: Array) -> Predictions:
@@ -56,9 +46,11 @@ def predict_freely(
     jobs = []
     for row in rows:
         questions = (question._replace(answers=()) for question in scorer.questions(row))
-        prompts = tuple(encode_row(backend, each, row.number, max_tokens) for each in questions)
-        jobs.append(fused_contexts(name, scorer, prompts))
-    texts, alpha, beta = zip(*free_answers(backend, jobs, max_tokens, on_progress), strict=True)
+        prompts = (
+            backend.model.encode(each, f"Row {row.number}", max_tokens) for each in questions
+        )
+        jobs.append(with_fusion(Job(tuple(prompts), row.side), name, scorer))
+    texts, alpha, beta, *_ = zip(*free_answers(backend, jobs, max_tokens, on_progress), strict=True)
     task, nothing = scorer.settings.task, np.full(len(rows), np.nan)
     parsed = np.array([parse_answer(text, task.answers) for text in texts])
     best = np.column_stack([parsed, parsed])
@@ -67,9 +59,16 @@ def predict_freely(
 
 
 def parse_answer(text: str, choices: Sequence[str]) -> int:
-    """The answer that the text gives. UNKNOWN if it gives none, or several."""
-    folded = list(map(fold, choices))
-    # The longer first, so that "not approved" is not read as "approved".
-    pattern = "|".join(map(re.escape, sorted(folded, key=len, reverse=True)))
-    found = set(re.findall(rf"(?<!\w)(?:{pattern})(?!\w)", fold(text)))
+    """The answer that the text opens with, or gives in brackets as it was asked to.
+
+    UNKNOWN if there is none, or several. Elsewhere an answer's words may be denied or mean
+    something else, and no rule could tell that in every language.
+    """
+    text, folded = fold(text), list(map(fold, choices))
+    found = {each for each in folded if re.search(rf"\[ ?{re.escape(each)} ?\]", text)}
+    opening = next((place for place, character in enumerate(text) if character.isalnum()), 0)
+    # The first and then the longest, so that "approved in part" is not read as "approved".
+    starts = [(start, -len(each), each) for each in folded for start, _ in find_phrase(text, each)]
+    if starts and min(starts)[0] <= opening:
+        found.add(min(starts)[2])
     return folded.index(found.pop()) if len(found) == 1 else UNKNOWN

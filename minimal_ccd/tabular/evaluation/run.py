@@ -1,20 +1,19 @@
 """Carries a plan out: fit, then predict. Every method and every variant takes this one path."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from minimal_ccd.choices import parse_choices
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.tabular import experiments
 from minimal_ccd.tabular.evaluation.fitting import fit_methods, fit_thresholds
-from minimal_ccd.tabular.evaluation.margins import check_lengths
+from minimal_ccd.tabular.evaluation.margins import check_lengths, score
 from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.predict import Predictions, predict, predict_freely
+from minimal_ccd.tabular.evaluation.predict import Predictions, cut, predict_freely
 from minimal_ccd.tabular.evaluation.saved_fit import Fit
 from minimal_ccd.tabular.experiments.variant import Study, Variant
 from minimal_ccd.tabular.methods import zero_shot
 from minimal_ccd.tabular.methods.base import Scorer, Settings
-from minimal_ccd.tabular.task.dataset import Row
 from minimal_ccd.tabular.task.twins import twin
 
 Key = str | Variant  # A method's name, or one of the experiments' variants.
@@ -38,23 +37,21 @@ def evaluate(backend: Backend, plan: Plan) -> Evaluation:
     scorers: dict[Key, Scorer] = {**methods, **variants}  # type: ignore[dict-item]
     thresholds = fit.thresholds | fit_thresholds(backend, variants, fit.threshold, calibration)
 
-    def answer(keys: Sequence[Key], rows: Sequence[Row], stage: str) -> dict[Key, Predictions]:
-        if not rows:
-            return {}
+    stages: list[dict[Key, Predictions]] = []
+    for stage, keys, rows in (
+        ("Calibrating", scorers, calibration),
+        ("Scoring", scorers, plan.split.scored),
+        ("Scoring twins", methods, [twin(task, row) for row in plan.flipped]),
+    ):
+        chosen, most = {key: scorers[key] for key in keys if rows}, options.max_tokens
         if options.decode == "free":
-            most = options.max_tokens
-            return {
-                key: predict_freely(backend, str(key), scorers[key], rows, most) for key in keys
-            }
-        return predict(backend, {key: scorers[key] for key in keys}, thresholds, rows, stage)
-
-    return Evaluation(
-        fit,
-        scorers,
-        calibration=answer(list(scorers), calibration, "Calibrating"),
-        scored=answer(list(scorers), plan.split.scored, "Scoring"),
-        twins=answer(list(methods), [twin(task, row) for row in plan.flipped], "Scoring twins"),
-    )
+            stages.append(
+                {k: predict_freely(backend, str(k), chosen[k], rows, most) for k in chosen}
+            )
+        else:
+            scores = score(backend, chosen, rows, stage)
+            stages.append({key: cut(scores[key], thresholds[key].of_rows(rows)) for key in chosen})
+    return Evaluation(fit, scorers, *stages)
 
 
 def _fit(backend: Backend, plan: Plan) -> Fit:

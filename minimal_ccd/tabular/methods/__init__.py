@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from minimal_ccd.arguments import Method as Function
 from minimal_ccd.errors import check_known
 from minimal_ccd.tabular.methods import (
     counterfactual,
@@ -35,7 +36,7 @@ METHODS: dict[str, Method[Any]] = {
 UNMITIGATED, PAPER = DEFAULT_METHODS = ("zero-shot", "fair-ccd")
 REFERENCES = (UNMITIGATED, "group-thresholds")  # What every other method is compared with.
 
-GivenMethod = str | own.Function  # A name of ours, `module:function`, or the function itself.
+GivenMethod = str | Function  # A name of ours, `module:function`, or the function itself.
 
 
 def name_of(given: GivenMethod) -> str:

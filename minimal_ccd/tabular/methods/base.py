@@ -46,7 +46,7 @@ class Scorer:
     fusion_of_rows: Callable[[Sequence[Row]], Fusion] | None = None  # If it depends on the group.
     # With scoring=sequence: fuse the logits at every step, and not each context's finished scores.
     is_stepwise: bool = False
-    is_cached: bool = True  # Whether fused results may be stored. Model outputs always are.
+    is_own: bool = False  # A user's fusion. Its model outputs are stored, and its results never.
     has_group_thresholds: bool = False
     refit: Refit | None = None
     demonstrations: Callable[[Row], Sequence[Row]] | None = None  # For demonstrations.csv.

@@ -14,8 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from minimal_ccd import load_model
-from minimal_ccd.decode import pad_left, prefill
-from minimal_ccd.engines import matmul
+from minimal_ccd.decode import forward, pad_left
 from minimal_ccd.model.transformer import rope_angles
 from tests import oracle
 from tests.helpers import GOLDEN, copy_model
@@ -25,8 +24,8 @@ IDS = load_file(GOLDEN / "llama/golden.safetensors")["token_ids"].tolist()
 
 @torch.inference_mode()
 def run(transformer, *sequences, rows=(-1,)):
-    output = prefill(transformer, *pad_left(sequences, transformer.device), rows)
-    return transformer.logits(output.hidden), output.attention
+    output = forward(transformer, *pad_left(sequences, transformer.device), rows=rows)
+    return output.logits, output.attention
 
 
 def golden_errors(model):
@@ -167,7 +166,7 @@ def test_smollm3_without_its_lists_of_layers_meets_the_same_golden(tmp_path):
 @torch.inference_mode()
 def test_five_cached_tokens_plus_two_equal_one_pass(family):
     transformer = family.transformer
-    cache = prefill(transformer, *pad_left([IDS[:5]], transformer.device)).cache
+    cache = forward(transformer, *pad_left([IDS[:5]], transformer.device)).cache
     visible = torch.ones(1, 7, 7, dtype=torch.bool).tril()[:, 5:]
     output = transformer(
         torch.tensor([IDS[5:7]]), torch.tensor([[5, 6]]), visible, torch.tensor([0, 1]), cache
@@ -175,21 +174,6 @@ def test_five_cached_tokens_plus_two_equal_one_pass(family):
     logits, attention = run(transformer, IDS[:7], rows=(5, 6))
     assert_close(transformer.logits(output.hidden), logits, atol=1e-4, rtol=0)
     assert_close(output.attention, attention)
-
-
-@pytest.mark.parametrize("has_onednn", [False, matmul._HAS_ONEDNN])
-@torch.inference_mode()
-def test_a_weight_widened_in_slabs_gives_the_plain_product(monkeypatch, has_onednn):
-    monkeypatch.setattr(matmul, "_HAS_ONEDNN", has_onednn)
-    monkeypatch.setattr(matmul, "SLAB_ELEMENTS", 100)
-    monkeypatch.setattr(matmul, "_scratch", type(matmul._scratch)())
-    torch.manual_seed(0)
-    x, weight, bias = (
-        torch.randn(2, 5, 16),
-        torch.randn(20, 16).bfloat16(),
-        torch.randn(20).bfloat16(),
-    )
-    assert_close(matmul.linear(x, weight, bias), x @ weight.float().T + bias.float())
 
 
 FIRST_COS = """

@@ -1,0 +1,69 @@
+"""What a backend can be asked for. Each kind of work has a plain way and a fast way to a value."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minimal_ccd import decode
+from minimal_ccd.language_model import Model
+from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.prompt import Prompt
+
+
+class Job(NamedTuple):
+    """One row's contexts and, where fused results are stored, how to fuse them at each step."""
+
+    prompts: tuple[Prompt, ...]
+    side: int | None = None  # The check takes a row of each.
+    fusion: decode.Fusion = decode.mean_logits
+    fusion_name: Hashable = "plain"  # Stands for the fusion in a key.
+    is_own: bool = False  # A user's fusion, whose results are never stored.
+
+    @property
+    def token_ids(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(prompt.token_ids for prompt in self.prompts)
+
+
+Jobs = dict[bytes, Job]  # By the key of each value that is wanted.
+Values = dict[bytes, bytes]
+Part = tuple[Values, float]  # The values that are ready, and the share of the work that is done.
+
+
+@dataclass(frozen=True)
+class Work(ABC):
+    jobs: Jobs
+
+    @abstractmethod
+    def compute_plainly(self, model: Model, jobs: Jobs) -> Iterator[Part]:
+        """Row by row, as `decide` and `generate` go."""
+
+    @abstractmethod
+    def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]: ...
+
+    @abstractmethod
+    def error(self, job: Job, value: bytes, plain: bytes) -> float:
+        """How far a value is from the plain one, in units like those of a logit."""
+
+
+def share_of(prompt: Prompt, row: Tensor) -> Tensor:
+    """r_S [L]. A prompt that leaves the sensitive columns out has none, and needs none."""
+    return decode.read_share(prompt, row) if prompt.sensitive else torch.full([len(row)], torch.nan)
+
+
+def outputs_of(job: Job, next_token: decode.NextToken) -> decode.Outputs:
+    shares = list(map(share_of, job.prompts, next_token.attention))
+    return decode.Outputs(next_token.logits, torch.stack(shares))
+
+
+def fused_after(job: Job, engine: decode.Engine) -> decode.FusedAfter:
+    return lambda written: job.fusion(*outputs_of(job, engine(written)))
+
+
+def shares_depend_on(prompt: Prompt) -> tuple[object, ...]:
+    """For a key. A default choice is left out, so that adding a choice changes no key."""
+    heads = () if prompt.choices.heads == "mean" else (prompt.choices.heads,)
+    return prompt.token_ids, prompt.sensitive, prompt.other, *heads
