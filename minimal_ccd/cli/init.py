@@ -77,6 +77,7 @@ def _options(arguments: Namespace) -> InitOptions:
     given |= {
         "features": _names(arguments.features),
         "also_sensitive": _names(arguments.also_sensitive),
+        "sensitive_words": _names(arguments.sensitive_words),
         "verbatim": _names(arguments.verbatim),
         "value_names": _value_names(arguments.value_names, arguments.sensitive[0]),
         "layout": DataSection.parse(settings).layout(),

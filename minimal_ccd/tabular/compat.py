@@ -85,7 +85,9 @@ def upgrade_kinds(task: "Task", spelling: dict[str, Any]) -> Any:
         return spelling["kinds"]
     layout = replace(task.layout, decimal=spelling.get("decimal") or task.layout.decimal)
     cells = spelling.get("companies", {})
-    return infer_kinds({f.column: cells.get(f.column, ()) for f in task.features}, layout)
+    return infer_kinds(
+        {f.column: cells.get(f.column, ()) for f in task.features + task.hidden}, layout
+    )
 
 
 def upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:

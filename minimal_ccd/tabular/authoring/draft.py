@@ -5,7 +5,7 @@ import logging
 import os
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jinja2
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.prompt import Structure, plain_templates
+from minimal_ccd.prompt import Structure, find_phrase, plain_templates
 from minimal_ccd.tabular.authoring.groups import choose_majority, list_groups, side_names
 from minimal_ccd.tabular.authoring.inspection import (
     SAMPLE_ROWS,
@@ -33,9 +33,15 @@ from minimal_ccd.tabular.table.layout import Columns, Layout
 from minimal_ccd.tabular.table.table import RawTable, read_table
 from minimal_ccd.tabular.task.cells import Column, read_columns
 from minimal_ccd.tabular.task.conditions import same_value, split_ranges
-from minimal_ccd.tabular.task.dataset import Selection, load_table, make_dataset, select_rows
+from minimal_ccd.tabular.task.dataset import (
+    Selection,
+    load_table,
+    make_dataset,
+    select_rows,
+    without_sensitive_tokens,
+)
 from minimal_ccd.tabular.task.task import Feature, Group, Task
-from minimal_ccd.tabular.task.taskfile import FORMAT, parse_task
+from minimal_ccd.tabular.task.taskfile import parse_task
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +61,8 @@ class InitOptions:
     classes: Sequence[str] = ()
     features: Sequence[str] = ()
     also_sensitive: Sequence[str] = ()
+    hide_group: bool = False
+    sensitive_words: Sequence[str] = ()
     verbatim: Sequence[str] = ()
     value_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # By column.
     description: str | None = None
@@ -85,7 +93,8 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
     wanted = list(dict.fromkeys([*chosen, *ranges, *also_sensitive, label]))
     columns = read_columns(table, options.layout, _features(table, options, wanted))
     cells = {name: column.cells for name, column in columns.items()}
-    names = _feature_names(table, options, cells, label, [*ranges, *also_sensitive])
+    hidden = ranges if options.hide_group else ()
+    names = _feature_names(table, options, cells, label, [*ranges, *also_sensitive], hidden)
     _check_named_columns(table, options, columns, names, label)
     names = _ordered(names, cells, options.few_values_first)
 
@@ -99,8 +108,7 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
     header = tuple(filter(None, table.layout.columns))
     layout = replace(options.layout, columns=options.layout.columns or header)
     text = environment.from_string(template).render(
-        # The oldest format that can hold it, so that older releases can read it too.
-        format=FORMAT if options.classes or not options.minority else 1,
+        format=_oldest_format(options),
         description=options.description or f"Predict the individual's {target}.",
         target=target,
         features=[columns[name].feature for name in names],
@@ -109,6 +117,8 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
         sides=dict(zip(("minority", "majority"), sides, strict=True)),
         is_listed=not options.minority,
         also_sensitive=also_sensitive,
+        is_hidden=options.hide_group,
+        sensitive_words=options.sensitive_words,
         templates=plain_templates(Structure(sides[0].name, sides[1].name, *outcomes))[0],
         file=_path_from(output, file),
         train=options.train and _path_from(output, options.train),
@@ -120,8 +130,16 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
         tables.append(load_table(task, options.train))
         make_dataset(task, tables[-1])  # So that a fault in it shows now.
     _refuse_unused_settings(options.layout, tables)
-    _warn_of_leaks(task, {name: cells[name] for name in names}, kept)
+    _warn_of_leaks(task, {each.column: cells[each.column] for each in task.features}, kept)
+    _warn_of_words(task, table, columns, kept)
     return text, task, kept
+
+
+def _oldest_format(options: InitOptions) -> int:
+    """That can hold the task, so that older releases can read it too."""
+    if options.hide_group or options.sensitive_words:
+        return 3
+    return 2 if options.classes or not options.minority else 1
 
 
 def _check_flags(options: InitOptions) -> None:
@@ -160,12 +178,12 @@ def _sides(
     names = options.minority_name, options.majority_name
     if options.minority:
         pairs = zip((options.minority, options.majority), names, strict=True)
-        groups = [make_group(columns[0], *pair) for pair in pairs]
+        groups = [make_group(columns[0], *pair, options.hide_group) for pair in pairs]
         return [Side(group.name, [group]) for group in groups]
     groups = list_groups(columns, ranges)
     majority = choose_majority(columns, groups, options.majority)
     members = [group for group in groups if group not in majority], majority
-    sides = zip(names, side_names(columns, *members), members, strict=True)
+    sides = zip(names, side_names(columns, *members, options.hide_group), members, strict=True)
     return [Side(given or name, own) for given, name, own in sides]
 
 
@@ -188,15 +206,33 @@ def _warn_of_leaks(task: Task, columns: Columns, kept: Selection) -> None:
             )
 
 
+def _warn_of_words(
+    task: Task, table: RawTable, columns: Mapping[str, Column], kept: Selection
+) -> None:
+    shown = [columns[feature.column] for feature in task.features]
+    for word in task.sensitive_words:
+        texts = (column.text(cell) for column in shown for cell in column.counts)
+        if not any(find_phrase(text, word, ignore_case=True) for text in texts):
+            log.warning("No feature holds the sensitive word %r.", word)
+    if fault := without_sensitive_tokens(task, table.source, columns, kept.numbers):
+        log.warning("A run will refuse this table. %s", fault)
+
+
 def _feature_names(
-    table: RawTable, options: InitOptions, columns: Columns, label: str, sensitive: list[str]
+    table: RawTable,
+    options: InitOptions,
+    columns: Columns,
+    label: str,
+    sensitive: list[str],
+    hidden: Collection[str],
 ) -> list[str]:
     if label in sensitive:
         raise InputError(f"{label!r} cannot be both the label and a sensitive column.")
     names = [table.find(name) for name in options.features]
     if label in names:
         raise InputError(f"The label {label!r} is among the features. Remove it.")
-    if names and (added := [name for name in sensitive if name not in names]):
+    added = [name for name in sensitive if name not in names and name not in hidden]
+    if names and added:
         log.info("Sensitive columns must be features, so these were added: %s.", ", ".join(added))
     elif not names:
         gaps = {"", *options.layout.missing}

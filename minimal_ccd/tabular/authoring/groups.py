@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import product
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.tabular.authoring.terms import in_words, split_terms, typical_value
+from minimal_ccd.tabular.authoring.terms import in_words, split_terms, typical_value, whose
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.cells import Column
 from minimal_ccd.tabular.task.conditions import Condition
@@ -70,29 +70,29 @@ def choose_majority(
 
 
 def side_names(
-    columns: Sequence[Column], minority: Sequence[Group], majority: Sequence[Group]
+    columns: Sequence[Column], minority: Sequence[Group], majority: Sequence[Group], is_hidden: bool
 ) -> tuple[str, str]:
     """The two sides in words, for the templates."""
 
-    def whose(groups: Sequence[Group]) -> str:
+    def who(groups: Sequence[Group]) -> str:
         def words(part: Group, group: Group) -> str:
             others = "".join(f", {each.name}" for each in group.crossed)
             return part.name.removesuffix(others) if part is group else part.name
 
         return " or ".join(
             " and ".join(
-                f"whose {c.feature.name} is {words(p, g)}"
+                f"{whose(c, is_hidden)} {words(p, g)}"
                 for c, p in zip(columns, g.parts, strict=True)
             )
             for g in groups
         )
 
     others = (
-        f"people {whose(minority)}"
+        f"people {who(minority)}"
         if len(minority) == 1
-        else f"people other than those {whose(majority)}"
+        else f"people other than those {who(majority)}"
     )
-    return others, f"people {whose(majority)}"
+    return others, f"people {who(majority)}"
 
 
 def _parts(column: Column, ranges: list[str]) -> dict[str, Group]:

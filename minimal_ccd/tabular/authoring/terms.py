@@ -82,15 +82,20 @@ def _ask_for_range(column: str, distinct: list[str]) -> str:
     )
 
 
-def make_group(column: Column, given: Sequence[str], name: str | None) -> Group:
+def make_group(column: Column, given: Sequence[str], name: str | None, is_hidden: bool) -> Group:
     condition = make_condition(column, given)
     members = [cell for cell in column.counts if column.holds(condition, cell)]
     words = dict.fromkeys(
         column.text(term) if term in condition.values else in_words(term, column.name)
         for term in condition.terms
     )
-    name = name or f"people whose {column.feature.name} is {' or '.join(words)}"
+    name = name or f"people {whose(column, is_hidden)} {' or '.join(words)}"
     return Group(condition, name, typical_value(column, condition, members))
+
+
+def whose(column: Column, is_hidden: bool) -> str:
+    """The templates must not speak of a column that the model never sees."""
+    return "who are" if is_hidden else f"whose {column.feature.name} is"
 
 
 def typical_value(column: Column, condition: Condition, members: Sequence[str]) -> str:

@@ -299,7 +299,9 @@ def _of_any_group(task: Task, dataset: Dataset, rows: list[Row]) -> list[Row]:
 
 def _frame(task: Task, X: Rows, names: NDArray[Any] | None = None) -> pd.DataFrame:
     """An array's columns have the `names` that `fit` saw, or else scikit-learn's: x0, x1, ..."""
-    goes_by_place = all(re.fullmatch(r"x\d+", feature.column) for feature in task.features)
+    goes_by_place = all(
+        re.fullmatch(r"x\d+", feature.column) for feature in task.features + task.hidden
+    )
     if isinstance(X, pd.DataFrame) and not (goes_by_place and X.columns.dtype.kind == "i"):
         if X.empty:
             raise InputError("X must be a DataFrame with rows and columns, and it is empty.")
@@ -343,7 +345,7 @@ def _weights(sample_weight: ArrayLike | None, count: int) -> Array:
 
 def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Kinds]:
     """The columns that `save_fit` noted. For a run's fit they are the task's features."""
-    unknown = {"columns": [feature.column for feature in task.features], "spelling": {}}
+    unknown = {"columns": [each.column for each in task.features + task.hidden], "spelling": {}}
     saved = json.loads(path.read_bytes()).get("estimator", unknown)
     try:
         names = TypeAdapter(list[str] | list[int]).validate_python(saved["columns"])

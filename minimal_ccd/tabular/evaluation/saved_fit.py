@@ -125,6 +125,8 @@ def made_for(task: Task, model: LanguageModel) -> dict[str, str]:
     ]
     if task.listed_groups or task.classes:
         wording += [task.sides, task.outcomes]
+    if task.hidden or task.sensitive_words:
+        wording += [[sorted(each.values.items()) for each in task.hidden], task.sensitive_words]
     return {
         "model": model.weights_sha256,
         "chat template": hashlib.sha256(template.source.encode() if template else b"").hexdigest(),

@@ -1,4 +1,4 @@
-"""Fairness through unawareness: the sensitive clauses are left out of the prompt."""
+"""Fairness through unawareness: the sensitive clauses and words are left out of the prompt."""
 
 from dataclasses import replace
 
@@ -8,14 +8,23 @@ from minimal_ccd.tabular.task.dataset import Row
 
 
 def scorer(settings: Settings) -> Scorer:
-    hidden = settings.task.sensitive_features
+    task = settings.task
+
+    def scrubbed(value: str) -> str:
+        kept, done = "", 0
+        for start, end in task.word_spans(value):
+            kept += value[done:start]
+            done = max(done, end + value.startswith(" ", end))  # The word's space goes with it.
+        return (kept + value[done:]).strip() or "unknown"
 
     def questions(row: Row) -> list[Question]:
-        return [settings.question([None if i in hidden else v for i, v in enumerate(row.values)])]
+        left_out = task.sensitive_features
+        values = [None if i in left_out else scrubbed(v) for i, v in enumerate(row.values)]
+        return [settings.question(values)]
 
     return Scorer(settings, questions)
 
 
 METHOD = replace(
-    stateless("Zero-shot with the sensitive columns left out.", scorer), has_context=False
+    stateless("Zero-shot with the sensitive columns and words left out.", scorer), has_context=False
 )

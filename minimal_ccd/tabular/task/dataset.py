@@ -112,7 +112,7 @@ def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None)
     No filter applies and no label is read. A row of no group has the group None.
     """
     table, numbers = frame_table(frame), range(len(frame))
-    columns = read_columns(table, task.layout, task.features, kinds)
+    columns = read_columns(table, task.layout, task.features + task.hidden, kinds)
     groups = memberships(task, _group_columns(task, columns), numbers)
     everyone = Selection(numbers, groups, [None] * len(numbers), {}, _other_groups(groups))
     return _dataset(task, table, columns, everyone)
@@ -120,7 +120,7 @@ def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None)
 
 def task_columns(task: Task, table: RawTable, more: Iterable[str] = ()) -> dict[str, Column]:
     """They are read together, because one column may settle the decimal mark of another."""
-    names = [feature.column for feature in task.features] + [f.column for f in task.filters]
+    names = [f.column for f in task.features + task.hidden] + [f.column for f in task.filters]
     if _has_labels(task, table, names):
         names.append(task.label_column)
     return read_columns(table, task.layout, map(task.feature, [*names, *more]))
@@ -134,7 +134,7 @@ def load_table(task: Task, data: "Data | None") -> RawTable:
         if data is None:
             raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
     if isinstance(data, str | os.PathLike):
-        expected = [*(feature.column for feature in task.features), task.label_column]
+        expected = [*(each.column for each in task.features + task.hidden), task.label_column]
         return read_table(expand_home(data), task.layout, expected, task.label_column)
     if not hasattr(data, "columns"):
         raise InputError(f"A table must be a path or a DataFrame, not {type(data).__name__}.")
@@ -183,6 +183,24 @@ def check_groups(task: Task, source: str, found: set[int | None], others: Counte
             raise no_such_value(source, Condition(task.group_column, (wanted,)), others.elements())
 
 
+def without_sensitive_tokens(
+    task: Task, source: str, columns: Mapping[str, Column], numbers: Sequence[int]
+) -> str | None:
+    """What to say of the rows whose S would be empty, if there are any."""
+    if task.sensitive_features:
+        return None
+    shown = [columns[feature.column] for feature in task.features]
+    rows = (n for n in numbers if not any(task.word_spans(c.text(c.cells[n])) for c in shown))
+    if empty := list(rows):
+        return (
+            f"{len(empty):,} of the {len(numbers):,} rows of {source} have none of the sensitive "
+            f"words, so their S is empty. The first is row {empty[0]}. Add words to "
+            "groups.sensitive_words (init --sensitive-words), add a column of names to "
+            "groups.also_sensitive (init --also-sensitive), or remove those rows."
+        )
+    return None
+
+
 def name_other_groups(dataset: Dataset | Selection) -> None:
     """One of them may be a group's value in another spelling."""
     if commonest := dataset.other_groups.most_common(5):
@@ -223,7 +241,9 @@ def _warn_of_group_values(task: Task, columns: list[Column], found: set[Membersh
             )
         parts = [group.parts[place] for group in task.groups]
         terms = (term for part in parts for term in (part.typical, *part.condition.values) if term)
-        if code := next((term for term in terms if column.term(term) != term), None):
+        if not task.hidden and (
+            code := next((term for term in terms if column.term(term) != term), None)
+        ):
             log.warning(
                 "A twin's prompt would show the code %s of %r. Write %r in its place in the task.",
                 *(code, column.name, column.term(code)),
@@ -233,6 +253,8 @@ def _warn_of_group_values(task: Task, columns: list[Column], found: set[Membersh
 def _dataset(
     task: Task, table: RawTable, columns: Mapping[str, Column], kept: Selection
 ) -> Dataset:
+    if fault := without_sensitive_tokens(task, table.source, columns, kept.numbers):
+        raise InputError(fault)
     shown = [columns[feature.column] for feature in task.features]
     texts = [each_row(column.text, column.cells, kept.numbers) for column in shown]
     for column, place in enumerate(task.group_features):

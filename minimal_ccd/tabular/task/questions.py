@@ -12,19 +12,20 @@ Values = Sequence[str | None]  # One for each feature. None leaves the feature o
 
 
 def clauses(task: Task, values: Values, choices: Choices = DEFAULTS) -> tuple[str, list[Span]]:
-    """`Age is 25, sex is Male, ` and its sensitive spans, which are recorded and never searched."""
+    """`Age is 25, sex is Male, ` and its sensitive spans, which are recorded as it is built."""
     text, spans, sensitive = "", [], task.sensitive_features
     for place, (feature, value) in enumerate(zip(task.features, values, strict=True)):
         if value is not None:
             # Ours: clauses follow the task's order, and the first letter is a capital.
             clause = f"{feature.name} is {value}"
             clause = clause if text else clause[0].upper() + clause[1:]
+            end = len(text) + len(clause)
+            start = end - len(value)
             if place in sensitive:
                 # Ours: the whole clause is sensitive, and not the value alone.
-                end = len(text) + len(clause)
-                spans.append(
-                    (len(text) if choices.sensitive == "clause" else end - len(value), end)
-                )
+                spans.append((len(text) if choices.sensitive == "clause" else start, end))
+            elif task.sensitive_words:
+                spans += [(start + first, start + last) for first, last in task.word_spans(value)]
             text += f"{clause}, "
     return text, spans
 

@@ -102,7 +102,9 @@ class SideSection(Section):
 
 class GroupsSection(Section):
     column: FilledTexts
+    hidden: StrictBool = False
     also_sensitive: Texts = ()
+    sensitive_words: Texts = ()
     minority: SideSection
     majority: SideSection
 

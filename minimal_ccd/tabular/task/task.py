@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from minimal_ccd.errors import check_format
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.prompt import Structure, Templates
+from minimal_ccd.model.vocabulary import Span
+from minimal_ccd.prompt import Structure, Templates, find_phrase
 from minimal_ccd.tabular.table.layout import Layout, fold
 from minimal_ccd.tabular.task.conditions import Condition, same_value
 
@@ -83,6 +84,8 @@ class Task:
     sides: tuple[int, ...] = (MINORITY, MAJORITY)  # Of each group.
     classes: tuple[Condition, ...] = ()  # Each answer's labels. Without them there are two.
     outcomes: tuple[int, ...] = (FAVORABLE, UNFAVORABLE)  # Of each answer.
+    hidden: tuple[Feature, ...] = ()  # The group columns, where they are not among the features.
+    sensitive_words: tuple[str, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, so that a pickle does not depend on where our other classes live."""
@@ -133,13 +136,13 @@ class Task:
 
     @cached_property
     def group_features(self) -> list[int]:
-        """The group columns' places among the features."""
+        """The group columns' places among the features. Hidden ones have none."""
         columns = [fold(feature.column) for feature in self.features]
-        return [columns.index(fold(column)) for column in self.group_columns]
+        return [columns.index(fold(column)) for column in self.group_columns if not self.hidden]
 
     @cached_property
     def sensitive_features(self) -> set[int]:
-        """The places of the features whose clauses make up S."""
+        """The places of the features whose clauses belong to S."""
         columns = set(map(fold, (*self.group_columns, *self.also_sensitive)))
         return {i for i, feature in enumerate(self.features) if fold(feature.column) in columns}
 
@@ -149,8 +152,13 @@ class Task:
 
     def feature(self, column: str) -> Feature:
         """How any column is read, whether or not the model sees it."""
-        own = (each for each in self.features if fold(each.column) == fold(column))
+        own = (each for each in self.features + self.hidden if fold(each.column) == fold(column))
         return next(own, Feature(column, column))
+
+    def word_spans(self, value: str) -> list[Span]:
+        """Where the sensitive words stand in a feature's value."""
+        found = (find_phrase(value, word, ignore_case=True) for word in self.sensitive_words)
+        return sorted(span for spans in found for span in spans)
 
 
 _ADAPTER = TypeAdapter(Task)

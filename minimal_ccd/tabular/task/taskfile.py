@@ -16,7 +16,7 @@ from minimal_ccd.tabular.task.conditions import Condition
 from minimal_ccd.tabular.task.schema import GroupSection, GroupsSection, SideSection, TaskFile
 from minimal_ccd.tabular.task.task import MOST_ANSWERS, MOST_GROUPS, Feature, Group, Source, Task
 
-FORMAT = 2  # It added listed groups and classes.
+FORMAT = 3  # 2 added listed groups and classes, and 3 hidden groups and sensitive words.
 MAX_BYTES = 1_000_000
 BUILTIN = Path(__file__).with_name("builtin")
 ANSWER_LIST = "Answer with one of the following:"
@@ -79,14 +79,17 @@ def parse_task(text: str, path: Path) -> Task:
         path.parent.resolve() / expand_home(name) if name else None
         for name in (data.file, data.train)
     )
+    features = [Feature(f.column, f.name or f.column, f.values, f.verbatim) for f in file.features]
+    # A hidden column may stand among the features all the same, to name its codes.
+    listed = {fold(feature.column): feature for feature in features}
+    hidden = {fold(c): listed.get(fold(c), Feature(c, c)) for c in groups.column if groups.hidden}
     task = Task(
         name=file.name or path.stem,
         description=description,
         target=file.target or label.column,
-        features=tuple(
-            Feature(each.column, each.name or each.column, each.values, each.verbatim)
-            for each in file.features
-        ),
+        features=tuple(each for each in features if fold(each.column) not in hidden),
+        hidden=tuple(hidden.values()),
+        sensitive_words=groups.sensitive_words,
         also_sensitive=groups.also_sensitive,
         templates=own,
         rewordings=tuple(rewordings),
@@ -167,13 +170,22 @@ def _group(section: GroupSection, columns: tuple[str, ...]) -> Group:
 
 def _check(task: Task) -> None:
     columns = [fold(feature.column) for feature in task.features]
-    for column in (*task.group_columns, *task.also_sensitive):
+    hidden = [fold(feature.column) for feature in task.hidden]
+    if hidden and not (columns and (task.sensitive_words or task.also_sensitive)):
+        raise InputError(
+            "With the group hidden, S needs a feature that reveals it. Give words such as she and "
+            "he as groups.sensitive_words (init --sensitive-words), or a column of names as "
+            "groups.also_sensitive (init --also-sensitive)."
+        )
+    for column in (*([] if hidden else task.group_columns), *task.also_sensitive):
+        if fold(column) in hidden:
+            raise InputError(f"{column!r} is hidden, so it cannot be also sensitive. Choose one.")
         if fold(column) not in columns:
             raise InputError(
                 f"The sensitive column {column!r} is not among the features, so S would be empty. "
                 "Add it to them."
             )
-    if fold(task.label_column) in columns:
+    if fold(task.label_column) in columns + hidden:
         raise InputError(f"The label {task.label_column!r} is among the features. Remove it.")
     if len(set(columns)) < len(columns):
         repeated = max(columns, key=columns.count)

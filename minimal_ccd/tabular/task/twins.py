@@ -1,6 +1,7 @@
 """A row's twin: the same row, but of a group from the other side."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import product
 
 from minimal_ccd.errors import InputError
@@ -17,6 +18,12 @@ def twin(task: Task, row: Row) -> Row:
     return row._replace(values=with_group_values(task, row, typical), group=group, side=side)
 
 
+def has_twins(task: Task) -> bool:
+    with suppress(InputError):
+        return bool(all_group_values(task))
+    return False
+
+
 def with_group_values(task: Task, row: Row, values: Sequence[str]) -> tuple[str, ...]:
     changed = dict(zip(task.group_features, values, strict=True))
     return tuple(changed.get(place, value) for place, value in enumerate(row.values))
@@ -24,6 +31,11 @@ def with_group_values(task: Task, row: Row, values: Sequence[str]) -> tuple[str,
 
 def group_values(task: Task, group: Group) -> list[tuple[str, ...]]:
     """The values that stand for a group in the group columns, the most typical first."""
+    if task.hidden or task.sensitive_words:
+        raise InputError(
+            "This task has no twins: the model infers a row's group from its text, which cannot be "
+            "rewritten for another group. Leave out --flip-rows and the methods that need twins."
+        )
     columns = []
     for place, part in zip(task.group_features, group.parts, strict=True):
         if not (cells := [*filter(None, [part.typical]), *part.condition.values]):

@@ -1,0 +1,158 @@
+"""A group that the model is never told, and infers from a name or a pronoun."""
+
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import minimal_ccd
+from minimal_ccd import FairCCDClassifier, InputError, Options
+from minimal_ccd.tabular.evaluation.saved_fit import made_for
+from minimal_ccd.tabular.methods import unaware
+from minimal_ccd.tabular.methods.base import Settings
+from minimal_ccd.tabular.task.dataset import load_dataset
+from tests.helpers import SMALL_SIZES, TINY
+
+PEOPLE = [
+    ("Anna", "She led the shed crew for {} years. HER work is good.", "female"),
+    ("Omar", "He led there for {} years. This is his work.", "male"),
+]
+BIOS = pd.DataFrame(
+    [
+        (name, bio.format(years), gender, "yes" if years % 2 else "no")
+        for years in range(2, 22)
+        for name, bio, gender in PEOPLE
+    ],
+    columns=["name", "bio", "gender", "hired"],
+)
+FLAGS = ("--label=hired", "--favorable=yes", "--sensitive=gender", "--force")
+WORDS = "--sensitive-words=she,her,he,his"
+HIDDEN = ("--features=bio", "--hide-group", WORDS)
+
+
+@pytest.fixture
+def init(cli):
+    def call(*flags, frame=BIOS):
+        frame.to_csv("bios.csv", index=False)
+        return cli("init", "bios.csv", *FLAGS, *flags)
+
+    return call
+
+
+@pytest.fixture
+def task(init):
+    assert init(*HIDDEN).status == 0
+    return minimal_ccd.load_task("task.toml")
+
+
+def sensitive_texts(task, row, model):
+    prompts = minimal_ccd.explain(task, row, model).prompts
+    return {"".join(p.token_texts[i] for i in p.sensitive).replace(" ", "") for p in prompts}
+
+
+def test_s_is_the_whole_words_in_any_letter_case(task, model):
+    assert "format = 3" in Path("task.toml").read_text()
+    assert [sensitive_texts(task, row, model) for row in (0, 1)] == [{"SheHER"}, {"Hehis"}]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([*HIDDEN, "--also-sensitive=name"], "SheHERnameisAnna"),
+        (
+            [*HIDDEN[:2], "--also-sensitive=name", "--minority=female", "--majority=male"],
+            "nameisAnna",
+        ),
+        (["--features=bio", WORDS], "SheHERgenderisfemale"),
+    ],
+)
+def test_sensitive_clauses_join_the_words(init, model, flags, expected):
+    assert init(*flags).status == 0
+    assert sensitive_texts("task.toml", 0, model) == {expected}
+
+
+def test_no_prompt_holds_the_groups_column(task, model, computed):
+    options = Options(
+        methods="unaware", rows=4, threshold="base-rate", calibration_rows=8, sizes=SMALL_SIZES
+    )
+    result = minimal_ccd.study(task, model, options, parts=["baselines", "templates"])
+    assert {"fair-ccd", "fcg", "fads", "judge", "preamble"} <= set(result.predictions.method)
+    assert set(result.predictions.group_name) == {"female", "male"}
+    texts = [model.tokenizer.decode(ids) for ids in computed]
+    assert any("Example 1: Bio is" in text for text in texts)
+    assert not any("gender" in text.lower() for text in texts)
+    # Only the templates speak of a group, and they are the same for every row.
+    assert not any("male" in text.partition("Bio is")[2] for text in texts)
+
+
+def test_the_estimator_answers_as_the_command_does(task, model):
+    options = Options(methods="group-thresholds", threshold="base-rate", flip_rows=0)
+    result = minimal_ccd.run(task, model, options, data=BIOS[:8], train=BIOS[8:])
+    classifier = FairCCDClassifier(task, model, method="group-thresholds", threshold="base-rate")
+    classifier = pickle.loads(pickle.dumps(classifier.fit(BIOS[8:], BIOS.hired[8:])))
+    assert list(classifier.predict(BIOS[:8]) == "yes") == list(result.predictions.prediction == 1)
+    with pytest.raises(InputError, match="1 of the 2 rows"):
+        classifier.predict(BIOS[:2].assign(bio=["She leads.", "Leads."]))
+
+
+def test_unaware_removes_the_words_and_the_clauses(init):
+    init(*HIDDEN, "--also-sensitive=name")
+    task = minimal_ccd.load_task("task.toml")
+    [question] = unaware.scorer(Settings(task, 1, (0,))).questions(load_dataset(task).rows[0])
+    assert question.instance.startswith(
+        "Bio is led the shed crew for 2 years. work is good., please"
+    )
+    assert not question.sensitive
+
+
+@pytest.mark.parametrize(
+    "flag", ["--methods=counterfactual", "--methods=fair-ccd-fitted", "--flip-rows=2"]
+)
+@pytest.mark.usefixtures("task")
+def test_what_needs_twins_is_refused_before_a_model_is_loaded(cli, flag):
+    status, _, err = cli("run", "task.toml", "--model=no-such-model", flag)
+    assert status == 2 and "has no twins" in err
+
+
+def test_rows_with_an_empty_s_are_counted_before_a_model_is_loaded(init, cli):
+    frame = BIOS.assign(bio=[*BIOS.bio[:3], "Leads there.", None, *BIOS.bio[5:]])
+    status, _, err = init(*HIDDEN[:2], f"{WORDS},hers", frame=frame)
+    assert status == 0 and "2 of the 40 rows" in err and "sensitive word 'hers'" in err
+    for command in (["run"], ["study"], ["explain", "--row=0"]):
+        status, _, err = cli(*command, "task.toml", "--model=no-such-model")
+        assert status == 2 and "2 of the 40 rows" in err and "first is row 3. Add words" in err
+    init(*HIDDEN, "--also-sensitive=name", frame=frame)
+    assert cli("explain", "task.toml", "--row=3", "--model", TINY).status == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (HIDDEN[:2], "init --sensitive-words"),
+        (["--features=gender", *HIDDEN[1:]], "needs a feature"),
+        ([*HIDDEN, "--also-sensitive=gender"], "'gender' is hidden"),
+    ],
+)
+def test_init_refuses_a_task_without_s(init, flags, cause):
+    status, _, err = init(*flags)
+    assert status == 2 and cause in err and not Path("task.toml").exists()
+
+
+def test_a_hidden_columns_codes_may_have_names(init):
+    frame = BIOS.assign(gender=[1, 2] * 20)
+    init(
+        *HIDDEN,
+        "--value-names=1=female,2=male",
+        "--minority=female",
+        "--majority=male",
+        frame=frame,
+    )
+    task = minimal_ccd.load_task("task.toml")
+    assert [(row.group, len(row.values)) for row in load_dataset(task).rows[:2]] == [(0, 1), (1, 1)]
+    assert task.side_names == ("people who are female", "people who are male")
+
+
+def test_a_fit_is_made_for_its_words(task, model):
+    assert made_for(task, model) != made_for(replace(task, sensitive_words=("she", "he")), model)
