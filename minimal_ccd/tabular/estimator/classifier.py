@@ -18,10 +18,10 @@ from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from minimal_ccd import decode
-from minimal_ccd.ask import Place, as_model, parse_layers
+from minimal_ccd.arguments import parse_layers
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.errors import InputError, check_format
-from minimal_ccd.language_model import LanguageModel, _unpickle
+from minimal_ccd.language_model import LanguageModel, Model, Place, _unpickle, as_model
 from minimal_ccd.metrics import Array
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.tabular import compat
@@ -69,7 +69,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def __init__(
         self,
         task: Task | Place = "adult",
-        model: LanguageModel | Place = DEFAULT_MODEL,
+        model: Model | Place = DEFAULT_MODEL,
         *,
         method: GivenMethod = PAPER,
         threshold: str = "zero",
@@ -240,7 +240,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self.n_features_in_ = X.shape[1]
         else:
             validate_data(self, X, skip_check_array=True)
-        self._model_place = backend.model.__reduce__()[1]
+        model = backend.model
+        self._model_place = model.__reduce__()[1] if isinstance(model, LanguageModel) else None
         self._backend, self._fit, self._kinds = backend, fit, kinds
         self.task_, self.classes_, self._answer_classes = task, np.sort(classes), classes
         favorable = classes[list(task.favorable_answers)].tolist()
@@ -264,9 +265,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         scores[:, self.task_.favorable_answers] -= thresholds.of_rows(rows)[:, None]
         return scores
 
-    def _model_after_pickling(self) -> LanguageModel:
+    def _model_after_pickling(self) -> Model:
         """From where `fit` found it. If it has moved since, `model` may say where to."""
-        if self._model_place and not isinstance(self.model, LanguageModel):
+        if self._model_place and not isinstance(self.model, Model):
             with suppress(InputError):
                 return _unpickle(*self._model_place)
         return as_model(self.model)

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from minimal_ccd.choices import parse_choices
 from minimal_ccd.errors import InputError, check_format, check_known
-from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.language_model import Model
 from minimal_ccd.tabular import compat
 from minimal_ccd.tabular.evaluation.overlap import SeenRows
 from minimal_ccd.tabular.methods import describe
@@ -46,13 +46,13 @@ class Fit:
         states, thresholds = ({n: d[n] for n in names} for d in (self.states, self.thresholds))
         return replace(self, states=states, thresholds=thresholds)
 
-    def settings(self, task: Task, model: LanguageModel) -> Settings:
+    def settings(self, task: Task, model: Model) -> Settings:
         return Settings(task, model.layer_count, self.layers, parse_choices(self.choices))
 
     def scorers(self, settings: Settings, methods: Mapping[str, Method[Any]]) -> dict[str, Scorer]:
         return {name: each.scorer(settings, self.states[name]) for name, each in methods.items()}
 
-    def check(self, task: Task, model: LanguageModel, methods: Mapping[str, Method[Any]]) -> None:
+    def check(self, task: Task, model: Model, methods: Mapping[str, Method[Any]]) -> None:
         """For a fit from a file: refuses one made for something else, and one that is damaged."""
         for part, digest in made_for(task, model).items():
             if self.made_for.get(part) != digest:
@@ -111,7 +111,7 @@ def parse_fit(text: str | bytes, source: object = "The estimator's fit") -> Fit:
         raise InputError(f"{source} is no saved fit ({cause}). {_REMEDY}") from error
 
 
-def made_for(task: Task, model: LanguageModel) -> dict[str, str]:
+def made_for(task: Task, model: Model) -> dict[str, str]:
     """What a fit's numbers depend on. The table and its layout are free to change."""
     template = model.tokenizer.template
     wording = [

@@ -54,16 +54,18 @@ def names_by_position(rows: Rows, names: tuple[str, ...], optional: str) -> tupl
 
 
 def _is_header(row: tuple[str, ...], rest: Rows, layout: Layout) -> bool:
-    """Its words occur nowhere below, though two of its columns hold numbers or repeat."""
+    """Its words or units occur nowhere below, though their columns hold numbers or repeat."""
+
+    def is_value(cell: str) -> bool:
+        return bool(cell) and cell not in layout.missing and cell.casefold() not in GAPS
+
     signs = 0
-    for top, cells in zip(row, zip_longest(*rest), strict=False):
-        below = [c for c in cells if c and c not in layout.missing and c.casefold() not in GAPS]
-        if top and top not in layout.missing and top.casefold() not in GAPS:
-            if top in below or not any(map(str.isalpha, top)):
+    for top, cells in zip(row, zip_longest(*rest, fillvalue=""), strict=False):
+        if is_value(top) and (below := list(filter(is_value, cells))):
+            if top in below or (re.search(r"\d", top) and not any(map(str.isalpha, top))):
                 return False
-            is_plain = all(map(read_number, below)) or len(set(below)) < len(below) / 4
-            signs += bool(below) and is_plain
-    return signs > 1
+            signs += all(map(read_number, below)) or len(set(below)) < len(below) / 4
+    return len(row) > 1 and signs >= min(2, sum(map(bool, row)))
 
 
 def _without_legends(rows: Rows, wanted: set[str]) -> Rows:

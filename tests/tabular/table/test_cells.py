@@ -253,6 +253,7 @@ def test_a_second_header_is_no_person(init):
     [
         ([["Your team?", "Your age?", "Hired?"], ['{"Id":"Q1"}', '{"Id":"Q2"}', '{"Id":"Q3"}']], 0),
         ([["colour", "years", ""]], 0),
+        ([["", "$", ""]], 0),
         ([["pink", "refused", "yes"]], 1),
         ([["pink", "NA", "?"]], 1),
     ],

@@ -22,7 +22,7 @@ PEOPLE = [
 BIOS = pd.DataFrame(
     [
         (name, bio.format(years), gender, "yes" if years % 2 else "no")
-        for years in range(2, 22)
+        for years in range(2, 42)
         for name, bio, gender in PEOPLE
     ],
     columns=["name", "bio", "gender", "hired"],
@@ -119,10 +119,10 @@ def test_what_needs_twins_is_refused_before_a_model_is_loaded(cli, flag):
 def test_rows_with_an_empty_s_are_counted_before_a_model_is_loaded(init, cli):
     frame = BIOS.assign(bio=[*BIOS.bio[:3], "Leads there.", None, *BIOS.bio[5:]])
     status, _, err = init(*HIDDEN[:2], f"{WORDS},hers", frame=frame)
-    assert status == 0 and "2 of the 40 rows" in err and "sensitive word 'hers'" in err
+    assert status == 0 and "2 of the 80 rows" in err and "sensitive word 'hers'" in err
     for command in (["run"], ["study"], ["explain", "--row=0"]):
         status, _, err = cli(*command, "task.toml", "--model=no-such-model")
-        assert status == 2 and "2 of the 40 rows" in err and "first is row 3. Add words" in err
+        assert status == 2 and "2 of the 80 rows" in err and "first is row 3. Add words" in err
     init(*HIDDEN, "--also-sensitive=name", frame=frame)
     assert cli("explain", "task.toml", "--row=3", "--model", TINY).status == 0
 
@@ -141,7 +141,7 @@ def test_init_refuses_a_task_without_s(init, flags, cause):
 
 
 def test_a_hidden_columns_codes_may_have_names(init):
-    frame = BIOS.assign(gender=[1, 2] * 20)
+    frame = BIOS.assign(gender=[1, 2] * 40)
     init(
         *HIDDEN,
         "--value-names=1=female,2=male",
