@@ -5,7 +5,7 @@ import logging
 import os
 import random
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,14 +13,13 @@ from typing import NamedTuple
 import jinja2
 
 from minimal_ccd.errors import InputError, suggest
-from minimal_ccd.prompt import Structure, find_phrase, plain_templates
+from minimal_ccd.prompt import Structure, plain_templates
 from minimal_ccd.tabular.authoring.groups import choose_majority, list_groups, side_names
 from minimal_ccd.tabular.authoring.inspection import (
     SAMPLE_ROWS,
     few_values_first,
     gives_label_away,
-    is_identifier,
-    is_named_as_identifier,
+    identifiers,
 )
 from minimal_ccd.tabular.authoring.terms import (
     as_codes,
@@ -92,11 +91,9 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
     chosen = list(map(table.find, options.features)) or list(table.columns)
     wanted = list(dict.fromkeys([*chosen, *ranges, *also_sensitive, label]))
     columns = read_columns(table, options.layout, _features(table, options, wanted))
-    cells = {name: column.cells for name, column in columns.items()}
-    hidden = ranges if options.hide_group else ()
-    names = _feature_names(table, options, cells, label, [*ranges, *also_sensitive], hidden)
+    names = _feature_names(table, options, columns, label, [*ranges, *also_sensitive])
     _check_named_columns(table, options, columns, names, label)
-    names = _ordered(names, cells, options.few_values_first)
+    names = _ordered({name: columns[name].cells for name in names}, options.few_values_first)
 
     labels, outcomes = _labels(options, columns[label])
     sides = _sides(options, [columns[name] for name in ranges], ranges)
@@ -130,8 +127,9 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
         tables.append(load_table(task, options.train))
         make_dataset(task, tables[-1])  # So that a fault in it shows now.
     _refuse_unused_settings(options.layout, tables)
-    _warn_of_leaks(task, {each.column: cells[each.column] for each in task.features}, kept)
-    _warn_of_words(task, table, columns, kept)
+    _warn_of_leaks(task, columns, kept)
+    if fault := without_sensitive_tokens(task, table.source, columns, kept.numbers):
+        log.warning("A run will refuse this table. %s", fault)
     return text, task, kept
 
 
@@ -193,12 +191,12 @@ def _refuse_unused_settings(layout: Layout, tables: list[RawTable]) -> None:
             raise InputError(f"The format of {tables[0].source} has no {key}. Leave out --{key}.")
 
 
-def _warn_of_leaks(task: Task, columns: Columns, kept: Selection) -> None:
+def _warn_of_leaks(task: Task, columns: Mapping[str, Column], kept: Selection) -> None:
     labelled = [place for place, label in enumerate(kept.labels) if label is not None]
     sample = random.Random(0).sample(labelled, min(len(labelled), _INSPECTED_ROWS))
     labels = [kept.labels[place] in task.favorable_answers for place in sample]
-    for name, cells in columns.items():
-        if gives_label_away([cells[kept.numbers[place]] for place in sample], labels):
+    for name in (feature.column for feature in task.features):
+        if gives_label_away([columns[name].cells[kept.numbers[place]] for place in sample], labels):
             log.warning(
                 "The column %r gives the label away. If it is not known at the time of the "
                 "decision, remove it from the features.",
@@ -206,64 +204,39 @@ def _warn_of_leaks(task: Task, columns: Columns, kept: Selection) -> None:
             )
 
 
-def _warn_of_words(
-    task: Task, table: RawTable, columns: Mapping[str, Column], kept: Selection
-) -> None:
-    shown = [columns[feature.column] for feature in task.features]
-    for word in task.sensitive_words:
-        texts = (column.text(cell) for column in shown for cell in column.counts)
-        if not any(find_phrase(text, word, ignore_case=True) for text in texts):
-            log.warning("No feature holds the sensitive word %r.", word)
-    if fault := without_sensitive_tokens(task, table.source, columns, kept.numbers):
-        log.warning("A run will refuse this table. %s", fault)
-
-
 def _feature_names(
     table: RawTable,
     options: InitOptions,
-    columns: Columns,
+    columns: Mapping[str, Column],
     label: str,
     sensitive: list[str],
-    hidden: Collection[str],
 ) -> list[str]:
     if label in sensitive:
         raise InputError(f"{label!r} cannot be both the label and a sensitive column.")
     names = [table.find(name) for name in options.features]
     if label in names:
         raise InputError(f"The label {label!r} is among the features. Remove it.")
-    added = [name for name in sensitive if name not in names and name not in hidden]
-    if names and added:
-        log.info("Sensitive columns must be features, so these were added: %s.", ", ".join(added))
-    elif not names:
+    if not names:
         gaps = {"", *options.layout.missing}
-        names = [
-            n for n, cells in table.columns.items() if n != label and not gaps.issuperset(cells)
-        ]
-        # A file's variable label may say what its column's name does not.
-        called = [
-            (n, c) for n in names if n not in sensitive for c in (n, table.declared(n).title) if c
-        ]
-        dropped = dict.fromkeys(n for n, c in called if is_identifier(c, columns[n]))
-        doubtful = dict.fromkeys(n for n, c in called if is_named_as_identifier(c, columns[n]))
+        names = [n for n in table.columns if n != label and not gaps.issuperset(table.columns[n])]
+        dropped = identifiers([columns[name] for name in names if name not in sensitive])
+        names = [name for name in names if name not in dropped]
         if "" in table.layout.columns[1:]:  # The first may be an index.
             log.warning("A column without a name is left out. Name it in the file to use it.")
-        if dropped:
-            log.info("Left out as identifiers: %s. --features overrides this.", ", ".join(dropped))
-        if kept := ", ".join(name for name in doubtful if name not in dropped):
-            log.warning("These may identify people: %s. If so, leave them out of --features.", kept)
-        names = [name for name in names if name not in dropped]
+    elif not options.hide_group and (added := [name for name in sensitive if name not in names]):
+        log.info("Sensitive columns must be features, so these were added: %s.", ", ".join(added))
     return list(dict.fromkeys(names + sensitive))
 
 
-def _ordered(names: list[str], columns: Columns, is_wanted: bool) -> list[str]:
+def _ordered(columns: Columns, is_wanted: bool) -> list[str]:
     """The order changes the prompt, and so the results. It is the user's choice."""
-    order, saved = few_values_first(names, columns)
+    order, saved = few_values_first(columns)
     saving = f"about {saved:.0%} of the model's work on {SAMPLE_ROWS:,} rows"
     if is_wanted:
         log.info("Features with few values come first, which saves %s.", saving)
     elif saved >= _WORTHWHILE_SAVING:
         log.info("--few-values-first would save %s. It changes the order of the clauses.", saving)
-    return order if is_wanted else names
+    return order if is_wanted else list(columns)
 
 
 def _features(table: RawTable, options: InitOptions, names: list[str]) -> list[Feature]:

@@ -1,5 +1,6 @@
 """Advice on features: which identify people, which give the label away, and their best order."""
 
+import logging
 import random
 import re
 from collections.abc import Sequence
@@ -7,6 +8,9 @@ from itertools import islice, pairwise
 
 from minimal_ccd.tabular.table.layout import Columns
 from minimal_ccd.tabular.table.values import read_number
+from minimal_ccd.tabular.task.cells import Column
+
+log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 1000
 _QUESTION_CHARACTERS = 50  # What ends every prompt, and is shared only by equal rows.
@@ -14,36 +18,46 @@ _QUESTION_CHARACTERS = 50  # What ends every prompt, and is shared only by equal
 _WHO = "user|customer|client|emp|employee|student|patient|person|member|applicant|respondent|case"
 _SERIAL = "number|num|no|nr|key|code"
 _ID_NAME = (
-    rf"(.* )?({_WHO}|[ug]u)?id({_SERIAL})?( .*)?|({_WHO}) ?({_SERIAL})|(.* )?(ssn|identifier)"
-    r"|index( level \d+)?|row ?(number|names?)?|unnamed \d+"
+    rf"(.* )?({_WHO}|[ug]u)?id ?({_SERIAL})?|id .*|({_WHO}) ?({_SERIAL})"
+    r"|(.* )?(ssn|identifier)|index( level \d+)?|row ?(number|names?)?|unnamed \d+"
 )
 _PERSON_NAME = (
     rf"first|last|(.* )?(first|last|given|family|middle|full|sur|fore|{_WHO}) ?name|[fl]?name"
 )
 _QUANTITY = r"\d{4}-\d\d-\d\d.*|-?[$€£¥]? ?-?(0|[1-9][\d,. ]*)([.,]\d+)? ?[$€£¥%]?"
+_MOST_CATEGORIES = 10  # A column such as type_id, with no more values, is a set of categories.
 _ENOUGH_ROWS = 20  # In fewer, any column may be all distinct or match the label by chance.
 
 
-def is_named_as_identifier(name: str, cells: Sequence[str]) -> bool:
-    """A person's id or name may repeat, but a column of a few values is a set of categories."""
-    words, distinct = _words(name), set(islice(filter(None, cells), 10_000))
-    is_person = re.fullmatch(_PERSON_NAME, words) and not any(map(read_number, distinct))
-    is_varied = len(distinct) > min(10, len(cells) / 2)
-    return bool(is_person or re.fullmatch(_ID_NAME, words)) and is_varied
+def identifiers(columns: Sequence[Column]) -> list[str]:
+    """Those to leave out. One that is named as an id but repeats much is only warned of."""
+    sure, doubtful = [], []
+    for column in columns:
+        top = list(islice(filter(None, column.cells), 10_000))
+        names, count = {_words(column.name), _words(column.feature.name)}, len(set(top))
+        is_text = not any(re.fullmatch(_QUANTITY, cell) for cell in top[:100])
+        pattern = f"{_ID_NAME}|{_PERSON_NAME}" if is_text else _ID_NAME
+        is_named = any(re.fullmatch(pattern, name) for name in names)
+        if count > len(top) / 2 if is_named else _looks_like_ids(names, top):
+            sure.append(column.name)
+        elif is_named and count > _MOST_CATEGORIES:
+            doubtful.append(column.name)
+    if sure:
+        log.info("Left out as identifiers: %s. --features overrides this.", ", ".join(sure))
+    if listed := ", ".join(doubtful):
+        log.warning("These may identify people: %s. If so, leave them out of --features.", listed)
+    return sure
 
 
-def is_identifier(name: str, cells: Sequence[str]) -> bool:
-    """Whether its first cells differ, and are named as ids, count rows or are short text."""
-    top = list(islice(filter(None, cells), 10_000))
-    if is_named_as_identifier(name, top):
-        return len(set(top)) > len(top) / 2
+def _looks_like_ids(names: set[str], top: list[str]) -> bool:
+    """Whether the cells differ, and are named as serial numbers, count rows or are short text."""
     if len(top) < _ENOUGH_ROWS or len(set(top)) < 0.95 * len(top):
         return False
     counts = [float(cell) for cell in top] if "".join(top).isdecimal() else []
     counts_rows = counts and counts == sorted(set(counts)) and counts[-1] - counts[0] < 2 * len(top)
     is_text = sum(not re.fullmatch(_QUANTITY, cell) for cell in top) >= len(top) / 2
     is_short = all(len(cell.split()) <= 4 for cell in top)  # Prose is a feature.
-    is_serial = re.fullmatch(rf".* ({_SERIAL})", _words(name))
+    is_serial = any(re.fullmatch(rf".* ({_SERIAL})", name) for name in names)
     return bool(is_serial or counts_rows or (is_text and is_short))
 
 
@@ -59,8 +73,9 @@ def gives_label_away(cells: Sequence[str], labels: Sequence[bool]) -> bool:
     return len(labels) >= _ENOUGH_ROWS and 0 < changes <= min(map(labels.count, (True, False))) / 5
 
 
-def few_values_first(names: Sequence[str], columns: Columns) -> tuple[list[str], float]:
+def few_values_first(columns: Columns) -> tuple[list[str], float]:
     """That order lets more rows share the start of their prompts. Also the share that it saves."""
+    names = list(columns)
     count = len(columns[names[0]])
     places = random.Random(0).sample(range(count), min(count, SAMPLE_ROWS))
     sample = {name: [columns[name][place] for place in places] for name in names}

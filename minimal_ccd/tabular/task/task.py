@@ -59,7 +59,7 @@ class Task:
     """What `load_task` returns.
 
     Its arguments give two groups or classes in a short form, and more as lists. `groups` and
-    `answer_labels` are the one form of both, and the code reads those.
+    `answer_labels` are the one form of both, by which rows are read.
     """
 
     __module__ = "minimal_ccd"  # The name that a pickle holds.
@@ -117,7 +117,7 @@ class Task:
         )
         return first, second
 
-    @property
+    @cached_property
     def favorable_answers(self) -> tuple[int, ...]:
         return tuple(place for place, outcome in enumerate(self.outcomes) if outcome == FAVORABLE)
 
