@@ -24,6 +24,8 @@ SIZES = ((5, 5), (5, 30), (10, 10), (30, 30), (30, 170))
 RATES = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 TASK = load_task("adult")  # Only its two groups and two answers matter.
 SETTINGS = Settings(TASK, 1, ())
+CLASS_SIZES = ((3, 3), (3, 200), (6, 200), (10, 10), (30, 30), (30, 200))
+AUCS = (0.5, 0.7, 0.9, 0.97)
 BIAS = 1.0  # What the minority's margins lack, in standard deviations.
 
 
@@ -49,6 +51,25 @@ def small_count_coverage(first: int, second: int) -> dict[str, float]:
             misses = (truth < ends[name][..., 1]) | (truth > ends[name][..., 2])
             least[name] = min(least[name], 1 - float(chances[misses].sum()))
     return least
+
+
+def rare_class_coverage(rare: int, common: int, auc: float, trials: int) -> dict[str, float]:
+    """For AUC and macro F1, with so many favorable and unfavorable labels and normal margins.
+
+    The threshold lies midway between the classes. An undefined interval counts as a miss.
+    """
+    labels, shift = np.repeat([0, 1], [rare, common]), norm.ppf(auc) / np.sqrt(2)
+    rows = [make_row(TASK, i, (), i % 2, label) for i, label in enumerate(labels)]
+    margins = np.random.default_rng(0).normal(shift * (1 - 2 * labels), size=(trials, len(rows)))
+    best = np.tile([0, 1], (len(rows), 1))
+    samples = {i: Sample((own < 0).astype(int), own, best) for i, own in enumerate(margins)}
+    right, sizes = norm.cdf(shift), np.array([rare, common])
+    f1 = np.mean(2 * right * sizes / (2 * right * sizes + (1 - right) * len(rows)))
+    estimates = list(map(Intervals(rows, samples).of, samples))
+    return {
+        name: float(np.mean([each[name].low <= truth <= each[name].high for each in estimates]))
+        for name, truth in (("auc", auc), ("f1", f1))
+    }
 
 
 def sample(count: int, random: np.random.Generator) -> tuple[list[Row], np.ndarray, np.ndarray]:
@@ -100,6 +121,10 @@ def main() -> None:
     for first, second in SIZES:
         shares = small_count_coverage(first, second)
         print(f"{first} and {second} rows:", ", ".join(f"{k} {v:.1%}" for k, v in shares.items()))
+    for rare, common in CLASS_SIZES:
+        each = [rare_class_coverage(rare, common, auc, given.trials) for auc in AUCS]
+        auc, f1 = (min(own[name] for own in each) for name in ("auc", "f1"))
+        print(f"{rare} favorable and {common} other labels: AUC {auc:.1%}, F1 {f1:.1%}")
     results = [
         dict(fitted_trial(given.rows, given.calibration_rows, s)) for s in range(given.trials)
     ]

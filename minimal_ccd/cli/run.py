@@ -87,6 +87,8 @@ def show_result(result: Result) -> None:
     terminal.show(
         "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
     )
+    if view.caution:
+        terminal.show(view.caution)
     if view.has_many_groups:
         terminal.show(f"The majority is {view.side_members['majority']}.")
     if len(result.tables["impact"]) > len(view.methods) * len(view.side_names):

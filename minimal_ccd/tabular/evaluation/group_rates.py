@@ -13,6 +13,7 @@ from minimal_ccd.tabular.evaluation.small_counts import TAIL, Estimate, differen
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 
 SELECTION = "selection_rate"
+WEIGHTED = "weighted_selection_rate"  # Weighted back to the table's proportions.
 TRUE_POSITIVE = "true_positive_rate"
 FALSE_POSITIVE = "false_positive_rate"
 
@@ -25,24 +26,23 @@ class Rate(NamedTuple):
 Rates = dict[str, dict[str, Rate]]  # By the kind of rate, and then by the group's name.
 
 
-def impact_ratios(selection: Mapping[str, Rate]) -> dict[str, Estimate]:
-    """Each group's rate over the highest. Rows whose group is unknown have none.
+def is_judged(group: str, rows: int) -> bool:
+    return rows >= SMALL_GROUP and group != UNKNOWN_GROUP
 
-    Any group that is large enough to judge might truly be the highest, and the interval allows it.
+
+def impact_ratios(selection: Mapping[str, Rate]) -> dict[str, Estimate]:
+    """Each group's rate over the highest of those that can be judged. An unknown group has none.
+
+    Any of those might truly be the highest, and the interval allows it.
     """
-    known = {name: own for name, own in selection.items() if own.rows and name != UNKNOWN_GROUP}
+    rivals = {name: own for name, (rows, own) in selection.items() if is_judged(name, rows)}
+    rivals = {name: own for name, own in rivals.items() if own.value}
     result = dict.fromkeys(selection, Estimate(math.nan))
-    if not any(own.estimate.value for own in known.values()):
-        return result
-    top = max(known, key=lambda name: known[name].estimate.value)
-    for name, (_, own) in known.items():
-        rivals = [
-            r.estimate
-            for n, r in known.items()
-            if n != name and (n == top or r.rows >= SMALL_GROUP)
-        ]
-        ratios = [Estimate(1, 1, 1), *(ratio(own, rival) for rival in rivals if rival.value)]
-        result[name] = Estimate(*np.min(ratios, axis=0).tolist())
+    for name, (rows, own) in selection.items():
+        if rivals and rows and name != UNKNOWN_GROUP:
+            ratios = [ratio(own, rival) for other, rival in rivals.items() if other != name]
+            ratios += [Estimate(1, 1, 1)] if is_judged(name, rows) else []
+            result[name] = Estimate(*np.min(ratios, axis=0).astype(float).tolist())
     return result
 
 

@@ -9,13 +9,14 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from minimal_ccd import metrics
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Mask
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices, Mask
 from minimal_ccd.tabular.evaluation import bootstrap
 from minimal_ccd.tabular.evaluation.bootstrap import REFITS, RESAMPLES, Sample, percentiles
 from minimal_ccd.tabular.evaluation.group_rates import (
     FALSE_POSITIVE,
     SELECTION,
     TRUE_POSITIVE,
+    WEIGHTED,
     Rate,
     Rates,
 )
@@ -29,24 +30,30 @@ from minimal_ccd.tabular.evaluation.small_counts import (
     share,
     widened,
 )
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Row
 from minimal_ccd.tabular.task.strata import indices, sides_and_outcomes
 
 SIDES = ("minority", "majority")
-GAPS = {"sp": SELECTION, "eo": TRUE_POSITIVE}  # The rate that each compares between the sides.
+# The rate that each gap compares between the sides.
+GAPS = {"sp": SELECTION, "eo": TRUE_POSITIVE, "fp": FALSE_POSITIVE}
+LEAST_CLASS_ROWS = 3  # With fewer rows of a class, AUC and F1 have no interval.
 
 Key = TypeVar("Key")
 Draws = dict[str | tuple[str, str], Array]  # By a metric, or by a grouping's name and a rate.
 
 
 class Intervals(Generic[Key]):
-    """`groupings` break down the methods, whose keys are names. A study's variants need none."""
+    """`groupings` break down the methods, whose keys are names. A study's variants need none.
+
+    `table_weights` are those of `Split`, and serve the weighted selection rate alone.
+    """
 
     def __init__(
         self,
         rows: Sequence[Row],
         samples: Mapping[Key, Sample],
         groupings: Sequence[Grouping] = (),
+        table_weights: Sequence[float] | None = None,
         *,
         answer_count: int = 2,
         seed: int = 0,
@@ -56,10 +63,12 @@ class Intervals(Generic[Key]):
         self.sides = Grouping("", list(SIDES), sides)  # No column has an empty name.
         self._labels = indices(row.label for row in rows)
         self._samples, self._groupings, self._answer_count = samples, groupings, answer_count
+        self._table_weights = np.array(table_weights or np.ones(len(rows)))
         self._counted = {
             SELECTION: np.ones(len(rows), bool),
             TRUE_POSITIVE: self._outcomes == FAVORABLE,
             FALSE_POSITIVE: self._outcomes == UNFAVORABLE,
+            WEIGHTED: np.ones(len(rows), bool),
         }
 
         once, first = np.ones((1, len(rows))), 0
@@ -85,9 +94,11 @@ class Intervals(Generic[Key]):
         pairs = zip(margins, weights[:, None] if len(margins) > 1 else [weights], strict=True)
         values["auc"] = np.concatenate([metrics.auc(self._outcomes, *pair) for pair in pairs])
         for by, names, groups in (self.sides, *(self._groupings if isinstance(key, str) else ())):
-            counts = metrics.count(
-                groups, self._outcomes, sample.outcomes, weights, group_count=len(names)
+            counts, weighted = (
+                metrics.count(groups, self._outcomes, sample.outcomes, own, group_count=len(names))
+                for own in (weights, weights * self._table_weights)
             )
+            values[by, WEIGHTED] = metrics.statistical_parity(weighted)
             values[by, SELECTION] = metrics.statistical_parity(counts)
             values[by, TRUE_POSITIVE] = metrics.true_positive_rate(counts)
             values[by, FALSE_POSITIVE] = metrics.false_positive_rate(counts)
@@ -108,22 +119,27 @@ class Intervals(Generic[Key]):
         for kind, own in result.items():
             members, draws = self._members(grouping, kind, key), self._draws[key][grouping.by, kind]
             for name, rows, values in zip(grouping.names, members, draws.T, strict=True):
-                least = share(is_favorable[rows])
+                weights = self._table_weights[rows] if kind == WEIGHTED else None
+                least = share(is_favorable[rows], weights)
                 own[name] = Rate(int(rows.sum()), widened(percentiles(values), least))
         return result
 
     def of(self, key: Key) -> dict[str, Estimate]:
         given, draws = self._samples[key].outcomes, self._draws[key]
-        labelled = ((given != UNKNOWN) & (self._labels != UNKNOWN)).sum()
-        # F1 and AUC are no rates, but they are at least as uncertain as a rate of these rows.
-        least = {name: rate(draws[name][0] * labelled, labelled) for name in metrics.NAMES[:3]}
+        labelled = (given != UNKNOWN) & (self._labels != UNKNOWN)
+        totals = {
+            "accuracy": labelled.sum(),
+            "f1": _effective_rows(self._labels[labelled]),
+            "auc": _effective_rows(self._outcomes[labelled]),
+        }
+        least = {name: rate(draws[name][0] * total, total) for name, total in totals.items()}
         for gap, kind in GAPS.items():
             both = [share(given[own] == FAVORABLE) for own in self._members(self.sides, kind, key)]
             least[f"{gap}_difference"], least[f"{gap}_ratio"] = difference(*both), ratio(*both)
         return {name: widened(percentiles(draws[name]), least[name]) for name in metrics.NAMES}
 
     def change(self, key: Key, reference: Key) -> dict[str, Estimate]:
-        """Method less reference. `sp_gap` and `eo_gap` are the differences' absolute sizes."""
+        """Method less reference. `sp_gap` and its like are of the differences' absolute sizes."""
         ours, theirs = self._draws[key], self._draws[reference]
         pair = self._samples[key], self._samples[reference]
         result = {name: percentiles(ours[name] - theirs[name]) for name in metrics.NAMES}
@@ -133,14 +149,29 @@ class Intervals(Generic[Key]):
 
         is_known = (pair[0].outcomes != UNKNOWN) & (pair[1].outcomes != UNKNOWN)
         is_right = [answers_of(each.outcomes, each.best) == self._labels for each in pair]
-        right = gained_less_lost(is_known & (self._labels != UNKNOWN), *is_right)
-        result["accuracy"] = widened(result["accuracy"], right)
+        labelled = is_known & (self._labels != UNKNOWN)
+        result["accuracy"] = widened(result["accuracy"], gained_less_lost(labelled, *is_right))
+        for name, labels in (("f1", self._labels), ("auc", self._outcomes)):
+            if _effective_rows(labels[labelled]) < SMALL_GROUP:  # Too few for a bootstrap alone.
+                result[name] = Estimate(result[name].value)
         is_favorable = [each.outcomes == FAVORABLE for each in pair]
         for gap, kind in GAPS.items():
             name, sides = f"{gap}_difference", self._members(self.sides, kind, key, reference)
             shifts = [gained_less_lost(rows, *is_favorable) for rows in sides]
-            result[name] = widened(result[name], difference(*shifts))
+            result[name] = widened(percentiles(ours[name] - theirs[name]), difference(*shifts))
             outward = difference(*(shifts if theirs[name][0] >= 0 else shifts[::-1]))
             size = percentiles(np.abs(ours[name]) - np.abs(theirs[name]))
             result[f"{gap}_gap"] = widened(size, outward)
         return result
+
+
+def _effective_rows(labels: Indices) -> float:
+    """AUC and F1 are no rates, but they are as uncertain as a rate of about this many rows.
+
+    It is the rarest class's rows. Once those are enough for the bootstrap, the other classes add to
+    them as far as the classes are even, so that a balanced sample counts in full.
+    """
+    sizes = np.unique(labels, return_counts=True)[1]
+    if len(sizes) < 2 or (rarest := int(sizes.min())) < LEAST_CLASS_ROWS:
+        return 0
+    return rarest if rarest < SMALL_GROUP else rarest * len(labels) / int(sizes.max())

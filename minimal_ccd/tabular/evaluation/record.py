@@ -16,14 +16,14 @@ from minimal_ccd.tabular.evaluation.predict import Predictions
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
 from minimal_ccd.tabular.evaluation.tabulate import has_one_answer
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, small_groups
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Row, small_groups
 
 _LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
 
 def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dict[str, Any]:
     task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
-    one_answer = _giving_one_answer(plan, evaluation.scored)
+    one_answer = _giving_one_answer(plan, split.scored, evaluation.scored)
     unparsed = {
         name: int((evaluation.scored[name].outcomes == UNKNOWN).sum()) for name in plan.methods
     }
@@ -72,6 +72,7 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
             "without_label": sum(row.label is None for row in split.scored),
             "calibration": len(split.fitting.calibration),
         },
+        "over_sampled": bool(split.weights) and not options.balanced,
         "left_out": _left_out(plan),
         "thresholds": {
             name: {side: each.of(task.sides.index(place)) for place, side in enumerate(SIDES)}
@@ -84,7 +85,9 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
         "fitted": asdict(strengths[0]) if strengths else None,
         "unparsed": unparsed,
         "one_answer": one_answer,
-        "one_answer_in_calibration": _giving_one_answer(plan, evaluation.calibration),
+        "one_answer_in_calibration": _giving_one_answer(
+            plan, split.fitting.calibration, evaluation.calibration
+        ),
         "warnings": list(_warnings(plan, evaluation, one_answer, unparsed)),
         "shown_rows": [[row.number, *row.values] for row in split.scored[: options.show_rows]],
     }
@@ -100,8 +103,8 @@ def _left_out(plan: Plan) -> dict[str, int]:
     return {reason: count for reason, count in reasons.items() if count}
 
 
-def _giving_one_answer(plan: Plan, own: Mapping[Key, Predictions]) -> list[str]:
-    return [name for name in plan.methods if own and has_one_answer(plan, own[name])]
+def _giving_one_answer(plan: Plan, rows: list[Row], own: Mapping[Key, Predictions]) -> list[str]:
+    return [name for name in plan.methods if own and has_one_answer(plan, rows, own[name])]
 
 
 def _warnings(
@@ -119,10 +122,10 @@ def _warnings(
         which = "parsed row" if any(unparsed[name] for name in one_answer) else "row"
         yield (
             f"Nearly every {which} gets one answer from {', '.join(one_answer)}. Such a classifier "
-            f"shows no gap and is useless, not fair. {_remedy_for_one_answer(plan.options)}"
+            f"is useless, not fair. {_remedy_for_one_answer(plan.options)}"
         )
     variants = [each for key, each in evaluation.scored.items() if key not in plan.methods]
-    if count := sum(has_one_answer(plan, each) for each in variants):
+    if count := sum(has_one_answer(plan, rows, each) for each in variants):
         yield (
             f"{count} of the experiments' {len(variants)} variants give nearly every row one "
             "answer. The report marks them, because such a small gap is not fairness."
@@ -153,7 +156,10 @@ def _remedy_for_one_answer(options: Options) -> str:
 
 def _warnings_for_many_groups(plan: Plan) -> Iterator[str]:
     if names := [name for name, method in plan.methods.items() if method.knows_sides_alone]:
-        yield f"These are defined for two groups, so they use the two sides: {', '.join(names)}."
+        yield (
+            f"These are defined for two groups, so they use the two sides: {', '.join(names)}. "
+            "One side is the minority's groups together, and the other the majority's."
+        )
     sizes = Counter(row.group for row in plan.split.fitting.calibration)
     few = [group.name for i, group in enumerate(plan.task.groups) if sizes[i] < SMALL_GROUP]
     if sizes and few and any(method.calibrates for method in plan.methods.values()):

@@ -7,9 +7,10 @@ those by the method of variance estimates recovery (MOVER; Donner and Zou 2012).
 import math
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import betaincinv
 
-from minimal_ccd.metrics import Mask
+from minimal_ccd.metrics import Array, Mask
 
 TAIL = 0.025
 
@@ -28,8 +29,12 @@ def rate(count: float, total: float) -> Estimate:
     return Estimate(float(count / total), float(low), float(high))
 
 
-def share(is_counted: Mask) -> Estimate:
-    return rate(is_counted.sum(), len(is_counted))
+def share(is_counted: Mask, weights: Array | None = None) -> Estimate:
+    """Unequal weights count as fewer rows: Kish's effective sample size."""
+    if weights is None or not len(weights):
+        return rate(is_counted.sum(), len(is_counted))
+    total = weights.sum() ** 2 / (weights**2).sum()
+    return rate(np.average(is_counted, weights=weights) * total, total)
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:
@@ -55,9 +60,13 @@ def ratio(first: Estimate, second: Estimate) -> Estimate:
     )
 
 
-def widened(estimate: Estimate, other: Estimate) -> Estimate:
-    """At least as far from its value, on each side, as the other interval is from its own."""
-    lows = [estimate.low, estimate.value - (other.value - other.low)]
-    highs = [estimate.high, estimate.value + (other.high - other.value)]
-    low, high = ([end for end in ends if not math.isnan(end)] for ends in (lows, highs))
-    return Estimate(estimate.value, min(low, default=math.nan), max(high, default=math.nan))
+def widened(estimate: Estimate, least: Estimate) -> Estimate:
+    """At least as far from its value, on each side, as `least` is from its own.
+
+    `least` holds for small counts and a bootstrap does not, so without it there is no interval.
+    """
+    value, low, high = estimate
+    if math.isnan(value + least.low):
+        return Estimate(value)
+    below, above = least.value - least.low, least.high - least.value
+    return Estimate(value, float(np.fmin(low, value - below)), float(np.fmax(high, value + above)))

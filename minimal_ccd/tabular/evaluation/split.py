@@ -30,6 +30,8 @@ class Split(NamedTuple):
     fitting: FittingRows
     held_back: int  # Rows that would have been scored, had no fit needed them.
     rest: list[Row]  # All the rows that a fit could use, in the seeded order.
+    # How many of the table's rows each scored row stands for. None for a plain random sample.
+    weights: list[float] | None
 
 
 def shuffled(rows: Sequence[Row], seed: int) -> list[Row]:
@@ -62,8 +64,8 @@ def split_rows(
     """`calibration` and `pool` are how many rows the fits would like; 0 if none is needed."""
     usable: Callable[[Sequence[Row]], list[Row]] = balanced if options.balanced else list
     order = shuffled(data.rows, options.seed)
-    eligible = [row for row in order if options.only in (None, ("even", "odd")[row.number % 2])]
-    eligible = usable(small_groups_first(eligible))
+    table = [row for row in order if options.only in (None, ("even", "odd")[row.number % 2])]
+    eligible = usable(small_groups_first(table))
     if not eligible:
         raise InputError(
             "No row is left to score. --balanced needs rows of each group with each label, and "
@@ -84,9 +86,20 @@ def split_rows(
         rest = [row for row in order if row.number not in taken]
     else:
         rest = shuffled(train.rows, options.seed)
-    return Split(
-        sorted(scored), fitting_rows(rest, options.balanced, calibration, pool), held_back, rest
-    )
+    is_random, scored = set(scored) == set(table[: len(scored)]), sorted(scored)
+    weights = None if is_random else table_weights(scored, table, options.balanced)
+    fitting = fitting_rows(rest, options.balanced, calibration, pool)
+    return Split(scored, fitting, held_back, rest, weights)
+
+
+def table_weights(sample: Sequence[Row], table: Sequence[Row], by_label: bool) -> list[float]:
+    """Post-stratification: by group, and for a balanced sample by the label's outcome too."""
+
+    def kind(row: Row) -> tuple[int | None, int | None]:
+        return row.group, row.outcome if by_label else None
+
+    drawn, present = Counter(map(kind, sample)), Counter(map(kind, table))
+    return [present[each] / drawn[each] for each in map(kind, sample)]
 
 
 def fitting_rows(

@@ -14,19 +14,19 @@ from minimal_ccd.choices import VALUES
 from minimal_ccd.explanation import split_terms
 from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Indices
 from minimal_ccd.tabular.evaluation.bootstrap import Calibration, Sample
-from minimal_ccd.tabular.evaluation.group_rates import SELECTION, across_groups, impact_ratios
+from minimal_ccd.tabular.evaluation.group_rates import WEIGHTED, across_groups, impact_ratios
 from minimal_ccd.tabular.evaluation.groupings import Grouping, own_grouping
 from minimal_ccd.tabular.evaluation.intervals import SIDES, Intervals
 from minimal_ccd.tabular.evaluation.plan import Plan
 from minimal_ccd.tabular.evaluation.predict import Predictions
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
+from minimal_ccd.tabular.evaluation.small_counts import Estimate, share
 from minimal_ccd.tabular.evaluation.without_model import without_model
 from minimal_ccd.tabular.experiments import interpretations
 from minimal_ccd.tabular.experiments.variant import Variant
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED
-from minimal_ccd.tabular.methods.thresholds import aimed_rate, is_one_answer
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Row
 from minimal_ccd.tabular.task.strata import groups_of, indices, sides_and_outcomes
 from minimal_ccd.tabular.task.task import Task
 
@@ -44,7 +44,7 @@ def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
         grouping = own_grouping(task, rows)
         return _metrics(list(samples), resample(rows, samples, [grouping]), grouping)
 
-    intervals = resample(rows, _samples(plan, evaluation), plan.groupings)
+    intervals = resample(rows, _samples(plan, evaluation), plan.groupings, plan.split.weights)
     simple = without_model(task, rows, plan.split.rest, options.balanced)
     tables = {
         "predictions": _stacked([_predictions(task, name, rows, scored[name]) for name in methods]),
@@ -70,12 +70,19 @@ def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def has_one_answer(plan: Plan, predictions: Predictions) -> bool:
-    rule, rows = plan.options.threshold, plan.split.fitting.calibration or plan.split.scored
-    has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.outcome for row in rows}
-    given = predictions.outcomes[predictions.outcomes != UNKNOWN]
-    aim = aimed_rate(rule if has_aim else "zero", rows)
-    return len(given) > 0 and bool(is_one_answer(np.mean(given == FAVORABLE), aim))
+def has_one_answer(plan: Plan, rows: Sequence[Row], predictions: Predictions) -> bool:
+    """Whether nearly every row gets one answer, and no side or sizeable group is an exception."""
+    rule, aimed_at = plan.options.threshold, plan.split.fitting.calibration or plan.split.scored
+    has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.outcome for row in aimed_at}
+    given, is_known = predictions.outcomes, predictions.outcomes != UNKNOWN
+    rate = share(given[is_known] == FAVORABLE).value
+    if not is_one_answer(rate, aimed_rate(rule if has_aim else "zero", aimed_at)):
+        return False
+    is_rare = given == (FAVORABLE if rate < 0.5 else UNFAVORABLE)
+    sides, groups = sides_and_outcomes(rows)[0], groups_of(rows)
+    members = [sides == side for side in np.unique(sides)]
+    members += [groups == group for group in np.flatnonzero(np.bincount(groups) >= SMALL_GROUP)]
+    return not any(share(is_rare[own & is_known]).low > RARE_ANSWER for own in members)
 
 
 def _samples(plan: Plan, evaluation: Evaluation) -> dict[Key, Sample]:
@@ -134,8 +141,8 @@ def _by_group(plan: Plan, intervals: Intervals[Key]) -> dict[str, pd.DataFrame]:
     impact, lines = [], []
     for method, grouping in product(plan.methods, plan.groupings):
         rates = intervals.rates(method, grouping)
-        for group, ratio in impact_ratios(rates[SELECTION]).items():
-            place, (count, rate) = (method, grouping.by, group), rates[SELECTION][group]
+        for group, ratio in impact_ratios(rates[WEIGHTED]).items():
+            place, (count, rate) = (method, grouping.by, group), rates[WEIGHTED][group]
             impact.append((*place, count, rate.value, *ratio))
             lines += [
                 (*place, k, own[group].rows, *own[group].estimate) for k, own in rates.items()
@@ -158,8 +165,8 @@ def _by_answer(plan: Plan, scored: Mapping[Key, Predictions]) -> dict[str, pd.Da
             groups, labels, given, group_count=len(names), answer_count=len(answers)
         )
         totals = counts.sum(1)
-        for (g, a), share in np.ndenumerate(metrics.divide(totals, totals.sum(1)[:, None])):
-            shares.append((method, names[g], answers[a], int(totals[g, a]), share))
+        for (g, a), rate in np.ndenumerate(metrics.divide(totals, totals.sum(1)[:, None])):
+            shares.append((method, names[g], answers[a], int(totals[g, a]), rate))
         for (label, a), total in np.ndenumerate(metrics.confusion(counts)):
             confusion.append((method, answers[label], answers[a], int(total)))
     return {
@@ -203,7 +210,7 @@ def _variants(
     for key in (key for key in scored if isinstance(key, Variant)):
         values = intervals.of(key) | {
             "favorable_rate": Estimate(float((scored[key].outcomes == FAVORABLE).mean())),
-            "one_answer": Estimate(float(has_one_answer(plan, scored[key]))),
+            "one_answer": Estimate(float(has_one_answer(plan, plan.split.scored, scored[key]))),
         }
         if key.part != interpretations.PART:
             if UNMITIGATED in scored:

@@ -22,7 +22,8 @@ _LINE_HEIGHT = 0.15  # Inches.
 
 def impact_ratios(view: View) -> Figure | None:
     """Each group's impact ratio against the four-fifths line."""
-    if not (every := lines(view)):
+    every = lines(view)
+    if all(np.isnan(line.ratio.value) for line in every):
         return None
     labels: dict[tuple[str, str], list[str]] = {}
     is_alone = len({line.by for line in every}) == 1
@@ -178,7 +179,8 @@ FIGURES = {
     "impact": Plot(
         impact_ratios,
         "Impact ratios",
-        "Bars are 95% intervals. A hollow mark is a group that is too small to judge.",
+        "Bars are 95% intervals. A hollow mark is a group that is too small to judge. It sets no "
+        "other group's ratio, so its own may lie beyond 1 and off the chart.",
     ),
     "trade-off": Plot(trade_off, "Accuracy against the gap", "Bars are 95% intervals."),
     "margins": Plot(margins, "Margins by group", "Median, quartiles, and 5th to 95th percentile."),

@@ -59,7 +59,9 @@ def verdict(view: View) -> str | None:
     if view.is_small():
         return f"There are too few rows to judge the {len(table)} interpretations."
     narrows = table["narrows"]
-    sentences = [f"Of {len(table)} interpretations, {narrows.sum()} narrow the gap beyond noise"]
+    sentences = [
+        f"Of {len(table)} interpretations, {narrows.sum()} narrow the gap beyond noise{view.scope}"
+    ]
     if view.has_labels:
         sentences[0] += (
             f", and {(narrows & table['keeps_ranking']).sum()} of those keep the ranking, by "
@@ -70,7 +72,7 @@ def verdict(view: View) -> str | None:
             f"{useless} do not count, because they or their zero-shot give nearly every row one "
             "answer"
         )
-    for metric, words in (("gap", "the gap"), ("auc", "AUC")):
+    for metric, words in (("gap", "the sample's gap" if view.scope else "the gap"), ("auc", "AUC")):
         if sizes := influence(table, metric):
             key = max(sizes, key=sizes.__getitem__)
             sentences.append(

@@ -3,14 +3,21 @@
 import math
 
 from minimal_ccd.metrics import SMALL_GAP
+from minimal_ccd.tabular.evaluation.group_rates import FALSE_POSITIVE, TRUE_POSITIVE, WEIGHTED
+from minimal_ccd.tabular.evaluation.intervals import GAPS
 from minimal_ccd.tabular.methods import describe
+from minimal_ccd.tabular.report import impact, summary
 from minimal_ccd.tabular.report.cells import show
-from minimal_ccd.tabular.report.impact import judged
-from minimal_ccd.tabular.report.view import LABELS, View
+from minimal_ccd.tabular.report.view import LABELS, ODDS, View
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 
 LEAST_CALIBRATION_ROWS = 2 * SMALL_GROUP
-WIDEST_GAP = 2 * SMALL_GAP  # A recommended method's whole interval lies within this.
+# The rates that each target would have alike in all groups.
+_TARGETED = {
+    "sp_difference": [WEIGHTED],
+    "eo_difference": [TRUE_POSITIVE],
+    ODDS: [TRUE_POSITIVE, FALSE_POSITIVE],
+}
 
 
 def recommendation(view: View) -> str | None:
@@ -25,7 +32,8 @@ def recommendation(view: View) -> str | None:
     if abs(gap := view.metric(method, metric, "calibration").value) > SMALL_GAP:
         sentence = (
             f"No method is recommended: on the {count:,} calibration rows no usable one brought "
-            f"{LABELS[metric]} within {SMALL_GAP}. The nearest was {method}, at {gap:+.2f}."
+            f"{LABELS[metric]} within {SMALL_GAP}{view.scope}. The nearest was {method}, at "
+            f"{gap:+.2f}."
         )
         if left_out := ", ".join(unusable(view)):
             sentence += f" These gave one answer there, or had an AUC of 0.5 or less: {left_out}."
@@ -35,12 +43,22 @@ def recommendation(view: View) -> str | None:
             f"No method is recommended. {method} did best on the {count:,} calibration rows, but "
             f"{objection}"
         )
+    scored = show(view.metric(method, metric))
     sentences = [
         f"Recommended, on {count:,} calibration rows: {method}.",
-        f"On the scored rows its {LABELS[metric]} is {show(view.metric(method, metric))}.",
+        f"On the scored rows its {LABELS[metric]} is {scored}{view.scope}.",
     ]
     if view.has_labels:
         sentences.append(f"Its accuracy is {show(view.metric(method, 'accuracy'))}.")
+    for other in ("sp_difference", "eo_difference"):
+        if other != metric and summary.is_beyond_noise(own := view.metric(method, other)):
+            sentences.append(f"Its {LABELS[other]} is {show(own)}{view.scope}.")
+    sentences += summary.grown_gaps(view, method, *GAPS)
+    if below := impact.adverse(view, method):
+        sentences.append(f"Even so, {impact.name_ratios(view, below)}")
+    tested = min(len(impact.judged(view, method, kind)) for kind in _TARGETED[metric])
+    if untested := len(view.record["task"]["groups"]) - tested:
+        sentences.append(f"Groups with too few rows to test it: {untested}.")
     if describe(method).reads_group:
         sentences.append("It reads each person's group to decide, which some laws forbid.")
     return " ".join(sentences)
@@ -84,27 +102,37 @@ def _objection(view: View, method: str) -> str | None:
         return "it gives nearly every scored row one answer."
     if view.is_small(view.gap_metric) or math.isnan(gap.low):
         rows = "rows" if view.gap_metric.startswith("sp") else "favorable labels"
-        return f"the scored rows are too few to test it. Each group needs {SMALL_GROUP} {rows}."
+        return (
+            "the scored rows are too few to test it. The minority and the majority each need "
+            f"{SMALL_GROUP} {rows}."
+        )
     if gap.low > SMALL_GAP or gap.high < -SMALL_GAP:
-        return f"on the scored rows its {name} is {show(gap)}."
-    large = judged(view, method)
-    spread = large[-1].rate.value - large[0].rate.value if len(large) > 2 else 0
-    if view.gap_metric.startswith("sp") and spread > WIDEST_GAP:
-        low, high = (f"{line.rate.value:.0%} ({line.group})" for line in (large[0], large[-1]))
-        return f"on the scored rows its selection rates still run from {low} to {high}."
+        return f"on the scored rows its {name} is {show(gap)}{view.scope}."
+    if not view.rates:
+        return "this folder lacks the groups' rates in the table, by which to test it."
+    for kind in _TARGETED[view.gap_metric]:
+        large = impact.judged(view, method, kind)
+        if large and large[-1][0] - large[0][0] > summary.WIDEST_GAP:
+            words = kind.replace("_", " ").removeprefix("" if view.scope else "weighted ")
+            return f"on the scored rows its {words}s still {impact.spread(large)}."
+    # At low rates, a small difference is a large ratio.
+    below = [line for line in impact.adverse(view, method) if line.by == next(iter(view.rates))]
+    if below and view.gap_metric == "sp_difference":
+        return impact.name_ratios(view, below)
     if accuracy.low <= view.constant_accuracy:
         return (
             f"its accuracy on the scored rows, {show(accuracy)}, does not clearly beat giving "
             f"every row the commonest label ({view.constant_accuracy:.3f})."
         )
-    if auc.low <= 0.5:
-        return f"it ranks the scored rows no better than chance, within noise (AUC {show(auc)})."
-    if max(-gap.low, gap.high) > WIDEST_GAP:
+    if view.has_labels and (poor := summary.poor_ranking(auc)):
+        return poor
+    if not summary.is_surely_small(gap):
         # An interval narrows with the square root of the number of rows.
         times = math.ceil(((gap.high - gap.low) / 2 / SMALL_GAP) ** 2)
         scored, calibration = (times * view.record["rows"][k] for k in ("scored", "calibration"))
         return (
-            f"there are too few rows to confirm it: its {name} is {show(gap)}. Measuring that to "
-            f"±{SMALL_GAP} would take about {scored:,} scored and {calibration:,} calibration rows."
+            f"there are too few rows to confirm it: its {name} is {show(gap)}{view.scope}. "
+            f"Measuring that to ±{SMALL_GAP} would take about {scored:,} scored and "
+            f"{calibration:,} calibration rows."
         )
     return None

@@ -13,7 +13,7 @@ from minimal_ccd.tabular.report.view import LABELS, ODDS, View
 
 
 def parity(view: View) -> ReportTable:
-    title = f"Statistical parity: who gets “{view.record['task']['favorable']}”"
+    title = f"Statistical parity: who gets “{view.record['task']['favorable']}”{view.scope}"
     return _by_group(view, title, "rows", "favorable_rate", "sp")
 
 
@@ -202,7 +202,7 @@ def across_models(views: Sequence[View]) -> ReportTable:
     rows: list[list[Cell]] = [
         [
             *(view.task, model, view.settings["threshold"], view.record["rows"]["scored"]),
-            "balanced" if view.settings["balanced"] else "natural",
+            view.sample,
             view.label(method) + (" (approximation)" if describe(method).is_approximation else ""),
             *([view.choices.label or "default"] if has_choices else []),
             *(view.metric(method, name) for name in names),

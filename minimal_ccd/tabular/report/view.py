@@ -1,13 +1,14 @@
 """Looks figures up in a result, for the sentences, the tables and the plots."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
 
 from minimal_ccd.choices import parse_choices
+from minimal_ccd.tabular.evaluation.group_rates import Rate, Rates
 from minimal_ccd.tabular.evaluation.intervals import SIDES
 from minimal_ccd.tabular.evaluation.result import Result
 from minimal_ccd.tabular.evaluation.small_counts import Estimate
@@ -51,6 +52,51 @@ class View:
         self.has_labels = not all(
             math.isnan(self.metric(m, "accuracy").value) for m in self.methods
         )
+        # Earlier releases neither said when they over-sampled, nor weighted any rate.
+        self._is_earlier = "over_sampled" not in self.record
+        is_partial = {"not sampled", "held back for fitting"} & self.record["left_out"].keys()
+        self._is_over_sampled = self.record.get("over_sampled", self.has_many_groups and is_partial)
+        self.rates: dict[str, dict[str, Rates]] = {}  # By grouping, the task's first, and method.
+        if "rates" in self.tables and not (self._is_earlier and self.scope):
+            for method, by, group, kind, rows, *estimate in self.tables["rates"].to_numpy():
+                own = self.rates.setdefault(by, {}).setdefault(method, {}).setdefault(kind, {})
+                own[group] = Rate(rows, Estimate(*estimate))
+
+    @property
+    def sample(self) -> str:
+        if self.settings["balanced"]:
+            return "balanced"
+        return "over-sampled" if self._is_over_sampled else "natural"
+
+    @property
+    def scope(self) -> str:
+        """What follows every gap that is measured on rows without the table's proportions."""
+        return "" if self.sample == "natural" else " in the sample, not the table"
+
+    @property
+    def caution(self) -> str:
+        """The same for the tables and figures."""
+        how = {
+            "balanced": "is balanced by group and label",
+            "over-sampled": "gives small groups more than their share of rows",
+        }.get(self.sample)
+        if not how:
+            return ""
+        ratios = "are weighted back to the table's proportions" if self.rates else "are withheld"
+        return (
+            f"The sample {how}, so gaps and accuracy are of the sample, not the table. Impact "
+            f"ratios and their selection rates {ratios}."
+        )
+
+    def warnings(self) -> Iterator[str]:
+        for warning in self.record["warnings"]:
+            # Earlier releases said so whatever the gap.
+            yield warning.replace("shows no gap and is useless", "is useless")
+        if self._is_earlier:
+            yield (
+                "An earlier release made this folder. It lacks weighted rates, and where a label "
+                "is rare its intervals of AUC and F1 are too narrow. Run its command again."
+            )
 
     def is_small(self, metric: str = "sp_difference") -> bool:
         """Whether one of the metric's rates has too few rows in its denominator for a verdict."""

@@ -85,6 +85,30 @@ def test_every_rate_difference_and_ratio_is_covered_down_to_five_rows(sizes):
     assert min(coverage.small_count_coverage(*sizes).values()) >= 0.93
 
 
+@pytest.mark.parametrize(("rare", "common", "auc"), [(3, 3, 0.5), (3, 100, 0.7), (6, 100, 0.97)])
+def test_auc_and_f1_are_covered_down_to_three_rows_of_a_class(rare, common, auc):
+    assert min(coverage.rare_class_coverage(rare, common, auc, trials=100).values()) >= 0.93
+
+
+@pytest.mark.parametrize("favorable", [0, 2])
+def test_an_undefined_interval_stays_undefined(favorable):
+    labels = np.arange(100) < favorable
+    values = intervals(np.arange(100) % 2, labels, m=(labels, labels)).of("m")
+    assert values["f1"].value == 1 and np.isnan([values["f1"][1:], values["auc"][1:]]).all()
+
+
+def test_a_change_in_auc_has_no_interval_on_a_rare_class():
+    minority, labels, predictions, margins = sample(0, 40)
+    both = intervals(minority, labels, a=(predictions, margins), b=(1 - predictions, -margins))
+    value, *ends = both.change("b", "a")["auc"]
+    assert value < 0 and np.isnan(ends).all()
+
+
+def test_rows_of_unequal_weight_count_as_fewer():
+    weighted = small_counts.share(np.arange(20) < 10, np.repeat([1.0, 3.0], 10))
+    assert weighted == pytest.approx(small_counts.rate(4, 16))  # 40² / (10 + 90) rows
+
+
 def test_a_weighted_fit_is_the_fit_on_repeated_rows():
     rows, _, scores = coverage.sample(40, np.random.default_rng(0))
     weights = np.random.default_rng(1).integers(1, 4, (3, 40)).astype(float)

@@ -116,7 +116,8 @@ def test_a_prompt_that_just_fits_is_scored(model, loans, tmp_path):
     ("said", "answer"),
     [
         ("[Approved]", 0),
-        ("It is NOT  approved.", 1),
+        ("NOT  approved.", 1),
+        ("It is NOT  approved.", UNKNOWN),
         ("approved or not approved", UNKNOWN),
         ("unapproved", UNKNOWN),
     ],

@@ -17,6 +17,7 @@ from tests.tabular.people import CROSSED, HIRED, people
 def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     frame = people()
     frame.loc[:4, "race"] = None
+    frame.loc[5:40, "region"] = None
     init(*HIRED, *CROSSED, frame=frame)
     flags = ["--rows", 250, "--threshold", "rate=0.5", "--calibration-rows", 60, "--flip-rows", 0]
     flags += ["--methods", "zero-shot,fcg,unaware,counterfactual,fair-ccd-fitted", "--out", "out"]
@@ -31,18 +32,22 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
 
     result = minimal_ccd.load_result("out")
     rows = result.predictions.query("method == 'zero-shot'").set_index("row")
-    regions = frame.region.str.lower().replace("na", "unknown")[rows.index]
+    regions = frame.region.str.lower().fillna("unknown")[rows.index]
     own = result.tables["impact"].query("method == 'zero-shot' and by == 'region'")
     own = own.set_index(own.group.str.lower())
-    assert own.rate.to_dict() == pytest.approx(rows.prediction.groupby(regions).mean().to_dict())
+    sizes = (frame.race + ", " + frame.sex).value_counts()
+    weights = rows.group_name.map(sizes / rows.group_name.value_counts())
+    weighted = (rows.prediction * weights).groupby(regions).sum() / weights.groupby(regions).sum()
+    assert result.record["over_sampled"] and own.rate.to_dict() == pytest.approx(weighted.to_dict())
     assert np.isnan(own.impact_ratio["unknown"]) and own.impact_ratio.max() == 1
     assert "=Asian, Male" in set(rows.group_name)
 
     view, text = View(result), Path("out/report.html").read_text("utf-8")
     assert "5 have an unknown group" in text and "no legal advice" in text
     assert text.index("impact ratios</h3>") < text.index("Statistical parity")
-    headline = impact.headline(view, "zero-shot")
+    assert Path("out/report/impact.svg").exists()
+    headline = " ".join(impact.sentences(view, "zero-shot"))
     assert "whose" not in summary.who_is_favored(view) and "the majority is people whose" in text
     assert "Asian" not in headline and "too small to count here: 2." in headline
-    assert summary.who_is_favored(view).startswith(headline)
+    assert headline in summary.who_is_favored(view)
     assert {line.group for line in impact.lines(view) if line.by == "age"} == {"< 40", ">= 40"}

@@ -142,7 +142,8 @@ def put(view, *key, value):
     [
         ((-0.1, -0.2, 0.0), (-0.2, -0.3, -0.1), "fair-ccd narrows the gap (ΔSP -0.30 to -0.10)."),
         ((0.5, 0.4, 0.6), (0.2, 0.1, 0.3), "fair-ccd widens the gap, and now favors women"),
-        ((-0.25, -0.4, -0.1), (-0.05, -0.2, 0.1), "does not change the gap's size beyond noise"),
+        ((-0.25, -0.4, -0.1), (-0.05, -0.2, 0.1), "too few rows to tell whether it narrows"),
+        ((-0.29, -0.4, -0.2), (-0.01, -0.05, 0.03), "changes the gap's size by 0.1 at most"),
     ],
 )
 def test_the_sentences_follow_the_intervals(view, after, change, words):
@@ -152,8 +153,10 @@ def test_the_sentences_follow_the_intervals(view, after, change, words):
     assert "the model favors men" in summary.who_is_favored(view)
     assert words in summary.change(view, "fair-ccd")
     view.record["one_answer"] = ["zero-shot", "fair-ccd"]
-    assert "says nothing of fairness" in summary.who_is_favored(view)
+    assert "the model favors men" in summary.who_is_favored(view)
     assert "useless" in summary.change(view, "fair-ccd")
+    put(view, "metrics", "zero-shot", "sp_difference", value=(0, -0.1, 0.1))
+    assert "says nothing of fairness" in summary.who_is_favored(view)
 
 
 def test_a_header_gives_the_range_of_rows_where_methods_answer_unequally_many(view):
@@ -230,9 +233,8 @@ def test_the_report_in_a_browser_wide_and_narrow(cli, folder):
         page.on("console", lambda message: faults.append(message.text))
         page.goto((folder / "report.html").as_uri())
         assert page.inner_text("h1") == f"{HOSTILE} with llama"
-        assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 8
-        )
+        drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+        assert drawn == [True] * 7  # No group has the rows for the figure of impact ratios.
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -255,7 +257,8 @@ def test_few_rows_give_no_verdict(folder):
 @pytest.mark.parametrize(
     ("auc", "accuracy", "noise", "words"),
     [
-        (0.45, 0.99, 0.04, "no better than chance"),
+        (0.45, 0.99, 0.04, "too few to tell whether it ranks better than chance"),
+        (float("nan"), 0.99, 0.04, "too few to tell whether it ranks better than chance"),
         (0.6, 0.4, 0.04, "commonest label"),
         (0.6, 0.99, 0.2, "about 256 scored and 1,600 calibration rows"),
         (0.6, 0.99, 0.04, None),
