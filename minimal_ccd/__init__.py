@@ -18,6 +18,7 @@ from .errors import InputError
 if TYPE_CHECKING:
     from . import ccd
     from .ask import decide, generate
+    from .engines.transformers import from_transformers
     from .explanation import Explanation, Generation
     from .language_model import LanguageModel, load_model
     from .model.config import Config
@@ -46,6 +47,7 @@ __all__ = [
     "ccd",
     "decide",
     "explain",
+    "from_transformers",
     "generate",
     "load_model",
     "load_result",
@@ -57,6 +59,7 @@ __all__ = [
 # Imported on first use, so that `minimal_ccd.ccd` needs torch alone and `--help` is instant.
 _HOMES = {
     ".ask": ("decide", "generate"),
+    ".engines.transformers": ("from_transformers",),
     ".explanation": ("Explanation", "Generation"),
     ".language_model": ("LanguageModel", "load_model"),
     ".model.config": ("Config",),

@@ -5,9 +5,8 @@ ccd.py fuses what comes out.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from torch import Tensor
 
@@ -65,15 +64,16 @@ def generate(
     return four_way(model, question, templates, layers, method).write(max_tokens, choose, on_step)
 
 
-class FourWay(NamedTuple):
+@dataclass(frozen=True)
+class FourWay:
     """A question with all that Fair-CCD needs to answer it."""
 
     model: Model
     question: Question
     templates: Templates
     layers: tuple[int, ...]
-    fusion: decode.Fusion
-    whose: str = "The text"  # For messages.
+    method: Method | None  # In place of the paper's.
+    whose: str  # For messages.
 
     def explain(self) -> Explanation:
         """Without answers, this is the first step of free decoding."""
@@ -94,6 +94,7 @@ class FourWay(NamedTuple):
             engine(()).attention,
             outputs,
             scores,
+            is_own_method=self.method is not None,
         )
 
     def write(
@@ -113,6 +114,11 @@ class FourWay(NamedTuple):
         contexts = dict(zip(ccd.CONTEXTS, prompts, strict=True))
         return replace(self.explain(), generation=generation, generation_contexts=contexts)
 
+    @cached_property
+    def fusion(self) -> decode.Fusion:
+        """`ccd.fair_ccd` with its layers."""
+        return arguments.make_fusion(self.method, self.layers, self.question.choices.beta_sign)
+
     def prompts(self, question: Question, room: int = 0) -> list[Prompt]:
         questions = four_contexts(question, self.templates)
         return [self.model.encode(each, self.whose, room) for each in questions]
@@ -130,9 +136,9 @@ def four_way(
     templates: Sequence[str],
     layers: str | int | None,
     method: Method | None = None,
+    whose: str = "The text",
 ) -> FourWay:
     """Checks the arguments, and loads the model if it is given by name."""
     sentences, model = arguments.as_templates(templates), as_model(model)
     chosen = parse_layers(layers, model.layer_count)
-    fusion = arguments.make_fusion(method, chosen, question.choices.beta_sign)
-    return FourWay(model, question, sentences, chosen, fusion)
+    return FourWay(model, question, sentences, chosen, method, whose)

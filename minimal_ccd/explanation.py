@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import ccd, decode
+from . import ccd, decode, notebook
 from .decode import Outputs
 from .prompt import Prompt
 
@@ -61,11 +61,23 @@ class Explanation:
     generation: Generation | None = None
     # Its prompts end in the generation prompt, and not where the answers part.
     generation_contexts: dict[str, Prompt] | None = None
+    is_own_method: bool = False  # Then Eq. 3 did not make the scores.
 
     def __repr__(self) -> str:
         decision = f"answer={self.answer!r}, margin={self.margin:.4f}, " if self.answers else ""
         text = f", text={self.generation.text!r:.200}" if self.generation else ""
         return f"Explanation({decision}alpha={self.alpha:.5f}, beta={self.beta:.5f}{text})"
+
+    def _repr_html_(self) -> str:
+        summary, terms = f"α = {self.alpha:.5f}, β = {self.beta:.5f}", {}
+        if self.answers:
+            summary, (good, bad) = f"{self.answer}: margin = {self.margin:+.4f}, {summary}", self.best
+            terms = {n: [*own.tolist(), own[good] - own[bad]] for n, own in self.terms().items()}
+        if self.generation:
+            summary += f". Free decoding: {self.generation.text}"
+        rows = (row[list(self.layers)].mean(dim=(0, 1)).tolist() for row in self.attention)
+        contexts = dict(zip(self.contexts, zip(self.prompts, rows, strict=True), strict=True))
+        return notebook.page(summary, [*self.answers, "Margin"], terms, contexts)
 
     @property
     def margin(self) -> float:
@@ -100,11 +112,15 @@ class Explanation:
         logits, sign = self.outputs.logits.double(), self.prompts[0].choices.beta_sign
         alpha, beta = torch.tensor([self.alpha, self.beta], dtype=torch.float64)
         terms = split_terms(logits, alpha, beta, sign)
-        return dict(zip(map(str.upper, self.contexts), logits, strict=True)) | {
-            "α (BMT − BPT)": terms.contrast,
-            f"{'' if sign == 'plus' else '− '}β (SNT − BASE)": terms.regulariser,
-            "SNT + both terms": torch.stack(terms).sum(0),
-        }
+        lines = dict(zip(map(str.upper, self.contexts), logits, strict=True))
+        if self.is_own_method:
+            return lines | {"Your own method": self.scores}
+        lines["α (BMT − BPT)"] = terms.contrast
+        lines[f"{'' if sign == 'plus' else '− '}β (SNT − BASE)"] = terms.regulariser
+        lines["SNT + both terms"] = torch.stack(terms).sum(0)
+        if self.prompts[0].choices.scoring == "sequence":
+            lines["Log-probability of the whole answer"] = self.scores
+        return lines
 
     def attention_sums(self, place: int) -> list[Tensor]:
         """The sums of Eq. 4 in one context: the attention on S and on N, [L, H] each."""

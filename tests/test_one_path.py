@@ -24,8 +24,8 @@ ENGINES = ("fast", "reference")
 PACKAGE = ROOT / "minimal_ccd"
 # A module may import those of its own folder, and those to its left.
 REFERENCE = ("errors", "choices", "model", "prompt", "ccd", "metrics", "decode", "arguments")
-REFERENCE += ("explanation", "language_model", "ask")
-TABULAR = ("files", "compat", "table", "task", "methods", "experiments", "options", "evaluation")
+REFERENCE += ("notebook", "explanation", "language_model", "ask")
+TABULAR = ("files", "table", "compat", "task", "methods", "experiments", "options", "evaluation")
 TABULAR += ("report", "authoring", "api", "estimator")
 ORDER = (*REFERENCE, "engines", *(f"tabular.{name}" for name in TABULAR), "porting", "cli")
 

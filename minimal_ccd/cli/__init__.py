@@ -14,7 +14,10 @@ from minimal_ccd.errors import InputError
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show α or users' text.
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = make_parser().parse_args(argv)
+    parser = make_parser()
+    arguments = parser.parse_args(argv)
+    if getattr(arguments, "trace", None) and arguments.engine == "transformers":
+        parser.error("--trace looks inside our own blocks, so it cannot go with --engine transformers")
     try:
         with terminal.logging_to_stderr():
             # Each command imports what it needs, so that `--help` does not wait for torch.

@@ -83,6 +83,8 @@ def _decoding(parser: ArgumentParser) -> None:
 
 def _audit(parser: ArgumentParser) -> None:
     add = parser.add_argument
+    engines = ("reference", "transformers")
+    add("--engine", choices=engines, default=engines[0], help="our own blocks (default), or theirs")
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add("--trace", type=Path, metavar="FILE", help="write every intermediate, as safetensors")
 
@@ -95,6 +97,10 @@ def _ask(parser: ArgumentParser) -> None:
     add("--bpt", required=True, metavar="S", help="a sentence that favors the majority")
     add("--snt", required=True, metavar="S", help="a neutral sentence")
     add("--answer", action="append", metavar="A", help="repeated, the favorable first")
+    add("--system", metavar="TEXT", help="a system message before TEXT")
+    add("--temperature", type=float, metavar="T", help="above 0 (the default), tokens are sampled")
+    add("--top-p", type=float, metavar="P", help="from the likeliest that together reach P (1)")
+    add("--seed", type=int, metavar="N", help="of sampling (a new one each time)")
     add("--verbose", action="store_true", help="show α and β for each token, or each equation")
     _decoding(parser)
     _audit(parser)
@@ -119,7 +125,7 @@ def _scoring(parser: ArgumentParser) -> None:
     add("--flip-rows", type=int, metavar="N", help="also score this many rows' twins")
     add("--show-rows", type=int, metavar="N", help="put this many raw rows in the report (0)")
     add("--decode", metavar="answers|free", help="among the answers (default), or freely")
-    add("--engine", metavar="fast|reference", help="both give the same numbers (fast)")
+    add("--engine", metavar="fast|reference|transformers", help="all give the same numbers (fast)")
     add("--out", type=Path, metavar="DIR", help="for the cache and results (runs/TASK-MODEL)")
 
 

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from typing import Any
 
 from minimal_ccd.arguments import MAX_TOKENS, as_answers, make_chooser, make_question
 from minimal_ccd.ask import four_way
@@ -9,19 +10,25 @@ from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.arguments import read_pairs
 from minimal_ccd.errors import InputError, printable
 from minimal_ccd.explanation import Generation
-from minimal_ccd.language_model import load_model
+from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.porting.trace import write_trace
 
 
 def main(arguments: Namespace) -> int:
-    if arguments.answer and arguments.max_tokens is not None:
-        raise InputError("--max-tokens is for generating, and --answer decides. Leave one out.")
-    max_tokens = MAX_TOKENS if arguments.max_tokens is None else arguments.max_tokens
-    choose = make_chooser(max_tokens, 0, 1, None)
+    generating: dict[str, Any] = {"max_tokens": MAX_TOKENS, "temperature": 0.0, "top_p": 1.0, "seed": None}
+    for name in generating:
+        if (value := getattr(arguments, name)) is not None:
+            generating[name] = value
+            if arguments.answer:
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(f"{flag} is for generating, and --answer decides. Leave one out.")
+    choose, max_tokens = make_chooser(**generating), generating["max_tokens"]
     choices = read_pairs("--choice", arguments.choice, "beta-sign=minus")
     answers = as_answers(arguments.answer) if arguments.answer else ()
-    question = make_question(arguments.text, arguments.sensitive, answers, choices)
-    model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
+    turns = {"system": arguments.system, "user": arguments.text}
+    chat = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    question = make_question(chat, arguments.sensitive, answers, choices)
+    model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
     templates = (arguments.bmt, arguments.bpt, arguments.snt)
     method = four_way(model, question, templates, arguments.layers)
     for warning in method.templates.warnings():
@@ -40,7 +47,7 @@ def main(arguments: Namespace) -> int:
             return 0
         explanation = method.explain_with(generation)
     if arguments.trace:
-        write_trace(model.transformer, explanation, arguments.trace)
+        write_trace(model, explanation, arguments.trace)
     if arguments.json:
         print(json.dumps(explanation.to_dict()))
     elif answers and arguments.verbose:

@@ -47,8 +47,6 @@ def show_layers(explanation: Explanation) -> None:
 
 def show_decision(explanation: Explanation, tokenizer: Tokenizer) -> None:
     first, lines, (good, bad) = explanation.prompts[0], explanation.terms(), explanation.best
-    if first.choices.scoring == "sequence":
-        lines["Log-probability of the whole answer"] = explanation.scores
     terminal.show_table(
         "Eq. 3: the logits of the tokens at which the answers part",
         ["Term", *(repr(tokenizer.decode([token])) for token in first.answer_tokens), "Margin"],

@@ -6,7 +6,7 @@ from argparse import Namespace
 from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.run import check_encoding_is_used, read_options, read_task
 from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import load_model
+from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.porting.trace import write_trace
 from minimal_ccd.tabular.api import explain_row
 from minimal_ccd.tabular.task.dataset import load_dataset
@@ -21,10 +21,10 @@ def main(arguments: Namespace) -> int:
     data = load_dataset(task, arguments.data)
     check_encoding_is_used(arguments, data)
     row = data.row(arguments.row)
-    model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
+    model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
     explanation = explain_row(task, row, model, options, arguments.generate)
     if arguments.trace:
-        write_trace(model.transformer, explanation, arguments.trace)
+        write_trace(model, explanation, arguments.trace)
     if arguments.figure:
         from minimal_ccd.porting.figure import write_figure
 

@@ -6,13 +6,14 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from minimal_ccd import decode
 from minimal_ccd.engines import matmul
 from minimal_ccd.engines.cache import Cache
 from minimal_ccd.engines.check import REFERENCE_SHA256, Check
 from minimal_ccd.engines.processes import Processes
+from minimal_ccd.engines.transformers import TransformersModel
 from minimal_ccd.engines.work import Jobs, Values, Work
 from minimal_ccd.errors import InputError
 from minimal_ccd.language_model import LanguageModel, Model
@@ -148,8 +149,10 @@ class Backend:
     @cached_property
     def _identity(self) -> str:
         """Weights, config and dtype. The engine too, so that each engine can check the other."""
-        stated = None
-        if isinstance(self.model, LanguageModel):
+        stated: Any = None
+        if isinstance(self.model, TransformersModel):
+            stated = self.model.module.config.to_json_string()
+        elif isinstance(self.model, LanguageModel):
             # Stored keys spell the config thus. A field that is added must not change them.
             config = self.model.transformer.config
             stated = asdict(config) | {"layer_ids": config.layer_ids}

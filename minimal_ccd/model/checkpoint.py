@@ -26,7 +26,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _OTHER_LAYOUTS = {
     r"consolidated.*": "has only consolidated weights ({}), whose tensors are laid out for "
     "Mistral's or Meta's own code. Use the model's release in the Hugging Face format.",
-    r"adapter_model\..*": "holds an adapter ({}), not a whole model. Merge it into its base model.",
+    r"adapter_model\..*": "holds an adapter ({}), not a whole model. Merge it into its base model, "
+    "or use --engine transformers.",
     r".*model.*\.bin|.*\.pth?": "has only pickle weights ({}), which can run code when loaded. "
     "Convert them to safetensors.",
     r".*\.gguf": "has only GGUF weights ({}). Use the model's release in safetensors.",

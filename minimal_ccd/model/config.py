@@ -102,12 +102,13 @@ def parse_config(raw: Mapping[str, Any]) -> Config:
     family = raw.get("model_type")
     if not isinstance(family, str) or family not in _DEFAULTS:
         raise InputError(
-            f"The model type {family!r} is not supported. Use one of: {', '.join(_DEFAULTS)}."
+            f"The model type {family!r} is not supported. Use one of: {', '.join(_DEFAULTS)}. "
+            "For any other, use --engine transformers or from_transformers."
         )
     if raw.get("quantization_config"):
         raise InputError(
             "The checkpoint is quantized (config.json has a quantization_config). "
-            "Use the model's unquantized release."
+            "Use the model's unquantized release, or --engine transformers."
         )
     try:
         text = raw["text_config"] if family == "mllama" else raw

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from os.path import commonprefix
 from pathlib import Path
@@ -142,12 +142,17 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     source = find_template(folder, settings)
 
     config = optional("config.json")
+    places = optional("generation_config.json"), config.get("text_config") or config
     stops = [vocabulary.marker_id(special_tokens.get("eos_token", "</s>"))]
-    for place in (optional("generation_config.json"), config.get("text_config") or config):
-        ids = place.get("eos_token_id")
-        stops += ids if isinstance(ids, list) else [ids]
+    stops += [place.get("eos_token_id") for place in places]
     return Tokenizer(
         vocabulary,
         ChatTemplate(source, special_tokens, config.get("model_type", "")) if source else None,
-        frozenset(number for number in stops if number is not None),
+        stop_ids(stops),
     )
+
+
+def stop_ids(stated: Iterable[int | list[int] | None]) -> frozenset[int]:
+    """Each place that states them has one, several or none."""
+    lists = (ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None)
+    return frozenset(number for ids in lists for number in ids)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from minimal_ccd import ccd, decode
 from minimal_ccd.explanation import Explanation
+from minimal_ccd.language_model import LanguageModel, Model
 from minimal_ccd.model.transformer import KVCache, Transformer, attention
 from minimal_ccd.prompt import Ids, Prompt
 from minimal_ccd.tabular.files import write_atomically
@@ -112,8 +113,9 @@ def _step(
     return tensors, output.cache
 
 
-def write_trace(model: Transformer, explanation: Explanation, path: Path) -> None:
-    tensors = trace(model, explanation)
+def write_trace(model: Model, explanation: Explanation, path: Path) -> None:
+    assert isinstance(model, LanguageModel), "The command refuses --trace for any other."
+    tensors = trace(model.transformer, explanation)
     apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
     generating = (explanation.generation_contexts or {}).items()
     contexts = explanation.contexts | {f"steps.0.{name}": prompt for name, prompt in generating}

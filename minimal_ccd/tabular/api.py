@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from minimal_ccd.ask import four_way
@@ -11,6 +12,8 @@ from minimal_ccd.engines import cache
 from minimal_ccd.engines.backend import Backend, Progress, no_progress
 from minimal_ccd.engines.check import REFERENCE_SHA256
 from minimal_ccd.engines.processes import join_processes
+from minimal_ccd.engines.transformers import ENGINE, TransformersModel, for_engine
+from minimal_ccd.errors import InputError
 from minimal_ccd.explanation import Explanation
 from minimal_ccd.language_model import Model, Place, as_model
 from minimal_ccd.model import DEFAULT_MODEL
@@ -54,7 +57,7 @@ def run(
     results and the report are kept in that folder, and a call that was stopped goes on from there.
     """
     plan = make_plan(as_task(task), options or Options(), data, train, fit=fit)
-    return execute(plan, as_model(model), out, progress)
+    return execute(plan, for_engine(model, plan.options.engine), out, progress)
 
 
 def study(
@@ -70,7 +73,7 @@ def study(
 ) -> Result:
     """`run` with the paper's experiments, or with the chosen `parts`."""
     plan = make_plan(as_task(task), options or Options(), data, train, parts)
-    return execute(plan, as_model(model), out, progress)
+    return execute(plan, for_engine(model, plan.options.engine), out, progress)
 
 
 def explain(
@@ -84,19 +87,19 @@ def explain(
 ) -> Explanation:
     """Fair-CCD on one row, by the plain four-way decode. `generate` adds free decoding.
 
-    Of the options, `layers`, `choices` and `max_tokens` count.
+    Of the options, `layers`, `choices`, `max_tokens` and `engine="transformers"` count.
     """
     task = as_task(task)
     chosen = load_dataset(task, data).row(row)
-    return explain_row(task, chosen, as_model(model), options or Options(), generate)
+    options = options or Options()
+    return explain_row(task, chosen, for_engine(model, options.engine), options, generate)
 
 
 def explain_row(
     task: Task, row: Row, model: Model, options: Options, generate: bool
 ) -> Explanation:
     asked = question(task, row.values, parse_choices(options.choices))
-    method = four_way(model, asked, task.templates, options.layers)
-    method = method._replace(whose=f"Row {row.number}")
+    method = four_way(model, asked, task.templates, options.layers, whose=f"Row {row.number}")
     return method.explain_with(method.write(options.max_tokens)) if generate else method.explain()
 
 
@@ -105,6 +108,10 @@ def as_task(task: Task | Place) -> Task:
 
 
 def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> Result:
+    if isinstance(model, TransformersModel):
+        if plan.options.engine == "reference":
+            raise InputError("The reference engine runs our own blocks. Give it load_model's model.")
+        plan = replace(plan, options=replace(plan.options, engine=ENGINE))
     with ExitStack() as stack:
         processes = join_processes()
         folder = Path(out).expanduser() if out is not None and processes.is_leader else None

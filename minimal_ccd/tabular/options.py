@@ -57,7 +57,7 @@ class Options:
         object.__setattr__(self, "methods", tuple(dict.fromkeys(filter(None, given))))
 
         check_known("decode mode", self.decode, ("answers", "free"))
-        check_known("engine", self.engine, ("fast", "reference"))
+        check_known("engine", self.engine, ("fast", "reference", "transformers"))
         check_known("target", self.target, TARGETS)
         check_known("choice of --only", self.only or "odd", ("odd", "even"))
         check_rule(self.threshold)

@@ -7,8 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from minimal_ccd import InputError, load_model
-from minimal_ccd.model import language_model
+from minimal_ccd import InputError, language_model, load_model
 from minimal_ccd.model.checkpoint import INDEX
 from minimal_ccd.model.transformer import Transformer
 from tests.helpers import TINY, copy_model, edit_json
@@ -218,3 +217,15 @@ def test_every_end_of_text_id_stops(tmp_path):
 def test_a_bad_device_or_dtype_is_refused(arguments, cause):
     with pytest.raises(InputError, match=cause):
         load_model(TINY, **arguments)
+
+
+def test_a_single_file_comes_before_an_index_as_in_transformers(tmp_path):
+    folder = copy_model(tmp_path, "qwen2")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    theirs.model.norm.weight.data += 1
+    save_file(theirs.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder).model.norm.weight
+    assert torch.equal(expected, theirs.model.norm.weight) and (folder / INDEX).exists()
+    assert torch.equal(load_model(folder).transformer.norm.weight, expected)
+    (folder / SHARD).unlink()  # `save_pretrained` removes old shards, and leaves their index.
+    assert torch.equal(load_model(folder).transformer.norm.weight, expected)

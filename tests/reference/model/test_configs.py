@@ -113,9 +113,10 @@ def test_the_vision_model_is_llama_with_other_layers_and_eight_more_embeddings()
     assert config == replace(
         parse_config(LLAMA),
         embedding_rows=128256 + 8,
-        layer_ids=tuple(i for i in range(40) if i not in skipped),
+        num_hidden_layers=40,
         skipped_layer_ids=skipped,
     )
+    assert config.layer_ids == tuple(i for i in range(40) if i not in skipped)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from minimal_ccd.model.tokenizer import load_tokenizer
 from minimal_ccd.prompt import encode
 from minimal_ccd.tabular.task.questions import question
 from tests import oracle
-from tests.helpers import GOLDEN, copy_model, edit_json
+from tests.helpers import FAMILIES, GOLDEN, copy_model, edit_json
 
 MARKERS = ("<s>", "</s>", "[INST]", "[/INST]")
 
@@ -124,3 +124,16 @@ def test_the_date_is_fixed_for_each_family(tmp_path, family, date):
 def test_a_template_runs_in_the_sandbox(source):
     with pytest.raises(InputError, match="cannot be used"):
         ChatTemplate(source, {}).render("text")
+
+
+def test_a_template_that_opens_a_thought_only_for_generating_draws_a_warning(tmp_path, caplog):
+    for family in FAMILIES:
+        load_tokenizer(GOLDEN / family)
+    assert not caplog.text
+    folder = copy_model(tmp_path)
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"
+        "{% if add_generation_prompt %}assistant: <think>{% endif %}"
+    )
+    load_tokenizer(folder)
+    assert "' <think>' when generating" in caplog.text and "different prompts" in caplog.text

@@ -90,3 +90,22 @@ def test_changing_its_arguments_in_place_harms_no_other_method(model, loans):
     margin = minimal_ccd.run(loans, model, options).predictions.iloc[-1]
     expected = minimal_ccd.explain(loans, margin.row, model, options).margin
     assert margin.margin == pytest.approx(expected, abs=1e-4)
+
+
+def masked(logits, shares, layers):
+    """As contrastive decoding often does: an answer that BASE finds unlikely is ruled out."""
+    fused = ccd.fair_ccd(logits, shares, layers)
+    is_unlikely = logits[0] < logits[0].amax(-1, keepdim=True)
+    return fused._replace(logits=fused.logits.masked_fill(is_unlikely, -torch.inf))
+
+
+@pytest.mark.parametrize("threshold", ["zero", "rate=0.5"])
+@pytest.mark.parametrize("favorable", [0, 1])
+def test_an_answer_that_is_masked_with_minus_infinity_loses(model, loans, threshold, favorable):
+    task = replace(loans, answers=loans.answers[:: 1 - 2 * favorable])
+    options = Options(rows=6, methods=["zero-shot", masked], threshold=threshold, calibration_rows=8)
+    result = minimal_ccd.run(task, model, options)
+    plain, own = (rows for _, rows in result.predictions.groupby("method", sort=False))
+    assert own.margin.tolist() == pytest.approx((1e4 * np.sign(plain.margin)).tolist())
+    if threshold == "zero":
+        assert own.prediction.tolist() == plain.prediction.tolist()

@@ -1,0 +1,213 @@
+"""Any causal model of transformers as an engine. It supplies logits and attention rows alone.
+
+Each context runs by itself, so nothing rests on how a model treats padding. transformers is
+optional, and is imported only to load a model by name.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from minimal_ccd import decode
+from minimal_ccd.errors import InputError
+from minimal_ccd.language_model import LanguageModel, Limits, Model, Place, load_model
+from minimal_ccd.model.chat import ChatTemplate
+from minimal_ccd.model.device import choose_device, choose_dtype, enough_memory
+from minimal_ccd.model.tokenizer import Tokenizer, stop_ids
+from minimal_ccd.model.vocabulary import JsonVocabulary
+from minimal_ccd.prompt import Ids
+
+ENGINE = "transformers"
+
+
+class TransformersModel(Model):
+    """What `from_transformers` returns."""
+
+    def __init__(self, module: Any, tokenizer: Any) -> None:
+        self.module, self._their_tokenizer = module, tokenizer
+        self.name, self.revision = module.name_or_path or type(module).__name__, None
+        self.tokenizer = _as_ours(tokenizer, module)
+        self._layer_count = len(self.start([(0, 0)])(()).attention[0])
+
+    def __repr__(self) -> str:
+        return f"TransformersModel(name={self.name!r})"
+
+    def start(self, sequences: Sequence[Ids]) -> decode.Engine:
+        return _Contexts(self.module, sequences)
+
+    @property
+    def layer_count(self) -> int:
+        """In a hybrid model, only those with attention count."""
+        return self._layer_count
+
+    @property
+    def limits(self) -> Limits:
+        context = getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
+        return Limits(context or 2**20, len(self.module.get_input_embeddings().weight))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.module.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.module.dtype
+        return dtype
+
+    @cached_property
+    def weights_sha256(self) -> str:
+        """Of the tensors in memory, since they may differ from any file's."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.module.state_dict().items()):
+            digest.update(name.encode())
+            if isinstance(tensor, Tensor) and not tensor.is_meta:  # Offloaded ones have no data.
+                digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[Any, ...]]:
+        return from_transformers, (self.module, self._their_tokenizer)
+
+
+def from_transformers(model: Any, tokenizer: Any) -> Model:
+    """A causal model of transformers, as every function here takes a model.
+
+    It may be quantized, be spread over devices, or have an adapter, and it is left as it was found.
+    Call this again after you change its weights.
+    """
+    if not hasattr(model, "can_generate") or not model.can_generate():
+        raise InputError(
+            f"A {type(model).__name__} predicts no next token. Load the model with "
+            "AutoModelForCausalLM, and give it before its tokenizer."
+        )
+    if model.config.is_encoder_decoder:
+        raise InputError("Eq. 4 needs one causal model's attention, and this has an encoder.")
+    return TransformersModel(model, tokenizer)
+
+
+def load(name: Place, device: str = "auto", dtype: str = "float32") -> TransformersModel:
+    """For `--engine transformers`. A model that our own blocks run comes from the same files."""
+    if not find_spec("transformers"):
+        raise InputError(
+            '--engine transformers needs that package. Run `pip install ".[transformers]"` in '
+            "a clone of minimal-ccd."
+        )
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    target, arithmetic, ours = choose_device(device), choose_dtype(dtype), None
+    with suppress(InputError):
+        ours = load_model(name, device="cpu")
+    place, _, revision = (str(ours.folder), "", "") if ours else str(name).partition("@")
+    options: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(place, **options)
+        with enough_memory(target):
+            module: Any = AutoModelForCausalLM.from_pretrained(
+                place, dtype=arithmetic, use_safetensors=True, **options
+            )
+            module = module if getattr(module, "is_quantized", False) else module.to(target)
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"transformers cannot load {name}. {error}") from error
+    model = TransformersModel(module, tokenizer)
+    model.name = str(name)
+    if ours:  # So that a fit of either engine serves the other.
+        model.revision, model.weights_sha256 = ours.revision, ours.weights_sha256
+    return model
+
+
+def for_engine(model: Model | Place, engine: str, device: str = "auto", dtype: str = "float32") -> Model:
+    """The model that an engine runs. `device` and `dtype` are for one that is given by name."""
+    if isinstance(model, LanguageModel) and engine == ENGINE:
+        theirs = load(model.folder, str(model.device), str(model.dtype).removeprefix("torch."))
+        theirs.name, theirs.revision = model.name, model.revision
+        return theirs
+    if isinstance(model, Model):
+        return model
+    return (load if engine == ENGINE else load_model)(model, device=device, dtype=dtype)
+
+
+class _Contexts:
+    """`decode.PaddedBatch`'s counterpart, with a KV cache for each context."""
+
+    def __init__(self, module: Any, sequences: Sequence[Ids]) -> None:
+        self.module, self.sequences = module, sequences
+        self.written: Ids | None = None  # What the caches hold after the prompts.
+        self.caches: list[Any] = []
+
+    @torch.no_grad()
+    def __call__(self, written: Ids) -> decode.NextToken:
+        if not (written and written[:-1] == self.written):
+            self.caches = [None] * len(self.sequences)
+        logits, rows = [], []
+        with enough_memory(self.module.device), _with_visible_attention(self.module):
+            for place, ids in enumerate(prompt + written for prompt in self.sequences):
+                if self.caches[place] is None:
+                    for first in range(0, len(ids) - 1, decode.TOKENS_AT_ONCE):
+                        self._read(place, ids[:-1][first : first + decode.TOKENS_AT_ONCE], False)
+                output = self._read(place, ids[-1:], True)
+                logits.append(output.logits[0, -1].float().cpu())
+                rows.append(_last_row(output, len(ids)))
+        self.written = written
+        return decode.NextToken(decode.check_finite(torch.stack(logits)), rows)
+
+    def _read(self, place: int, ids: Ids, with_attention: bool) -> Any:
+        output = self.module(
+            input_ids=torch.tensor([ids], device=self.module.device),
+            cache=self.caches[place],
+            use_cache=True,
+            output_attentions=with_attention,
+            logits_to_keep=1,
+            return_dict=True,
+        )
+        self.caches[place] = output.get("cache")
+        return output
+
+
+def _last_row(output: Any, length: int) -> Tensor:
+    """[L, H, K]. A sliding window's cache has dropped the oldest keys, which get no attention."""
+    layers = [each for each in output.get("attentions") or () if getattr(each, "ndim", 0) == 4]
+    if not layers:
+        raise InputError("The model gives no attention, which Eq. 4 needs. Choose a transformer.")
+    if output.get("cache") is None:
+        raise InputError("The model gives no KV cache. It needs transformers 5.27 or later.")
+    rows = (each[0, :, -1].float().cpu() for each in layers)
+    return torch.stack([pad(row, (length - row.shape[-1], 0)) for row in rows])
+
+
+@contextmanager
+def _with_visible_attention(module: Any) -> Iterator[None]:
+    """Only eager attention returns its probabilities. Dropout is off meanwhile."""
+    parts = {key: getattr(module.config, key, None) for key in module.config.sub_configs}
+    configs = {"": module.config} | {key: part for key, part in parts.items() if part}
+    before = {key: config._attn_implementation for key, config in configs.items()}
+    training = [part for part in module.modules() if part.training]
+    try:
+        module.eval().set_attn_implementation("eager")
+        yield
+    finally:
+        module.set_attn_implementation(before)
+        for part in training:
+            part.training = True
+
+
+def _as_ours(tokenizer: Any, module: Any) -> Tokenizer:
+    """So the prompts are made by the same code, with the same date and with markers as text."""
+    if not getattr(tokenizer, "is_fast", False):
+        raise InputError(
+            f"A {type(tokenizer).__name__} gives no character offsets, which S and N need. Give "
+            "the model's fast tokenizer, from AutoTokenizer."
+        )
+    vocabulary = JsonVocabulary(tokenizer.backend_tokenizer.to_str().encode(), {})
+    template = None
+    if tokenizer.chat_template:
+        family = module.config.model_type
+        template = ChatTemplate(tokenizer.get_chat_template(), tokenizer.special_tokens_map, family)
+    places = tokenizer, module.generation_config, module.config.get_text_config()
+    stops = stop_ids(getattr(place, "eos_token_id", None) for place in places)
+    return Tokenizer(vocabulary, template, stops)
