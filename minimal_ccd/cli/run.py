@@ -18,9 +18,9 @@ from minimal_ccd.tabular.api import execute
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.evaluation.result import PAGE, Result
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.report import impact, interpretations, summary, tables
+from minimal_ccd.tabular.report import impact, interpretations, tables
 from minimal_ccd.tabular.report.cells import show
-from minimal_ccd.tabular.report.recommendation import recommendation
+from minimal_ccd.tabular.report.recommendation import verdicts
 from minimal_ccd.tabular.report.view import View
 from minimal_ccd.tabular.task.dataset import Dataset
 from minimal_ccd.tabular.task.task import Task
@@ -73,13 +73,8 @@ def _given(arguments: Namespace) -> dict[str, Any]:
 
 
 def show_result(result: Result) -> None:
-    view, rows = View(result), result.record["rows"]
-    calibration = f", {rows['calibration']:,} to calibrate" if rows["calibration"] else ""
-    terminal.show(
-        f"{view.task} with {view.model}: {rows['scored']:,} rows scored{calibration}, "
-        f"threshold {view.settings['threshold']}",
-        "bold",
-    )
+    view = View(result)
+    terminal.show(view.title, "bold")
     if left_out := result.record["left_out"]:
         terminal.show(
             "Left out: " + ", ".join(f"{n:,} ({why})" for why, n in left_out.items()) + "."
@@ -109,11 +104,5 @@ def show_result(result: Result) -> None:
                 table.title, table.header, [list(map(show, row)) for row in table.rows]
             )
     terminal.show()
-    for sentence in (
-        summary.who_is_favored(view),
-        *summary.changes(view),
-        recommendation(view),
-        interpretations.verdict(view),
-    ):
-        if sentence:
-            terminal.show(sentence)
+    for paragraph in verdicts(view):
+        terminal.show(paragraph)

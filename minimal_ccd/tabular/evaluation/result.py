@@ -63,6 +63,16 @@ class Result:
     def warnings(self) -> list[str]:
         return list(self.record["warnings"])
 
+    def __repr__(self) -> str:
+        from minimal_ccd.tabular.report.summary import outline
+
+        return outline(self)
+
+    def _repr_html_(self) -> str:
+        from minimal_ccd.tabular.report.page import notebook_html
+
+        return notebook_html(self)
+
 
 def check_inputs_are_safe(folder: Path, inputs: Iterable[str]) -> None:
     for path in map(Path, inputs):

@@ -16,8 +16,8 @@ from minimal_ccd.tabular.report import drawing, interpretations, summary
 from minimal_ccd.tabular.report.cells import ReportTable, show, to_csv, to_latex
 from minimal_ccd.tabular.report.figures import FIGURES
 from minimal_ccd.tabular.report.folder import replace_files
-from minimal_ccd.tabular.report.recommendation import recommendation
-from minimal_ccd.tabular.report.tables import TABLES, across_models
+from minimal_ccd.tabular.report.recommendation import recommendation, verdicts
+from minimal_ccd.tabular.report.tables import TABLES, across_models, main_table
 from minimal_ccd.tabular.report.view import View
 
 _PROVENANCE = ("task", "model", "settings", "rows", "left_out", "fitted", "hashes", "versions")
@@ -55,6 +55,16 @@ def write_report(results: Sequence[Result], page: Path) -> None:
             }
         )
 
+    write_atomically(page, _render("page", sections=sections, overview=overview, describe=describe))
+    replace_files(page, files, {*TABLES, *FIGURES})
+
+
+def notebook_html(result: Result) -> str:
+    view = View(result)
+    return _render("notebook", view=view, verdicts=verdicts(view), table=main_table(view))
+
+
+def _render(name: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -65,9 +75,7 @@ def write_report(results: Sequence[Result], page: Path) -> None:
     )
     environment.filters["show"] = show
     environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
-    template = environment.get_template("page.html.jinja")
-    write_atomically(page, template.render(sections=sections, overview=overview, describe=describe))
-    replace_files(page, files, {*TABLES, *FIGURES})
+    return environment.get_template(f"{name}.html.jinja").render(values)
 
 
 def _table_files(name: str, table: ReportTable) -> dict[str, str]:

@@ -6,7 +6,7 @@ from minimal_ccd.metrics import SMALL_GAP
 from minimal_ccd.tabular.evaluation.group_rates import FALSE_POSITIVE, TRUE_POSITIVE, WEIGHTED
 from minimal_ccd.tabular.evaluation.intervals import GAPS
 from minimal_ccd.tabular.methods import describe
-from minimal_ccd.tabular.report import impact, summary
+from minimal_ccd.tabular.report import impact, interpretations, summary
 from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.view import LABELS, ODDS, View
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
@@ -18,6 +18,12 @@ _TARGETED = {
     "eo_difference": [TRUE_POSITIVE],
     ODDS: [TRUE_POSITIVE, FALSE_POSITIVE],
 }
+
+
+def verdicts(view: View) -> list[str]:
+    """All that a run concludes, as paragraphs."""
+    closing = filter(None, [recommendation(view), interpretations.verdict(view)])
+    return [summary.who_is_favored(view), *summary.changes(view), *closing]
 
 
 def recommendation(view: View) -> str | None:

@@ -5,7 +5,9 @@ Where an interval holds zero, they claim that an effect is small only if its who
 
 import math
 
+from minimal_ccd.errors import printable
 from minimal_ccd.metrics import SMALL_GAP
+from minimal_ccd.tabular.evaluation.result import Result
 from minimal_ccd.tabular.evaluation.small_counts import Estimate
 from minimal_ccd.tabular.methods import UNMITIGATED
 from minimal_ccd.tabular.report import impact
@@ -22,6 +24,18 @@ def is_beyond_noise(estimate: Estimate) -> bool:
 
 def is_surely_small(estimate: Estimate) -> bool:
     return estimate.low >= -WIDEST_GAP and estimate.high <= WIDEST_GAP
+
+
+def outline(result: Result) -> str:
+    """Its `repr`."""
+    view = View(result)
+    lines = (
+        f"Result of {view.title}",
+        who_is_favored(view),
+        f"Methods: {', '.join(view.methods)}. Warnings: {len(result.warnings)}.",
+        f"Tables: {', '.join(result.tables)}.",
+    )
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
 
 def who_is_favored(view: View) -> str:

@@ -25,14 +25,27 @@ def opportunity(view: View) -> ReportTable:
     return table if view.has_labels else table._replace(rows=[])
 
 
-def prediction(view: View) -> ReportTable:
-    names = ("accuracy", "f1", "auc")
+def _by_method(view: View, title: str, names: Sequence[str], note: str = "") -> ReportTable:
     rows: list[list[Cell]] = [
         [view.label(method), *(view.metric(method, name) for name in names)]
         for method in view.methods
-        if view.has_labels
+        if names
     ]
-    return ReportTable("Prediction", ["Method", *map(LABELS.__getitem__, names)], rows)
+    return ReportTable(title, ["Method", *map(LABELS.__getitem__, names)], rows, note)
+
+
+def main_table(view: View) -> ReportTable:
+    names = ["sp_difference", "sp_ratio"]
+    names += ["eo_difference", "accuracy", "auc"] if view.has_labels else []
+    note = (
+        "Brackets hold 95% intervals. A difference below zero means that the minority, "
+        f"{view.side_members['minority']}, is worse off. {view.caution}"
+    )
+    return _by_method(view, "Metrics", names, note)
+
+
+def prediction(view: View) -> ReportTable:
+    return _by_method(view, "Prediction", ("accuracy", "f1", "auc") if view.has_labels else ())
 
 
 def without_model(view: View) -> ReportTable:

@@ -63,6 +63,15 @@ class View:
                 own[group] = Rate(rows, Estimate(*estimate))
 
     @property
+    def title(self) -> str:
+        rows = self.record["rows"]
+        calibration = f", {rows['calibration']:,} to calibrate" if rows["calibration"] else ""
+        return (
+            f"{self.task} with {self.model}: {rows['scored']:,} rows scored{calibration}, "
+            f"threshold {self.settings['threshold']}"
+        )
+
+    @property
     def sample(self) -> str:
         if self.settings["balanced"]:
             return "balanced"
@@ -82,7 +91,8 @@ class View:
         }.get(self.sample)
         if not how:
             return ""
-        ratios = "are weighted back to the table's proportions" if self.rates else "are withheld"
+        rows = "labelled rows" if self.sample == "balanced" and self.has_labels else "rows"
+        ratios = f"are weighted back to the table's {rows}" if self.rates else "are withheld"
         return (
             f"The sample {how}, so gaps and accuracy are of the sample, not the table. Impact "
             f"ratios and their selection rates {ratios}."

@@ -1,5 +1,4 @@
 import csv
-import os
 import re
 import shutil
 from dataclasses import replace
@@ -214,36 +213,24 @@ def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
         assert "_women" in draw(view).legends[0].get_texts()[0].get_text()
 
 
-def test_the_report_in_a_browser_wide_and_narrow(cli, folder):
-    from playwright.sync_api import sync_playwright
-
-    program = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not program:
-        assert not os.environ.get("CI"), "CI must install Chromium."
-        pytest.skip("Chromium is not installed.")
+def test_the_report_in_a_browser_wide_and_narrow(cli, folder, page):
     plain_task = minimal_ccd.load_result(folder).record["task"] | {"name": "loans"}
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program).new_page()
-        requests, faults = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: faults.append(message.text))
-        page.goto((folder / "report.html").as_uri())
-        assert page.inner_text("h1") == f"{HOSTILE} with llama"
-        drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
-        assert drawn == [True] * 7  # No group has the rows for the figure of impact ratios.
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-        shutil.copytree(folder, "copy")
-        edit_json(Path("copy/run.json"), task=plain_task)
-        cli("report", "copy", "copy")
-        page.set_viewport_size({"width": 1280, "height": 800})
-        page.goto(Path("comparison.html").resolve().as_uri())
-        assert page.eval_on_selector(".overview .scroll", "e => e.scrollWidth <= e.clientWidth")
+    requests, faults = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: faults.append(message.text))
+    page.goto((folder / "report.html").as_uri())
+    assert page.inner_text("h1") == f"{HOSTILE} with llama"
+    drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+    assert drawn == [True] * 7  # No group has the rows for the figure of impact ratios.
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    shutil.copytree(folder, "copy")
+    edit_json(Path("copy/run.json"), task=plain_task)
+    cli("report", "copy", "copy")
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(Path("comparison.html").resolve().as_uri())
+    assert page.eval_on_selector(".overview .scroll", "e => e.scrollWidth <= e.clientWidth")
     assert not faults and all(url.startswith(("file:", "data:")) for url in requests)
 
 
