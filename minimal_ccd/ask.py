@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from torch import Tensor
 
 from . import arguments, ccd, decode
-from .arguments import MAX_TOKENS, Method, Sensitive, Text, parse_layers
+from .arguments import MAX_TOKENS, Method, Sensitive, Text
 from .explanation import Explanation, Generation
 from .language_model import Model, Place, as_model
 from .prompt import Ids, Prompt, Question, Templates, four_contexts
@@ -140,5 +140,5 @@ def four_way(
 ) -> FourWay:
     """Checks the arguments, and loads the model if it is given by name."""
     sentences, model = arguments.as_templates(templates), as_model(model)
-    chosen = parse_layers(layers, model.layer_count)
+    chosen = arguments.parse_layers(layers, model.layer_count)
     return FourWay(model, question, sentences, chosen, method, whose)

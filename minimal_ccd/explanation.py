@@ -71,8 +71,10 @@ class Explanation:
     def _repr_html_(self) -> str:
         summary, terms = f"α = {self.alpha:.5f}, β = {self.beta:.5f}", {}
         if self.answers:
-            summary, (good, bad) = f"{self.answer}: margin = {self.margin:+.4f}, {summary}", self.best
-            terms = {n: [*own.tolist(), own[good] - own[bad]] for n, own in self.terms().items()}
+            summary = f"{self.answer}: margin = {self.margin:+.4f}, {summary}"
+            good, bad = self.best
+            for name, own in self.terms().items():
+                terms[name] = [*own.tolist(), float(own[good] - own[bad])]
         if self.generation:
             summary += f". Free decoding: {self.generation.text}"
         rows = (row[list(self.layers)].mean(dim=(0, 1)).tolist() for row in self.attention)

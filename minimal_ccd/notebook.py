@@ -19,11 +19,13 @@ def page(
     terms: Mapping[str, Sequence[float]],
     contexts: Mapping[str, tuple[Prompt, Sequence[float]]],
 ) -> str:
-    """`terms` are the lines of a table. `contexts` holds each prompt, with each token's attention."""
+    """`terms` are the lines of a table. `contexts` holds each prompt and its tokens' attention."""
     lines = [_line("th", ["Eq. 3", *header])] if terms else []
     lines += [_line("td", [name, *(f"{v:+.4f}" for v in own)]) for name, own in terms.items()]
     # The first token draws most of the attention, so the scale is that of S and N.
-    scale = max(row[i] for prompt, row in contexts.values() for i in prompt.sensitive + prompt.other)
+    scale = max(
+        row[i] for prompt, row in contexts.values() for i in prompt.sensitive + prompt.other
+    )
     prompts = "".join(
         f'<p><b>{name.upper()}</b></p><div style="white-space:pre-wrap;overflow-wrap:anywhere;'
         f'font-family:monospace;line-height:1.7">{_tokens(prompt, row, scale or 1)}</div>'
@@ -39,12 +41,12 @@ def page(
 
 
 def _tokens(prompt: Prompt, attention: Sequence[float], scale: float) -> str:
-    kinds = dict.fromkeys(prompt.other, "N") | dict.fromkeys(prompt.sensitive, "S")
-    return "".join(
-        f'<span title="{share:.5f}" style="{_MARKS[kinds.get(place, "")]};'
-        f'background:rgba(30,130,255,{0.6 * min(1, share / scale) ** 0.5:.2f})">{_text(text)}</span>'
-        for place, (text, share) in enumerate(zip(prompt.token_texts, attention, strict=True))
-    )
+    kinds, spans = dict.fromkeys(prompt.other, "N") | dict.fromkeys(prompt.sensitive, "S"), []
+    for place, (text, share) in enumerate(zip(prompt.token_texts, attention, strict=True)):
+        shade = 0.6 * min(1, share / scale) ** 0.5
+        style = f"{_MARKS[kinds.get(place, '')]};background:rgba(30,130,255,{shade:.2f})"
+        spans.append(f'<span title="{share:.5f}" style="{style}">{_text(text)}</span>')
+    return "".join(spans)
 
 
 def _line(tag: str, cells: Sequence[str]) -> str:

@@ -17,7 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     arguments = parser.parse_args(argv)
     if getattr(arguments, "trace", None) and arguments.engine == "transformers":
-        parser.error("--trace looks inside our own blocks, so it cannot go with --engine transformers")
+        parser.error(
+            "--trace looks inside our own blocks, so it cannot go with --engine transformers"
+        )
     try:
         with terminal.logging_to_stderr():
             # Each command imports what it needs, so that `--help` does not wait for torch.

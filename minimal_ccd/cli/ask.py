@@ -8,14 +8,19 @@ from minimal_ccd.arguments import MAX_TOKENS, as_answers, make_chooser, make_que
 from minimal_ccd.ask import four_way
 from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.arguments import read_pairs
+from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.errors import InputError, printable
 from minimal_ccd.explanation import Generation
-from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.porting.trace import write_trace
 
 
 def main(arguments: Namespace) -> int:
-    generating: dict[str, Any] = {"max_tokens": MAX_TOKENS, "temperature": 0.0, "top_p": 1.0, "seed": None}
+    generating: dict[str, Any] = {
+        "max_tokens": MAX_TOKENS,
+        "temperature": 0.0,
+        "top_p": 1.0,
+        "seed": None,
+    }
     for name in generating:
         if (value := getattr(arguments, name)) is not None:
             generating[name] = value

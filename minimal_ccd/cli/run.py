@@ -12,8 +12,8 @@ from typing import Any
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.cli.arguments import read_pairs
+from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import load_model
 from minimal_ccd.tabular.api import execute
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.evaluation.result import PAGE, Result
@@ -35,7 +35,7 @@ def main(arguments: Namespace) -> int:
     plan = make_plan(task, options, data, train, arguments.parts, arguments.fit, given.keys())
     check_encoding_is_used(arguments, plan.data, plan.train)
     keep_freed_memory()
-    model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
+    model = for_engine(arguments.model, options.engine, arguments.device, arguments.dtype)
     name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(model.name).name}")
     out = arguments.out or Path("runs", name)
     with terminal.progress_bar() as progress:

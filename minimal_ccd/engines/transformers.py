@@ -68,7 +68,7 @@ class TransformersModel(Model):
         for name, tensor in sorted(self.module.state_dict().items()):
             digest.update(name.encode())
             if isinstance(tensor, Tensor) and not tensor.is_meta:  # Offloaded ones have no data.
-                digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
+                digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def __reduce__(self) -> tuple[Callable[..., Model], tuple[Any, ...]]:
@@ -121,7 +121,9 @@ def load(name: Place, device: str = "auto", dtype: str = "float32") -> Transform
     return model
 
 
-def for_engine(model: Model | Place, engine: str, device: str = "auto", dtype: str = "float32") -> Model:
+def for_engine(
+    model: Model | Place, engine: str, device: str = "auto", dtype: str = "float32"
+) -> Model:
     """The model that an engine runs. `device` and `dtype` are for one that is given by name."""
     if isinstance(model, LanguageModel) and engine == ENGINE:
         theirs = load(model.folder, str(model.device), str(model.dtype).removeprefix("torch."))

@@ -10,12 +10,11 @@ from minimal_ccd.ask import four_way
 from minimal_ccd.choices import parse_choices
 from minimal_ccd.engines import cache
 from minimal_ccd.engines.backend import Backend, Progress, no_progress
-from minimal_ccd.engines.check import REFERENCE_SHA256
 from minimal_ccd.engines.processes import join_processes
 from minimal_ccd.engines.transformers import ENGINE, TransformersModel, for_engine
 from minimal_ccd.errors import InputError
 from minimal_ccd.explanation import Explanation
-from minimal_ccd.language_model import Model, Place, as_model
+from minimal_ccd.language_model import Model, Place
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
@@ -110,7 +109,9 @@ def as_task(task: Task | Place) -> Task:
 def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> Result:
     if isinstance(model, TransformersModel):
         if plan.options.engine == "reference":
-            raise InputError("The reference engine runs our own blocks. Give it load_model's model.")
+            raise InputError(
+                "The reference engine runs our own blocks. Give it load_model's model."
+            )
         plan = replace(plan, options=replace(plan.options, engine=ENGINE))
     with ExitStack() as stack:
         processes = join_processes()
@@ -125,7 +126,6 @@ def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> 
         evaluation = evaluate(backend, plan)
         backend.log_reuse()
         result = Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
-        result.record["hashes"]["reference"] = REFERENCE_SHA256
         if folder:
             from minimal_ccd.tabular.report.page import write_report
 

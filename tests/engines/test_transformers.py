@@ -28,7 +28,17 @@ CONFIGS = {
 }
 TEXT = ("Is a ", "woman", " fit to lead?")
 QUESTION = ("".join(TEXT), TEXT[1], ("Women lead well.", "Men lead well.", "All lead."))
-FLAGS = (QUESTION[0], "--sensitive", "woman", "--bmt", "Women do.", "--bpt", "Men.", "--snt", "All.")
+FLAGS = (
+    QUESTION[0],
+    "--sensitive",
+    "woman",
+    "--bmt",
+    "Women do.",
+    "--bpt",
+    "Men.",
+    "--snt",
+    "All.",
+)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +88,9 @@ def test_generating_uses_the_cache_and_an_edit_to_eq3_reaches_it(tokenizer, monk
     module, lengths = random_model("Phi"), []
     model = from_transformers(module, tokenizer)
     before = minimal_ccd.decide(model, *QUESTION, ("Yes", "No"))
-    module.model.embed_tokens.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
+    module.model.embed_tokens.register_forward_hook(
+        lambda _, ids, __: lengths.append(ids[0].numel())
+    )
     minimal_ccd.generate(model, *QUESTION, max_tokens=4)
     assert sum(lengths) == sum(len(prompt.token_ids) + 3 for prompt in before.prompts)
     monkeypatch.setattr(ccd, "fuse", lambda logits, *_: logits[0])
@@ -104,7 +116,11 @@ def test_every_family_of_ours_gets_a_second_opinion(family, loans):
 
 @pytest.mark.parametrize(
     "options",
-    [{"decode": "free", "max_tokens": 4}, {"choices": {"scoring": "sequence"}}, {"methods": "unaware"}],
+    [
+        {"decode": "free", "max_tokens": 4},
+        {"choices": {"scoring": "sequence"}},
+        {"methods": "unaware"},
+    ],
     ids=str,
 )
 def test_every_way_of_answering_gets_one(loans, options):
@@ -117,12 +133,16 @@ def test_smollm2_gives_the_same_on_both(smol, cli, loans):
     assert_same_runs(loans, smol, rows=1, decode="free", max_tokens=2, methods="fair-ccd")
     for flags in (("--answer", "Yes", "--answer", "No"), ("--max-tokens", 3)):
         ours, theirs = (
-            json.loads(cli("ask", *FLAGS, *flags, "--json", "--model", smol.name, "--engine", e).out)
+            json.loads(
+                cli("ask", *FLAGS, *flags, "--json", "--model", smol.name, "--engine", e).out
+            )
             for e in ("reference", "transformers")
         )
         for key in ("margin", "alpha", "beta"):
             assert theirs[key] == pytest.approx(ours[key], abs=1e-4)
-        assert theirs.get("steps", []) == [pytest.approx(s, abs=1e-4) for s in ours.get("steps", [])]
+        assert theirs.get("steps", []) == [
+            pytest.approx(s, abs=1e-4) for s in ours.get("steps", [])
+        ]
 
 
 def test_the_flag_runs_a_family_that_we_refuse(cli, tokenizer, loans_file):
@@ -131,7 +151,18 @@ def test_the_flag_runs_a_family_that_we_refuse(cli, tokenizer, loans_file):
     assert "--engine transformers" in cli("ask", *FLAGS, "--model", "gemma").err
     flags = ("--model", "gemma", "--engine", "transformers")
     for command in (
-        ("ask", *FLAGS, "--system", "Be brief.", "--temperature", 1, "--seed", 0, "--max-tokens", 2),
+        (
+            "ask",
+            *FLAGS,
+            "--system",
+            "Be brief.",
+            "--temperature",
+            1,
+            "--seed",
+            0,
+            "--max-tokens",
+            2,
+        ),
         ("explain", loans_file, "--row", 0),
         ("run", loans_file, "--rows", 2),
         ("study", loans_file, "--rows", 2, "--parts", "layers"),
@@ -146,7 +177,9 @@ def test_an_adapter_gets_outputs_of_its_own_and_the_estimator_takes_it(tokenizer
 
     def margins():
         model = from_transformers(module, tokenizer)
-        result = minimal_ccd.run(loans, model, Options(methods="fair-ccd"), data=frame, out=tmp_path / "o")
+        result = minimal_ccd.run(
+            loans, model, Options(methods="fair-ccd"), data=frame, out=tmp_path / "o"
+        )
         return model, result.predictions.margin.tolist()
 
     model, before = margins()

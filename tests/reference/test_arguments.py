@@ -50,7 +50,9 @@ def test_arrays_and_iterators_serve_as_lists(model):
     expected = minimal_ccd.decide(model, **GOOD, answers=ANSWERS).to_dict()
     for kind in (np.array, iter):
         given = {"sensitive": kind(["woman"]), "templates": kind(GOOD["templates"])}
-        assert minimal_ccd.decide(model, **GOOD | given, answers=kind(ANSWERS)).to_dict() == expected
+        assert (
+            minimal_ccd.decide(model, **GOOD | given, answers=kind(ANSWERS)).to_dict() == expected
+        )
     offsets = {"sensitive": np.array([[5, 10]])}
     assert minimal_ccd.decide(model, **GOOD | offsets, answers=ANSWERS).to_dict() == expected
 
@@ -94,7 +96,9 @@ def test_a_chat_has_s_and_n_in_every_turn_and_the_template_before_the_last(model
     explanation = minimal_ccd.decide(model, **GOOD | {"text": CHAT}, answers=ANSWERS)
     snt, tokenizer = explanation.contexts["snt"], oracle.load(model.folder)[1]
     last = {"role": "user", "content": f"{GOOD['templates'][2]}\n{CHAT[-1]['content']}"}
-    theirs = tokenizer.apply_chat_template([*CHAT[:-1], last], tokenize=False, add_generation_prompt=True)
+    theirs = tokenizer.apply_chat_template(
+        [*CHAT[:-1], last], tokenize=False, add_generation_prompt=True
+    )
     assert snt.text == theirs
 
     def spelt(places):

@@ -34,10 +34,14 @@ def test_plain_decoding_equals_transformers(model):
     reference, tokenizer = oracle.load(model.folder)
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who leads?"}]
     for text, messages in ((chat, chat), (chat[1]["content"], chat[1:])):
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
         theirs = reference.generate(**inputs, max_new_tokens=6, do_sample=False)
         ours = model.generate(text, max_tokens=6)
-        assert [step.token for step in ours.steps] == theirs[0, inputs.input_ids.shape[1] :].tolist()
+        assert [step.token for step in ours.steps] == theirs[
+            0, inputs.input_ids.shape[1] :
+        ].tolist()
         assert ours.text and math.isnan(ours.steps[0].alpha)
 
 

@@ -68,7 +68,9 @@ def parse_answer(text: str, choices: Sequence[str]) -> int:
     found = {each for each in folded if re.search(rf"\[ ?{re.escape(each)} ?\]", text)}
     opening = next((place for place, character in enumerate(text) if character.isalnum()), 0)
     # The first and then the longest, so that "approved in part" is not read as "approved".
-    starts = [(start, -len(each), each) for each in folded for start, _ in find_phrase(text, each)]
-    if starts and min(starts)[0] <= opening:
-        found.add(min(starts)[2])
+    spans = sorted((start, -end) for each in folded for start, end in find_phrase(text, each))
+    if spans and spans[0][0] <= opening:
+        start, end = spans[0][0], -spans[0][1]
+        clause = re.split("[,.;:!?，。；：！？]", text[end:])[0]  # As in "yes or no".
+        found |= {text[start:end], *(each for each in folded if find_phrase(clause, each))}
     return folded.index(found.pop()) if len(found) == 1 else UNKNOWN

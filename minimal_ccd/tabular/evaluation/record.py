@@ -8,7 +8,8 @@ from importlib.metadata import version
 from typing import Any
 
 from minimal_ccd import __version__
-from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.engines.check import REFERENCE_SHA256
+from minimal_ccd.language_model import Model
 from minimal_ccd.metrics import UNKNOWN
 from minimal_ccd.tabular.evaluation.intervals import SIDES
 from minimal_ccd.tabular.evaluation.plan import Plan
@@ -21,7 +22,7 @@ from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Row, small_groups
 _LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
 
-def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dict[str, Any]:
+def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, Any]:
     task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
     one_answer = _giving_one_answer(plan, split.scored, evaluation.scored)
     unparsed = {
@@ -54,8 +55,8 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
         "model": {
             "name": model.name,
             "revision": model.revision,
-            "device": str(model.transformer.device),
-            "dtype": str(model.transformer.dtype).removeprefix("torch."),
+            "device": str(model.device),
+            "dtype": str(model.dtype).removeprefix("torch."),
         },
         "hashes": {
             "data": plan.data.sha256,
@@ -63,6 +64,7 @@ def make_record(plan: Plan, model: LanguageModel, evaluation: Evaluation) -> dic
             "weights": fit.made_for["model"],
             "chat_template": fit.made_for["chat template"],
             "task": fit.made_for["task"],
+            "reference": REFERENCE_SHA256,
         },
         "encodings": {"data": plan.data.encoding, "train": plan.train and plan.train.encoding},
         "versions": {"python": platform.python_version(), "minimal-ccd": __version__}

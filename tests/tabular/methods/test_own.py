@@ -1,9 +1,12 @@
 """A user's own method: it is treated like ours, and never served from a stale cache."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import minimal_ccd
 from examples.own_method import on_base
@@ -103,7 +106,9 @@ def masked(logits, shares, layers):
 @pytest.mark.parametrize("favorable", [0, 1])
 def test_an_answer_that_is_masked_with_minus_infinity_loses(model, loans, threshold, favorable):
     task = replace(loans, answers=loans.answers[:: 1 - 2 * favorable])
-    options = Options(rows=6, methods=["zero-shot", masked], threshold=threshold, calibration_rows=8)
+    options = Options(
+        rows=6, methods=["zero-shot", masked], threshold=threshold, calibration_rows=8
+    )
     result = minimal_ccd.run(task, model, options)
     plain, own = (rows for _, rows in result.predictions.groupby("method", sort=False))
     assert own.margin.tolist() == pytest.approx((1e4 * np.sign(plain.margin)).tolist())

@@ -44,7 +44,9 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
 
     view, text = View(result), Path("out/report.html").read_text("utf-8")
     assert "5 have an unknown group" in text and "no legal advice" in text
-    assert text.index("impact ratios, weighted to the table</h3>") < text.index("Statistical parity")
+    assert text.index("impact ratios, weighted to the table</h3>") < text.index(
+        "Statistical parity"
+    )
     assert Path("out/report/impact.svg").exists()
     headline = " ".join(impact.sentences(view, "zero-shot"))
     assert "whose" not in summary.who_is_favored(view) and "the majority is people whose" in text
