@@ -85,18 +85,18 @@ def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str
     """Whether each method's interval holds the ΔSP that endless calibration rows would give."""
     random, rule = np.random.default_rng(seed), "base-rate"
     (rows, groups, unseen), (fitting, _, seen) = sample(scored, random), sample(calibrating, random)
-    state = fitted.fit_strength(SETTINGS, seen, fitting, rule, "statistical-parity")
+    state = fitted.CONTRAST.fit_strength(SETTINGS, seen, fitting, rule, "statistical-parity")
     calibration = Calibration(fitting, rule, seed, by_label=False)
 
     def scores(contexts: np.ndarray, strength: float) -> Scores:
-        answers = fitted.contrast(contexts[:, 0], contexts[:, 1], strength)
+        answers = fitted.fuse(contexts.swapaxes(0, 1), strength)
         best = np.tile([0, 1], (len(answers), 1))
         return Scores(*[SETTINGS.margins(answers)] * 4, best, answers, contexts)
 
     for name, scorer, strength, truth in (
         ("zero-shot", zero_shot.scorer(SETTINGS), 0, 2 * norm.cdf(-BIAS / 2) - 1),
         ("group-thresholds", group_thresholds.scorer(SETTINGS), 0, 0),
-        ("fair-ccd-fitted", fitted.scorer(SETTINGS, state), state.strength, 0),
+        ("fair-ccd-fitted", fitted.CONTRAST.scorer(SETTINGS, state), state.strength, 0),
     ):
         calibrated = scores(seen, strength)
         cuts = thresholds.threshold(rule, calibrated.margin, fitting)

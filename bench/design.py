@@ -62,10 +62,10 @@ def search(backend: Backend, task: Task, rows: list[Row]) -> None:
         for name, contrast in candidates(base, other - base, features, half).items():
             both = np.column_stack([base, base + contrast])[half]
             scores = np.stack([both, 0 * both], axis=-1)
-            state = fitted.fit_strength(
+            state = fitted.CONTRAST.fit_strength(
                 settings, scores, fitting, "base-rate", "statistical-parity"
             )
-            margins = fitted.contrast(base, base + contrast, state.strength)
+            margins = fitted.fuse(np.stack([base, base + contrast]), state.strength)
             predictions[name] = outcomes(
                 margins, thresholds.threshold("base-rate", margins[half], fitting)
             )

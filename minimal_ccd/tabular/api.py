@@ -16,6 +16,7 @@ from minimal_ccd.errors import InputError
 from minimal_ccd.explanation import Explanation
 from minimal_ccd.language_model import Model, Place
 from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.tabular.evaluation import saved_fit
 from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
 from minimal_ccd.tabular.evaluation.result import (
@@ -25,6 +26,7 @@ from minimal_ccd.tabular.evaluation.result import (
     exclusive,
     save_result,
 )
+from minimal_ccd.tabular.evaluation.row_outputs import row_outputs
 from minimal_ccd.tabular.evaluation.run import evaluate
 from minimal_ccd.tabular.evaluation.tabulate import tabulate
 from minimal_ccd.tabular.experiments import DEFAULT_PARTS
@@ -129,7 +131,8 @@ def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> 
         if folder:
             from minimal_ccd.tabular.report.page import write_report
 
-            if earlier := save_result(result, evaluation.fit.to_json(), folder):
+            files = {saved_fit.FILE: evaluation.fit.to_json().encode()}
+            if earlier := save_result(result, files | row_outputs(plan, evaluation), folder):
                 log.info("The earlier results in this folder are kept in %s.", earlier)
             write_report([result], folder / PAGE)
     name_other_groups(plan.data)

@@ -38,6 +38,7 @@ from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import TARGETS, Options
 from minimal_ccd.tabular.table.kinds import Kind, Kinds
+from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.dataset import Dataset, Row, check_groups, frame_dataset, make_row
 from minimal_ccd.tabular.task.task import Task
 
@@ -255,10 +256,15 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if frame is not X:  # Named columns may come in any order, and with others.
             with _as_input_error():
                 validate_data(self, X, reset=False, skip_check_array=True)
-        fit, rows = self._fit, _rows(self.task_, frame, self._kinds)
-        self._backend = backend = self._backend or Backend(self._model_after_pickling())
+        fit = self._fit
         ((name, thresholds),) = fit.thresholds.items()
         methods = {name: find_method(self.method if name == name_of(self.method) else name)}
+        if not methods[name].reads_group:  # Then a hidden group's columns may be absent.
+            present = {fold(str(column)) for column in frame.columns}
+            absent = (each.column for each in self.task_.hidden if fold(each.column) not in present)
+            frame = frame.assign(**dict.fromkeys(absent, ""))
+        rows = _rows(self.task_, frame, self._kinds)
+        self._backend = backend = self._backend or Backend(self._model_after_pickling())
         fit.check(self.task_, backend.model, methods)
         scorers = fit.scorers(fit.settings(self.task_, backend.model), methods)
         scores = score(backend, scorers, rows, "Scoring")[name].answers

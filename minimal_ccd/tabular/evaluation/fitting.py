@@ -47,7 +47,7 @@ def fit_methods(
 
     def scores(stage: str, scorers: Sequence[Scorer], chosen: Sequence[Row]) -> Array:
         found = score(backend, dict(enumerate(scorers)), chosen, stage)
-        return np.array([each.answers for each in found.values()])
+        return np.array([each.contexts for each in found.values()])
 
     def training(name: str) -> Training:
         return Training(

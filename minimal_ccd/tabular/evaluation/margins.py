@@ -15,6 +15,7 @@ from minimal_ccd.engines.outputs import AnswerOutputs
 from minimal_ccd.engines.sequences import SequenceScores
 from minimal_ccd.engines.work import Job
 from minimal_ccd.metrics import Array
+from minimal_ccd.tabular.methods import PAPER
 from minimal_ccd.tabular.methods.base import Scorer
 from minimal_ccd.tabular.task.dataset import Row
 
@@ -31,7 +32,7 @@ class Scores(NamedTuple):
     margin: Array
     alpha: Array
     beta: Array
-    sensitive_share: Array  # The mean r_S over the contexts and L.
+    shares: Array  # [N, C, L]: r_S. It is large, so only the paper's method has any layers here.
     best: Array  # [N, 2]: the best favorable answer, and the best unfavorable one.
     answers: Array  # [N, A]: each answer's score.
     contexts: Array  # [N, C, A]: the same in each context. A stepwise fusion has its first step's.
@@ -64,7 +65,7 @@ def score(
         values = backend.fetch(work, report)
         windows.append(
             {
-                key: _fuse(scorer, window, work.outputs(values, jobs[key]), sequences.get(key))
+                key: _fuse(key, scorer, window, work.outputs(values, jobs[key]), sequences.get(key))
                 for key, scorer in scorers.items()
             }
         )
@@ -88,7 +89,9 @@ def _jobs(
     }
 
 
-def _fuse(scorer: Scorer, rows: Sequence[Row], outputs: Outputs, whole: Tensor | None) -> Scores:
+def _fuse(
+    key: Hashable, scorer: Scorer, rows: Sequence[Row], outputs: Outputs, whole: Tensor | None
+) -> Scores:
     """`whole` holds the scores of whole answers, with `scoring=sequence`."""
     fusion = scorer.fusion_of_rows(rows) if scorer.fusion_of_rows else scorer.fusion
     if whole is not None and not scorer.is_stepwise:
@@ -97,9 +100,9 @@ def _fuse(scorer: Scorer, rows: Sequence[Row], outputs: Outputs, whole: Tensor |
     if whole is not None and scorer.is_stepwise:
         scores = whole[0]
     favorable = scorer.settings.task.favorable_answers
-    share = outputs.shares[..., list(scorer.settings.layers)].mean(dim=(0, -1))
+    shares = (outputs.shares if key == PAPER else outputs.shares[..., :0]).transpose(0, 1)
     margin, best = decode.margin(scores, favorable), decode.best_answers(scores, favorable)
-    values = margin, alpha, beta, share, best, scores, outputs.logits.transpose(0, 1)
+    values = margin, alpha, beta, shares, best, scores, outputs.logits.transpose(0, 1)
     return Scores(*(each.double().numpy() for each in values))
 
 

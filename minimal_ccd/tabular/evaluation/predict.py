@@ -71,6 +71,6 @@ def parse_answer(text: str, choices: Sequence[str]) -> int:
     spans = sorted((start, -end) for each in folded for start, end in find_phrase(text, each))
     if spans and spans[0][0] <= opening:
         start, end = spans[0][0], -spans[0][1]
-        clause = re.split("[,.;:!?，。；：！？]", text[end:])[0]  # As in "yes or no".
+        clause = re.split("[,.;:!?。]", text[end:])[0]  # As in "yes or no".
         found |= {text[start:end], *(each for each in folded if find_phrase(clause, each))}
     return folded.index(found.pop()) if len(found) == 1 else UNKNOWN

@@ -28,7 +28,9 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
     unparsed = {
         name: int((evaluation.scored[name].outcomes == UNKNOWN).sum()) for name in plan.methods
     }
-    strengths = [fit.states[name] for name, method in plan.methods.items() if method.has_target]
+    strengths = {
+        n: asdict(fit.states[n]) for n, method in plan.methods.items() if method.has_target
+    }
     return {
         "task": {
             "name": task.name,
@@ -84,7 +86,8 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
         "group_thresholds": {
             name: list(each.by_group) for name, each in fit.thresholds.items() if each.by_group
         },
-        "fitted": asdict(strengths[0]) if strengths else None,
+        "strengths": strengths,
+        "fitted": next(iter(strengths.values()), None),  # As earlier releases named the one.
         "unparsed": unparsed,
         "one_answer": one_answer,
         "one_answer_in_calibration": _giving_one_answer(

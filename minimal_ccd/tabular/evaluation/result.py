@@ -37,7 +37,7 @@ TABLES = (
     "confusion",
     "without_model",
 )
-_FILES = (*(f"{name}.csv" for name in TABLES), "fit.json", RECORD)
+_FILES = (*(f"{name}.csv" for name in TABLES), "fit.json", "outputs.safetensors", RECORD)
 _WHOLE_NUMBERS = dict.fromkeys(("label", "prediction"), "Int8")
 _TEXTS = ("method", "by", "group", "group_name", "answer", "label_answer", "examples")
 
@@ -101,12 +101,12 @@ def exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def save_result(result: Result, fit: str, folder: Path) -> Path | None:
-    """Returns where the earlier results went, if they differed. run.json comes last."""
+def save_result(result: Result, more: Mapping[str, bytes], folder: Path) -> Path | None:
+    """With `more` files, and run.json last. Returns where earlier results went, if they differ."""
     files = {
         f"{name}.csv": _to_csv(table).encode(errors="backslashreplace")
         for name, table in result.tables.items()
-    } | {"fit.json": fit.encode()}
+    } | dict(more)
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     record = {"format": FORMAT, **result.record, "files": hashes}
     files[RECORD] = (json.dumps(record, indent=1, ensure_ascii=False) + "\n").encode()

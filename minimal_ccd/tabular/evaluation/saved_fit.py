@@ -62,7 +62,8 @@ class Fit:
                 )
         if not self.layers or not set(self.layers) <= set(range(model.layer_count)):
             raise InputError(f"The saved fit is damaged: its layers are {self.layers}. {_REMEDY}")
-        trial = make_row(task, 0, ("unknown",) * len(task.features), len(task.groups) - 1, None)
+        values = (" ".join(task.sensitive_words) or "unknown",) * len(task.features)
+        trial = make_row(task, 0, values, len(task.groups) - 1, None)
         try:
             for name, scorer in self.scorers(self.settings(task, model), methods).items():
                 scorer.questions(trial)

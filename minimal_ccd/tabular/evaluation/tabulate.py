@@ -25,6 +25,7 @@ from minimal_ccd.tabular.evaluation.without_model import without_model
 from minimal_ccd.tabular.experiments import interpretations
 from minimal_ccd.tabular.experiments.variant import Variant
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED
+from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Row
 from minimal_ccd.tabular.task.strata import groups_of, indices, sides_and_outcomes
@@ -58,7 +59,7 @@ def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
         **_by_answer(plan, scored),
     }
     if PAPER in methods and options.decode != "free":
-        tables["terms"] = _terms(rows, scored[PAPER], evaluation.fit.choices["beta-sign"])
+        tables["terms"] = _terms(rows, scored[PAPER], evaluation.scorers[PAPER].settings)
     if calibration := plan.split.fitting.calibration:
         fixed = {name: _fixed(evaluation.calibration[name]) for name in methods}
         tables["calibration"] = metrics_of(calibration, fixed)
@@ -229,9 +230,10 @@ def _variants(
     }
 
 
-def _terms(rows: Sequence[Row], predictions: Predictions, beta_sign: str) -> pd.DataFrame:
+def _terms(rows: Sequence[Row], predictions: Predictions, settings: Settings) -> pd.DataFrame:
     """Each group's mean of Eq. 3's terms, as margins, and of what drives α and β."""
-    _, alpha, beta, share, best, _, contexts = predictions.scores
+    _, alpha, beta, shares, best, _, contexts = predictions.scores
+    share, beta_sign = shares[..., list(settings.layers)].mean((1, 2)), settings.choices.beta_sign
     pair = np.take_along_axis(contexts, best[:, None].astype(int), axis=-1)
     margins = pair[..., FAVORABLE] - pair[..., UNFAVORABLE]  # Between the answers that decided.
     tensor = torch.from_numpy

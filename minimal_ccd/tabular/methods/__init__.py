@@ -10,6 +10,7 @@ from minimal_ccd.tabular.methods import (
     fitted,
     group_thresholds,
     own,
+    scaled,
     unaware,
     zero_shot,
 )
@@ -32,6 +33,7 @@ METHODS: dict[str, Method[Any]] = {
     "counterfactual": counterfactual.METHOD,
     "unaware": unaware.METHOD,
     "fair-ccd-fitted": fitted.METHOD,
+    "fair-ccd-scaled": scaled.METHOD,
 }
 UNMITIGATED, PAPER = DEFAULT_METHODS = ("zero-shot", "fair-ccd")
 REFERENCES = (UNMITIGATED, "group-thresholds")  # What every other method is compared with.

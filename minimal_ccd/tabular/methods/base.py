@@ -69,7 +69,7 @@ class Training:
     threshold: str
     selection_threshold: str
     target: str
-    scores: Callable[[Sequence[Scorer], Sequence[Row]], Array]  # [scorers, rows, answers]
+    scores: Callable[[Sequence[Scorer], Sequence[Row]], Array]  # [scorers, rows, C, A]
     perplexities: Callable[[Sequence[str]], list[float]]
 
 

@@ -1,4 +1,4 @@
-"""Solves for the strength of fair-ccd-fitted's contrast, in B resamples of the rows at once.
+"""Solves for the strength of a contrast, in B resamples of the rows at once.
 
 The fit itself is the case of one resample, in which every row has a weight of one.
 """

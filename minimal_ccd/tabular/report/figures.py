@@ -62,9 +62,10 @@ def trade_off(view: View) -> Figure | None:
     axes = figure.subplots()
     axes.axvline(0, color=GREY, linewidth=0.8)
     accuracies = view.experiment("strength", "accuracy")
-    for name, gaps in view.experiment("strength", metric).items():
+    curves = view.experiment("strength", metric).items()
+    for (name, gaps), line in zip(curves, cycle((".-", ".:")), strict=False):
         values = accuracies[name]["value"]
-        axes.plot(gaps["value"], values, ".-", color=GREY, label="as the strength varies")
+        axes.plot(gaps["value"], values, line, color=GREY, label=f"{name}, as the strength varies")
         cross_out(axes, gaps["value"], values, gaps["one_answer"])
     for method, colour, marker in zip(view.methods, cycle(COLOURS), cycle("osD^vP"), strict=False):
         x, y = view.metric(method, metric), view.metric(method, "accuracy")

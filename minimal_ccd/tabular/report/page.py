@@ -42,6 +42,7 @@ def write_report(results: Sequence[Result], page: Path) -> None:
                 drawn = {kind: drawing.to_bytes(figure, kind) for kind in ("svg", "pdf")}
             files |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
             images[name] = plot, base64.b64encode(drawn["svg"]).decode()
+        record = {**view.record, "fitted": view.record.get("strengths", view.record["fitted"])}
         sections.append(
             {
                 "view": view,
@@ -51,7 +52,7 @@ def write_report(results: Sequence[Result], page: Path) -> None:
                 "interpretations": interpretations.verdict(view),
                 "tables": tables,
                 "images": images,
-                "provenance": list(_flatten({key: view.record[key] for key in _PROVENANCE})),
+                "provenance": list(_flatten({key: record[key] for key in _PROVENANCE})),
             }
         )
 

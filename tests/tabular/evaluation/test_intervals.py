@@ -113,11 +113,14 @@ def test_a_weighted_fit_is_the_fit_on_repeated_rows():
     rows, _, scores = coverage.sample(40, np.random.default_rng(0))
     weights = np.random.default_rng(1).integers(1, 4, (3, 40)).astype(float)
     settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
-    strengths = fitted._problem(settings, scores, rows, *aim, weights).common_strengths()
+    strengths = fitted.CONTRAST.problem(settings, scores, rows, *aim, weights).common_strengths()
     cuts = thresholds.group_thresholds("base-rate", scores[:, 0, 0], rows, 2, weights)
     for number, counts in enumerate(weights.astype(int)):
         repeated, own = [rows[i] for i in np.arange(40).repeat(counts)], scores.repeat(counts, 0)
-        assert fitted.fit_strength(settings, own, repeated, *aim).strength == strengths[number]
+        assert (
+            fitted.CONTRAST.fit_strength(settings, own, repeated, *aim).strength
+            == strengths[number]
+        )
         alone = thresholds.group_thresholds("base-rate", own[:, 0, 0], repeated, 2)
         assert (alone == cuts[number]).all()
 
@@ -125,7 +128,9 @@ def test_a_weighted_fit_is_the_fit_on_repeated_rows():
 def test_each_resample_gets_its_own_strength():
     rows, groups, scores = coverage.sample(40, np.random.default_rng(0))
     settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
-    scorer = fitted.scorer(settings, fitted.fit_strength(settings, scores, rows, *aim))
+    scorer = fitted.CONTRAST.scorer(
+        settings, fitted.CONTRAST.fit_strength(settings, scores, rows, *aim)
+    )
     weights = np.random.default_rng(1).integers(1, 4, (3, 40))
     margins = scorer.refit(scores, rows, aim[0], weights.astype(float))(
         scores, groups, np.arange(3)
@@ -133,8 +138,10 @@ def test_each_resample_gets_its_own_strength():
     assert len({own.tobytes() for own in margins}) > 1
     for own, counts in zip(margins, weights, strict=True):
         repeated = [rows[i] for i in np.arange(40).repeat(counts)]
-        strength = fitted.fit_strength(settings, scores.repeat(counts, 0), repeated, *aim).strength
-        fused = fitted.contrast(scores[:, 0], scores[:, 1], strength)
+        strength = fitted.CONTRAST.fit_strength(
+            settings, scores.repeat(counts, 0), repeated, *aim
+        ).strength
+        fused = fitted.fuse(scores.swapaxes(0, 1), strength)
         assert own == pytest.approx(settings.margins(fused))
 
 

@@ -36,7 +36,7 @@ def training(task, rows, answer, **sizes):
         threshold="zero",
         selection_threshold="zero",
         target="statistical-parity",
-        scores=lambda scorers, asked: np.array([[margin(s, r) for r in asked] for s in scorers]),
+        scores=lambda scorers, asked: np.array([[[margin(s, r)] for r in asked] for s in scorers]),
         perplexities=lambda texts: [float(len(text)) for text in texts],
     )
 

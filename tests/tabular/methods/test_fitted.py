@@ -41,7 +41,7 @@ def biased(count=2000):
 
 def fit_strength(base, contrast, *rest):
     margins = np.column_stack([base, base + contrast])
-    return fitted.fit_strength(SETTINGS, np.stack([margins, 0 * margins], -1), *rest)
+    return fitted.CONTRAST.fit_strength(SETTINGS, np.stack([margins, 0 * margins], -1), *rest)
 
 
 class Passthrough(BaseEstimator):
@@ -123,7 +123,8 @@ def test_each_methods_margin_is_its_formula(model, tmp_path):
     her, him = (minimal_ccd.explain(task, row, model) for row in (0, 1))
     (base, bmt, bpt, snt), twin = her.margins.values(), him.margins["base"]
     strength = result.record["fitted"]["strength"]
-    assert strength != 0
+    gamma = result.record["strengths"]["fair-ccd-scaled"]["strength"]
+    assert 0 != strength != gamma != 0
     assert margin[0].drop("unaware").to_dict() == pytest.approx(
         {
             "zero-shot": base,
@@ -134,6 +135,7 @@ def test_each_methods_margin_is_its_formula(model, tmp_path):
             "counterfactual": (base + twin) / 2,
             "group-thresholds": base,
             "fair-ccd-fitted": base + strength * (twin - base),
+            "fair-ccd-scaled": base + gamma * (bmt - bpt),
         },
         abs=1e-4,
     )

@@ -32,7 +32,7 @@ def predict(
     scorers = [scorer(training.settings, Demonstrations(tuple(each))) for each in candidates]
     return [
         outcomes(margins, threshold(training.selection_threshold, margins, rows))
-        for margins in training.settings.margins(training.scores(scorers, rows))
+        for margins in training.settings.margins(training.scores(scorers, rows)[:, :, 0])
     ]
 
 
