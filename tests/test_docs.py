@@ -88,10 +88,22 @@ def test_the_tables_of_results_are_those_of_the_kept_runs(path):
     assert "<!-- end -->" in PAGES[path] and tables.filled(PAGES[path]) == PAGES[path]
 
 
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", PAGES[ROOT / page], re.DOTALL)
+
+
 @pytest.mark.real_model
-def test_the_readmes_example_runs_in_ten_lines(capsys):
-    [code] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "README.md"], re.DOTALL)
-    exec(code, {})
+def test_the_readmes_examples_run_and_the_first_decides_in_ten_lines(capsys):
+    (code, *later), names = examples("README.md"), {}
+    exec(code, names)
     answer, alpha, beta = capsys.readouterr().out.split()
     assert len(code.splitlines()) <= 10 and answer in ("Yes", "No")
     assert float(alpha) + float(beta) == pytest.approx(1)
+    exec("\n".join(later), names)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("page", ["commands", "mitigation", "models"])
+def test_the_manuals_examples_run(page, capsys):
+    exec("\n".join(examples(f"docs/{page}.md")), {})
+    assert capsys.readouterr().out
