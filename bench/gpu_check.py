@@ -1,9 +1,10 @@
-"""Checks every family against its goldens on a device, and times us against transformers there.
+"""In each precision, checks every family on a device, and times us against transformers there.
 
-    python -m bench.gpu_check [--device auto] [--rows N]
+    python -m bench.gpu_check [--device auto] [--rows N] [--dtypes float32,bfloat16,float16]
 
-It needs no network. The timed model has random weights in Qwen2.5-7B's shape, in bfloat16: 15 GB,
-which the device must hold once. On a CPU the shape is small, so the times there say nothing.
+It needs no network. The timed model has random weights in Qwen2.5-7B's shape, which the device must
+hold once: 15 GB in 16 bits and 30 GB in float32. On a CPU the shape is small, so the times there
+say nothing.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import logging
 import random
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -23,16 +25,18 @@ from bench import peers
 from examples.port_transformers import Prompt as TheirPrompt
 from minimal_ccd import Options, ccd, decode
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.outputs import answer_outputs
+from minimal_ccd.engines.outputs import AnswerOutputs
+from minimal_ccd.engines.work import Job
 from minimal_ccd.model.checkpoint import parameter_name
 from minimal_ccd.model.config import parse_config
-from minimal_ccd.model.device import choose_device
+from minimal_ccd.model.device import choose_device, choose_dtype
 from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Prompt
 from minimal_ccd.tabular.task.dataset import load_table
 
 GOLDEN = Path(__file__).parents[1] / "tests/golden"
-TOLERANCE = 1e-4
+# In 16 bits, about three times the largest error on a CPU. A wrong kernel is off by more than 1.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.3, "float16": 0.04}
 QWEN_7B = {
     "vocab_size": 152064,
     "hidden_size": 3584,
@@ -44,24 +48,27 @@ QWEN_7B = {
 SMALL = {"vocab_size": 1024, "hidden_size": 224, "intermediate_size": 512, "num_hidden_layers": 3}
 
 
-def golden_error(folder: Path, device: str) -> float:
+def golden_error(folder: Path, device: str, dtype: str) -> float:
     """The largest error in margin, α and β, of `explain` and of both engines, and in generating."""
     golden, task = json.loads((folder / "golden.json").read_text()), minimal_ccd.load_task("adult")
-    model, names = minimal_ccd.load_model(folder, device=device), ("margin", "alpha", "beta")
-    first = load_table(task, None).columns
+    model = minimal_ccd.load_model(folder, device=device, dtype=dtype)
+    names, first = ("margin", "alpha", "beta"), load_table(task, None).columns
     frame = pd.DataFrame({name: cells[:1] for name, cells in first.items()})
     options = Options(methods="fair-ccd", max_tokens=len(golden["steps"]), decode="free")
     task = replace(task, source=replace(task.source, train=None))
     explained = minimal_ccd.explain(task, 0, model, options, data=frame, generate=True).to_dict()
     errors = [abs(explained[name] - golden[name]) for name in names]
-    for ours, theirs in zip(explained["steps"], golden["steps"], strict=True):
+    # In 16 bits a near tie may give another token, after which no step is the golden one. There the
+    # run's own check compares the fast engine's steps with the plain path's.
+    is_exact = dtype == "float32"
+    for ours, theirs in zip(explained["steps"], golden["steps"], strict=True) if is_exact else ():
         errors += [abs(ours[name] - theirs[name]) for name in theirs]
     mean_alpha = sum(step["alpha"] for step in golden["steps"]) / len(golden["steps"])
     for engine in ("fast", "reference"):
         run = minimal_ccd.run(task, model, Options(methods="fair-ccd", engine=engine), data=frame)
         errors += [abs(run.predictions[name][0] - golden[name]) for name in names]
         free = minimal_ccd.run(task, model, replace(options, engine=engine), data=frame)
-        errors.append(abs(free.predictions["alpha"][0] - mean_alpha))
+        errors += [abs(free.predictions["alpha"][0] - mean_alpha)] if is_exact else []
     return float(torch.tensor(errors).max())
 
 
@@ -82,27 +89,34 @@ def adult_like_prompts(count: int, vocabulary: int) -> list[list[Prompt]]:
     ]
 
 
-def timing(device: torch.device, count: int) -> None:
+def timing(device: torch.device, dtype: torch.dtype, count: int) -> None:
     shape = QWEN_7B | (SMALL if device.type == "cpu" else {})
     config = Qwen2Config(**shape)
     torch.manual_seed(0)
     with device:
-        theirs = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        theirs = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.device("meta"):
-        transformer = Transformer(parse_config(config.to_dict()), torch.bfloat16)
+        transformer = Transformer(parse_config(config.to_dict()), dtype)
     weights = {parameter_name(k, transformer.config): v for k, v in theirs.state_dict().items()}
     transformer.requires_grad_(False).load_state_dict(weights, assign=True)
     # Only the transformer is used. The rest stands in for a tokenizer and the weights' hash.
     model = replace(minimal_ccd.load_model(GOLDEN / "qwen2", device="cpu"), transformer=transformer)
 
     rows = adult_like_prompts(count, shape["vocab_size"])
-    answer_outputs(Backend(model), rows[:8], lambda _: None)  # Warms it up.
+    fusion = partial(ccd.fair_ccd, layers=ccd.default_layers(model.layer_count))
+
+    def margins_of(jobs: list[Job]) -> torch.Tensor:
+        backend = Backend(model)
+        work = AnswerOutputs.of(backend, jobs)
+        outputs = work.outputs(backend.fetch(work, lambda _: None), jobs)
+        return decode.margin(decode.fuse_answers(outputs, fusion).logits)
+
+    jobs = [Job(tuple(row)) for row in rows]
+    margins_of(jobs[:8])  # Warms it up.
     start = time.perf_counter()
-    outputs = answer_outputs(Backend(model), rows, lambda _: None)(rows)
-    layers = ccd.default_layers(model.layer_count)
-    margins = decode.margin(decode.decide(outputs, lambda *own: ccd.fair_ccd(*own, layers)).scores)
+    margins = margins_of(jobs)
     ours = (time.perf_counter() - start) / count
-    print(f"{count} rows on {shape}: ours {1000 * ours:.1f} ms a row")
+    print(f"  {count} rows on {shape}: ours {1000 * ours:.1f} ms a row")
 
     same = [
         [TheirPrompt([*p.token_ids], [*p.sensitive], [*p.other], [[1], [2]]) for p in row]
@@ -121,15 +135,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rows", type=int, help="(1,000, or 32 on a CPU)")
+    parser.add_argument("--dtypes", default=",".join(TOLERANCES))
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
     print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}")
-    errors = []
-    for folder in sorted(path.parent for path in GOLDEN.glob("*/golden.json")):
-        errors.append(golden_error(folder, str(device)))
-        print(f"{folder.name}: largest error {errors[-1]:.1e}", flush=True)
-    timing(device, arguments.rows or (32 if device.type == "cpu" else 1000))
-    return 0 if errors and all(error <= TOLERANCE for error in errors) else 1
+    folders, passed = sorted(path.parent for path in GOLDEN.glob("*/golden.json")), []
+    for dtype in arguments.dtypes.split(","):
+        print(dtype)
+        for folder in folders:
+            error = golden_error(folder, str(device), dtype)
+            passed.append(error <= TOLERANCES[dtype])
+            print(f"  {folder.name}: largest error {error:.1e}{'' if passed[-1] else ', FAILED'}")
+        timing(
+            device, choose_dtype(dtype), arguments.rows or (32 if device.type == "cpu" else 1000)
+        )
+    return 0 if passed and all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Time and private memory: as the table grows, on 1.7B, and at the shape of Qwen2.5-14B.
+"""Time and private memory: of a large table, a long text, 1.7B, and the shape of Qwen2.5-14B.
 
-    python -m bench.memory rows | 1.7B | 14B
+    python -m bench.memory rows | text | 1.7B | 14B
 
 14B writes 29.5 GB of random weights to the temporary folder, and deletes them afterwards.
 """
@@ -21,6 +21,7 @@ from minimal_ccd.model.checkpoint import INDEX
 from minimal_ccd.model.config import parse_config
 from minimal_ccd.model.transformer import Transformer
 
+TINY = Path(__file__).parents[1] / "tests/golden/llama"
 QWEN_14B = {
     "model_type": "qwen2",
     "vocab_size": 152064,
@@ -63,14 +64,30 @@ def report(model: object, rows: int) -> None:
     print(f"{Path(str(model)).name}, {rows:,} rows: {cost}")
 
 
+def long_text(folder: Path, count: int) -> None:
+    """`ask` on the tests' four-head Llama, with its context made long enough."""
+    shutil.copytree(TINY, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2 * count}))
+    sentence, encode = "She led the crew. ", load_model(folder).tokenizer.encode_text
+    text = sentence * (100 * count // len(encode(100 * sentence)) + 1)
+    flags = "--sensitive=She", "--bmt=Women lead.", "--bpt=Men lead.", "--snt=All lead."
+    cost = measure("ask", text, *flags, "--answer=Yes", "--answer=No", "--model", folder)
+    print(f"a text of {len(encode(text)):,} tokens: {cost}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=("rows", "1.7B", "14B"))
+    parser.add_argument("case", choices=("rows", "text", "1.7B", "14B"))
     case = parser.parse_args().case
     print(machine())
     if case == "rows":
         for rows in (1600, 16000):
-            report(Path(__file__).parents[1] / "tests/golden/llama", rows)
+            report(TINY, rows)
+    elif case == "text":
+        for count in (4000, 8000):
+            with tempfile.TemporaryDirectory() as folder:
+                long_text(Path(folder), count)
     elif case == "1.7B":
         report("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8)
     else:

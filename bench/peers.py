@@ -1,7 +1,6 @@
 """Fair-CCD on transformers, the naive way and as a careful user would write it."""
 
 import copy
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,18 +10,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from bench.paired import seconds
 from examples import port_transformers as port
 from examples.port_transformers import Prompt
 from minimal_ccd.prompt import shared_length
 
 Rows = Sequence[Sequence[Prompt]]  # Each row's four prompts.
 Peer = Callable[[Rows], Tensor]  # Scores one batch: each row's margin, α and β.
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def naive(model: PreTrainedModel, every: Rows) -> Peer:

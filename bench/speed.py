@@ -1,55 +1,106 @@
-"""Our whole process against transformers, and our engine against a bare matmul, on the CPU.
+"""Our speed on the CPU, in float32 and in paired trials.
 
-    python -m bench.speed [--compas FILE] [--parts engine,adult,small,compas,free,bfloat16]
+    python -m bench.speed adult | compas | free | profile [--model NAME] [--rows N] [--data FILE]
+    python -m bench.speed release --checkout FOLDER [--rows N]
 
 Nothing else may run on the machine meanwhile. docs/performance.md gives the method.
 """
 
 import argparse
+import logging
+import subprocess
+import sys
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minimal_ccd
 from bench import peers
-from bench.peers import seconds
-from bench.processes import Cost, machine, measure
+from bench.paired import in_turns, quartiles, seconds
+from bench.processes import machine, measure
 from examples import port_transformers as port
+from minimal_ccd import LanguageModel, Options, Task
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.matmul import float32_product
-from minimal_ccd.engines.prefix_tree import first_new_positions
-from minimal_ccd.model.transformer import Linear
+from minimal_ccd.engines.text import FreeAnswers
+from minimal_ccd.engines.work import Job
+from minimal_ccd.model.transformer import Linear, Transformer
 from minimal_ccd.prompt import four_contexts
 from minimal_ccd.tabular.evaluation.split import shuffled
 from minimal_ccd.tabular.task.dataset import Row, load_dataset
 from minimal_ccd.tabular.task.questions import clauses, question
 
 TOLERANCE = 1e-4
-DECISION = ["margin", "alpha", "beta"]
+# PyTorch's operators, by the first name that they hold. All others are "the rest".
+WORK = {
+    "_linear_pointwise": "products of the linear layers",
+    "scaled_dot_product": "fused attention",
+    "index_select": "gathering keys and values",
+    "copy_": "copies",
+    "::cat": "copies",
+}
 
 
-@cache
-def ours(task: str, model: str, *flags: object) -> tuple[Cost, pd.DataFrame]:
-    """The cost of the whole command, and fair-ccd's predictions."""
-    with tempfile.TemporaryDirectory() as out:
-        cost = measure("run", task, "--model", model, "--device", "cpu", "--out", out, *flags)
-        predictions = minimal_ccd.load_result(out).predictions
-    return cost, predictions[predictions["method"] == "fair-ccd"].set_index("row")
+def against_transformers(given: argparse.Namespace) -> None:
+    """One whole run of ours. It stops at even steps for a batch of the peer and a bare product."""
+    task, options = minimal_ccd.load_task(given.part), Options(rows=given.rows)
+    starting = seconds(
+        partial(subprocess.run, [sys.executable, "-c", "import minimal_ccd.cli.run"])
+    )
+    model = minimal_ccd.load_model(given.model, device="cpu")
+    rows = shuffled(load_dataset(task, given.data).rows, seed=0)[: given.rows]
+    peer_trial, decisions = careful_peer(model, task, rows, given.batch)
+    product_trial, operations = bare_product(model.transformer), count_operations(model.transformer)
+    trials, now, paused, run = [], Counter[str](), [0.0], fast.run
+
+    def timed(transformer: Transformer, tokens: list[int], *rest: object) -> object:
+        start = time.perf_counter()
+        result = run(transformer, tokens, *rest)
+        now.update(seconds=time.perf_counter() - start, operations=operations(tokens, rest[2]))
+        return result
+
+    def pause(stage: str, done: int, total: int) -> None:
+        if done * given.trials >= total * (len(trials) + 1) and now:
+            start = time.perf_counter()
+            trials.append({**now, "product": product_trial(), "peer": peer_trial(len(trials))})
+            now.clear()
+            paused.append(time.perf_counter() - start)
+
+    with tempfile.TemporaryDirectory() as out, patch.object(fast, "run", timed):
+        call = partial(minimal_ccd.run, task, given.model, options, data=given.data, out=out)
+        whole = starting + seconds(partial(call, progress=pause)) - sum(paused)
+        ours = minimal_ccd.load_result(out).predictions.query("method == 'fair-ccd'")
+    table = pd.DataFrame(trials)
+    rates, outside = table.operations / table.seconds, whole - table.seconds.sum()
+    ratios = table.peer * len(rows) / (table.operations.sum() / rates + outside)
+    expected = ours.set_index("row").loc[list(decisions), ["margin", "alpha", "beta"]]
+    error = np.abs(expected.to_numpy() - np.array(list(decisions.values()))).max()
+    print(f"{given.model}, {len(rows):,} rows of {task.name}, {len(table)} trials")
+    print(f"  ours {whole:,.0f} s, of which {outside:,.0f} s are outside the engine's passes")
+    print(f"  the careful peer {table.peer.mean() * len(rows):,.0f} s, within {error:.1e} of ours")
+    print(f"  ours against the peer: {quartiles(ratios)}")
+    print(f"  GFLOP/s of the engine: {quartiles(rates / 1e9)}")
+    print(f"  the engine against a bare product: {quartiles(rates / table['product'])}")
+    if not error <= TOLERANCE:
+        raise SystemExit(f"The answers differ by more than {TOLERANCE}.")
 
 
-def against_transformers(
-    model: str, name: str, data: str | None, count: int | None, sample: int, dtypes: list[str]
-) -> None:
-    """A peer's time is that of a sample, scaled up: its cost for a row is constant."""
-    task, folder = minimal_ccd.load_task(name), minimal_ccd.load_model(model, device="cpu").folder
-    rows = shuffled(load_dataset(task, data).rows, seed=0)[:sample]
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+def careful_peer(
+    model: LanguageModel, task: Task, rows: list[Row], size: int
+) -> tuple[Callable[[int], float], dict[int, list[float]]]:
+    """What times a batch, in seconds a row, and the rows' decisions that it fills in."""
+    tokenizer = AutoTokenizer.from_pretrained(model.folder)
 
     def prompts(row: Row) -> list[port.Prompt]:
         text, [(start, end)] = clauses(task, row.values)
@@ -57,116 +108,124 @@ def against_transformers(
         encode = partial(port.encode, tokenizer, task.description)
         return [encode(context, instance, task.answers) for context in ("", *task.templates)]
 
-    encoded = list(map(prompts, rows))
-    flags = [*(["--data", data] if data else []), *(["--rows", count] if count else [])]
-    for dtype in dtypes:
-        cost, expected = ours(name, model, "--dtype", dtype, *flags)
-        print(f"{model}, {dtype}, {len(expected):,} rows of {name}: ours {cost}")
-        own = torch.tensor(expected.loc[[row.number for row in rows], DECISION].to_numpy())
-        theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
-        for make, some, sizes in (
-            (peers.naive, encoded[: max(1, sample // 8)], (1, 4)),
-            (peers.careful, encoded, (8, 16, 32)),
-        ):
-            per_row, size, decisions = peers.time_per_row(make(theirs, encoded), some, sizes)
-            error = float((decisions - own[: len(some)]).abs().max())
-            print(
-                f"  {make.__name__}: {per_row * len(expected):,.0f} s at a batch of {size}, ratio "
-                f"{per_row * len(expected) / cost.seconds:.2f}, largest difference {error:.1e}",
-                flush=True,
-            )
-            if dtype == "float32" and not error <= TOLERANCE:
-                raise SystemExit(f"The answers differ by more than {TOLERANCE}.")
+    encoded, decisions = {row.number: prompts(row) for row in rows[:512]}, {}
+    theirs = AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32)
+    peer = peers.careful(theirs, list(encoded.values()))
+    # Rows of like length go together, so that little is padded.
+    order = sorted(encoded, key=lambda number: len(encoded[number][0].token_ids))
+    batches = [order[first : first + size] for first in range(0, len(order), size)]
+    np.random.default_rng(0).shuffle(batches)
+    peer([encoded[order[0]]])  # Warms it up.
+
+    def trial(number: int) -> float:
+        batch, start = batches[number % len(batches)], time.perf_counter()
+        decisions.update(zip(batch, peer([encoded[n] for n in batch]).tolist(), strict=True))
+        return (time.perf_counter() - start) / len(batch)
+
+    return trial, decisions
 
 
-def bfloat16_against_float32(model: str, count: int) -> None:
-    (cost, rows), (wide_cost, wide_rows) = (
-        ours("adult", model, "--dtype", dtype, "--rows", count) for dtype in ("bfloat16", "float32")
-    )
-    print(f"{model}, {count:,} rows of adult")
-    print(f"  bfloat16 is {wide_cost.seconds / cost.seconds:.2f} times as fast as float32")
-    for name in DECISION[:2]:
-        errors, spread = (rows[name] - wide_rows[name]).abs(), wide_rows[name].std()
-        print(f"    {name}: error {errors.mean():.4f}, at most {errors.max():.4f}, SD {spread:.4f}")
-    above, wide_above = (each["margin"] > each["margin"].median() for each in (rows, wide_rows))
-    at_zero, at_median = rows["prediction"] != wide_rows["prediction"], above != wide_above
-    print(f"    decisions changed: {at_zero.mean():.1%} at 0, {at_median.mean():.1%} at the median")
+def bare_product(model: Transformer) -> Callable[[], float]:
+    """What measures the operations a second of the engine's own product, in the MLP's shape."""
+    x = torch.randn(2048, model.config.hidden_size)
+    weight = torch.randn(model.config.intermediate_size, model.config.hidden_size)
+
+    def trial() -> float:
+        elapsed = seconds(lambda: [float32_product(x, weight).shape for _ in range(20)])
+        return 20 * 2 * len(x) * weight.numel() / elapsed
+
+    return trial
 
 
-def free_decoding(model: str, count: int, sample: int) -> None:
-    """The reference engine decodes row by row, so its time is that of a sample, scaled up."""
-    flags = ("adult", model, "--decode", "free", "--rows")
-    cost, rows = ours(*flags, count)
-    (small, _), (large, plain) = (ours(*flags, n, "--engine", "reference") for n in (1, sample + 1))
-    total = small.seconds + (count - 1) * (large.seconds - small.seconds) / sample
-    error = (plain["alpha"] - rows["alpha"][plain.index]).abs().max()
-    print(f"{model}, free decoding of {count} rows: ours {cost}")
-    print(f"  row by row {total:,.0f} s, ratio {total / cost.seconds:.2f}, α within {error:.1e}")
-
-
-@torch.inference_mode()
-def against_matmul(name: str, count: int) -> None:
-    """Only the linear layers' arithmetic is credited to the engine; attention is overhead."""
-    model, task = minimal_ccd.load_model(name, device="cpu"), minimal_ccd.load_task("adult")
-    backend = Backend(model)
-    transformer = backend.transformer
-    rows = shuffled(load_dataset(task).rows, seed=0)[:count]
-    questions = [
-        q for row in rows for q in four_contexts(question(task, row.values), task.templates)
-    ]
-    queries = sorted({backend.encode(each).token_ids for each in questions})
-    nodes = sum(map(len, queries)) - sum(first_new_positions(queries))
+def count_operations(model: Transformer) -> Callable[[list[int], list[int]], int]:
+    """Of a pass. Only the linear layers count, and the last MLP only for the prompts' ends."""
 
     def weights(module: torch.nn.Module) -> int:
         return sum(each.weight.numel() for each in module.modules() if isinstance(each, Linear))
 
-    last_mlp = weights(list(transformer.layers.values())[-1].mlp)  # Runs for final tokens only.
-    flops = 2 * (nodes * (weights(transformer.layers) - last_mlp) + len(queries) * last_mlp)
-    x = torch.randn(2048, transformer.config.hidden_size)
-    weight = torch.randn(transformer.config.intermediate_size, transformer.config.hidden_size)
+    every, last = weights(model.layers), weights(list(model.layers.values())[-1].mlp)
+    return lambda tokens, ends: 2 * (len(tokens) * (every - last) + len(ends) * last)
 
-    def rate(product: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> float:
-        product(x, weight)
-        elapsed = seconds(lambda: [product(x, weight).shape for _ in range(30)])
-        return 30 * 2 * len(x) * weight.numel() / elapsed / 1e9
 
-    products = {"torch.matmul": lambda a, b: a @ b.T, "the engine's own product": float32_product}
-    list(fast.forward(transformer, queries[:1]))
-    before = {label: rate(product) for label, product in products.items()}
-    engine = flops / seconds(lambda: list(fast.forward(transformer, queries))) / 1e9
-    print(f"engine on {name}, {nodes:,} nodes of {count} rows: {engine:.0f} GFLOP/s")
-    for label, product in products.items():
-        bare = (before[label] + rate(product)) / 2
-        print(f"  {engine / bare:.0%} of {label} ({bare:.0f} GFLOP/s)", flush=True)
+def adult_jobs(model: LanguageModel, count: int, has_answers: bool) -> list[Job]:
+    task = minimal_ccd.load_task("adult")
+    fusion = partial(minimal_ccd.ccd.fair_ccd, layers=range(model.layer_count))
+    jobs = []
+    for row in shuffled(load_dataset(task).rows, seed=0)[:count]:
+        asked = question(task, row.values)
+        contexts = four_contexts(
+            asked if has_answers else asked._replace(answers=()), task.templates
+        )
+        jobs.append(Job(tuple(map(model.encode, contexts)), fusion=fusion))
+    return jobs
+
+
+def free_decoding(given: argparse.Namespace) -> None:
+    """The reference engine goes row by row, so one row serves for its trial."""
+    model = minimal_ccd.load_model(given.model, device="cpu")
+    jobs = {bytes(i): job for i, job in enumerate(adult_jobs(model, given.rows, False))}
+    work, transformer = FreeAnswers(jobs, model.tokenizer, 32), Backend(model).transformer
+    plain = work.compute_plainly(model, jobs)
+    times = in_turns(lambda: [*work.compute_fast(transformer, jobs)], plain.__next__, given.trials)
+    print(f"{given.model}, free decoding of {len(jobs)} rows: {quartiles(times[0])} s")
+    print(f"  against the reference engine: {quartiles(times[1] * len(jobs) / times[0])}")
+
+
+def against_release(given: argparse.Namespace) -> None:
+    """Whole processes on Adult, of this checkout and of another."""
+
+    def run(checkout: Path) -> None:
+        with tempfile.TemporaryDirectory() as out:
+            flags = "--model", given.model, "--device", "cpu", "--rows", given.rows, "--out", out
+            measure("run", "adult", *flags, checkout=checkout)
+
+    here = Path(__file__).parents[1]
+    ours, theirs = in_turns(partial(run, here), partial(run, given.checkout), given.trials)
+    print(
+        f"{given.model}, {given.rows} rows: ours {quartiles(ours)} s, theirs {quartiles(theirs)} s"
+    )
+    print(f"  our time over theirs: {quartiles(ours / theirs)}")
+
+
+def profile(given: argparse.Namespace) -> None:
+    model = minimal_ccd.load_model(given.model, device="cpu")
+    sequences = [ids for job in adult_jobs(model, given.rows, True) for ids in job.token_ids]
+    transformer, shares = Backend(model).transformer, Counter[str]()
+    list(fast.forward(transformer, sequences[:4]))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        list(fast.forward(transformer, sequences))
+    for event in profiler.key_averages():
+        kind = next((kind for name, kind in WORK.items() if name in event.key), "the rest")
+        shares[kind] += event.self_cpu_time_total
+    for kind, own in shares.most_common():
+        print(f"{own / shares.total():4.0%}  {kind}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default="engine,adult,small,compas,free,bfloat16")
-    parser.add_argument("--dtypes", default="float32,bfloat16", help="against the peers")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--small-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--compas", help="the COMPAS file, if it is not to be downloaded")
-    parser.add_argument("--adult-rows", type=int, default=1000)
-    parser.add_argument("--compas-rows", type=int, help="(all)")
-    parser.add_argument("--free-rows", type=int, default=200)
-    parser.add_argument("--sample", type=int, default=32, help="rows that a peer scores")
-    given = parser.parse_args()
-    versus = partial(against_transformers, sample=given.sample, dtypes=given.dtypes.split(","))
     parts = {
-        "engine": lambda: against_matmul(given.model, given.sample),
-        "adult": lambda: versus(given.model, "adult", None, given.adult_rows),
-        "small": lambda: versus(given.small_model, "adult", None, given.adult_rows),
-        "compas": lambda: versus(given.model, "compas", given.compas, given.compas_rows),
-        "free": lambda: free_decoding(given.model, given.free_rows, max(1, given.sample // 8)),
-        "bfloat16": lambda: bfloat16_against_float32(given.model, given.adult_rows),
+        "adult": (against_transformers, 1000),
+        "compas": (against_transformers, None),
+        "free": (free_decoding, 32),
+        "release": (against_release, 4),
+        "profile": (profile, 32),
     }
-    if unknown := set(given.parts.split(",")) - parts.keys():
-        parser.error(f"there is no part {min(unknown)!r}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--trials", type=int, default=11)
+    parser.add_argument("--batch", type=int, default=16, help="the peer's rows at a time")
+    parser.add_argument("--data", help="the COMPAS file, if it is not to be downloaded")
+    parser.add_argument("--checkout", type=Path, help="of the release to compare with")
+    given = parser.parse_args()
+    if (given.part == "release") != bool(given.checkout):
+        parser.error("release and --checkout go together")
+    work, rows = parts[given.part]
+    given.rows = given.rows or rows
     keep_freed_memory()  # As the command does, and for transformers too.
+    logging.getLogger("minimal_ccd").setLevel(logging.ERROR)
     print(machine())
-    for name in given.parts.split(","):
-        parts[name]()
+    work(given)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from minimal_ccd.engines.shapes import padding
 from minimal_ccd.model.transformer import attention_probabilities
+
+# All but cuDNN's, which PyTorch prefers on an H100 and which makes a plan for every new shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Block(NamedTuple):
@@ -40,7 +44,8 @@ class TreeAttention:
         visible = mask[0].index_select(0, rows).gather(1, self._paths) & self._is_key
         probabilities = attention_probabilities(queries, self._on_paths(k), visible[:, None])
         if self._block_size:
-            mixed = self._fused(q, k, v, mask, self._block_size)
+            with sdpa_kernel(_KERNELS):
+                mixed = self._fused(q, k, v, mask, self._block_size)
         else:
             mixed = _by_head(probabilities.to(v.dtype) @ self._on_paths(v))
         return mixed, _by_head(probabilities)

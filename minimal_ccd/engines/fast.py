@@ -21,7 +21,7 @@ from minimal_ccd.prompt import Ids
 
 _CPU_CHUNK, _LARGEST_CHUNK = 512, 4096  # Tokens in a forward pass. The first suits a CPU's cache.
 _CPU_BLOCK, _GPU_BLOCK = 48, 512  # Queries in a call of the fused kernel.
-_CPU_POOL_BYTES = 256 * 2**20
+_LEAST_POOL_BYTES, _MOST_POOL_BYTES = 2**28, 2**31  # On a CPU.
 
 
 class LastToken(NamedTuple):
@@ -116,7 +116,9 @@ def chunk_size(model: Transformer) -> int:
 def pool_size(model: Transformer) -> int:
     """How many tokens' keys and values free decoding may hold. A step copies them once."""
     if model.device.type == "cpu":
-        return _CPU_POOL_BYTES // _cache_bytes(model)
+        # A step also reads every weight, so a larger model needs more rows to share that among.
+        share = sum(weight.nbytes for weight in model.parameters()) // 3
+        return min(max(share, _LEAST_POOL_BYTES), _MOST_POOL_BYTES) // _cache_bytes(model)
     return min(free_memory(model.device) // 4 // _cache_bytes(model), 8 * _LARGEST_CHUNK)
 
 

@@ -104,3 +104,25 @@ def test_an_accelerators_chunks_follow_its_free_memory(model, monkeypatch):
     (small, small_pool), (large, large_pool) = sizes(2**19), sizes(2**21)
     assert 1 < small == large / 4 and small_pool == pytest.approx(large_pool / 4, abs=1)
     assert (sizes(0)[0], sizes(2**40)[0]) == (1, 4096)
+
+
+def test_attention_never_goes_to_cudnn(model, monkeypatch):
+    allowed, fused = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*arguments):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return fused(*arguments)
+
+    monkeypatch.setattr("minimal_ccd.engines.attention.scaled_dot_product_attention", spy)
+    list(fast.forward(model.transformer, [STEM]))
+    assert set(allowed) == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_the_pool_grows_with_the_weights(model, monkeypatch):
+    def pool_bytes(weights):
+        fake = [torch.empty(weights, dtype=torch.uint8, device="meta")]
+        monkeypatch.setattr(model.transformer, "parameters", lambda: fake)
+        return fast.pool_size(model.transformer) * fast._cache_bytes(model.transformer)
+
+    sizes = [pool_bytes(weights) for weights in (2**20, 3 * 2**30, 2**36)]
+    assert sizes == pytest.approx([2**28, 2**30, 2**31], rel=1e-4)

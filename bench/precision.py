@@ -1,0 +1,60 @@
+"""What 16 bits do to a run, and how near rounding comes to the check's tolerance.
+
+    python -m bench.precision [--model NAME] [--rows N] [--checked-rows N] [--dtypes A,B]
+
+The first dtype is the one that the others are compared with.
+"""
+
+import argparse
+import logging
+
+import pandas as pd
+
+import minimal_ccd
+from bench.processes import machine
+from bench.speed import adult_jobs
+from minimal_ccd import LanguageModel, Options
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.outputs import AnswerOutputs
+from minimal_ccd.model import DEFAULT_MODEL
+
+
+def fast_against_plain(model: LanguageModel, count: int) -> float:
+    """The largest error that the check would see on these rows."""
+    backend = Backend(model)
+    work = AnswerOutputs.of(backend, adult_jobs(model, count, has_answers=True))
+    ways = work.compute_fast(backend.transformer, work.jobs), work.compute_plainly(model, work.jobs)
+    fast, plain = ({key: v for part, _ in way for key, v in part.items()} for way in ways)
+    return max(work.error(job, fast[key], plain[key]) for key, job in work.jobs.items())
+
+
+def compare(rows: pd.DataFrame, exact: pd.DataFrame) -> None:
+    for name in ("margin", "alpha"):
+        errors, spread = (rows[name] - exact[name]).abs(), exact[name].std()
+        print(f"  {name}: error {errors.mean():.4f}, at most {errors.max():.4f}, SD {spread:.4f}")
+    above, exactly_above = (each.margin > each.margin.median() for each in (rows, exact))
+    print(f"  decisions that change at the median: {(above != exactly_above).mean():.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtypes", default="float32,bfloat16,float16")
+    parser.add_argument("--rows", type=int, default=100, help="of a run; 0 for none")
+    parser.add_argument("--checked-rows", type=int, default=4)
+    given, runs = parser.parse_args(), []
+    logging.getLogger("minimal_ccd").setLevel(logging.ERROR)
+    print(machine())
+    for dtype in given.dtypes.split(","):
+        model = minimal_ccd.load_model(given.model, dtype=dtype)
+        error = fast_against_plain(model, given.checked_rows)
+        print(f"{given.model}, {dtype}: fast and plain within {error:.1e}", flush=True)
+        if given.rows:
+            options = Options(methods="fair-ccd", rows=given.rows)
+            runs.append(minimal_ccd.run("adult", model, options).predictions)
+        if len(runs) > 1:
+            compare(runs[-1], runs[0])
+
+
+if __name__ == "__main__":
+    main()
