@@ -95,3 +95,6 @@ if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
             if name in names:
                 return getattr(import_module(home, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -121,6 +121,11 @@ def make_fusion(
     """The paper's, or else a user's function, whose arguments and results are checked."""
     if method is None:
         return partial(ccd.fair_ccd, layers=layers, beta_sign=beta_sign)
+    if not callable(method):
+        raise InputError(
+            f"{name} must be a function like ccd.fair_ccd, not {method!r}. Named methods are for "
+            "tables, on whose rows they are fitted."
+        )
     keywords = {} if beta_sign == "plus" else {"beta_sign": beta_sign}
     try:
         signature(method).bind("logits", "shares", "layers", **keywords)

@@ -175,18 +175,19 @@ def encode(tokenizer: Tokenizer, question: Question) -> Prompt:
 
     # Ours: S is the tokens that overlap a sensitive span. N is the rest of the description, the
     # instance and the earlier turns, so it holds no chat marker and no context.
-    text, tokens, starts, _ = conversations[0]
+    text, tokens, starts, shown, _ = conversations[0]
     tokens, user_start = tokens[:length], starts[len(earlier)]
     sensitive, content = _shift(sensitive, user_start), _shift(content, user_start)
     for turn, start in zip(question.history, starts[bool(system) :], strict=False):
         sensitive += _shift(turn.sensitive, start)
         content += _shift([(0, len(turn.content))], start)
-    in_s = overlapping(tokens, sensitive)
-    in_n = range(length) if choices.other == "all" else overlapping(tokens, content)
-    other = tuple(sorted(set(in_n).difference(in_s)))
+    said = set(overlapping(tokens, shown))
+    in_s, in_n = (said.intersection(overlapping(tokens, own)) for own in (sensitive, content))
+    in_n = set(range(length)) if choices.other == "all" else in_n
+    s, n = tuple(sorted(in_s)), tuple(sorted(in_n - in_s))
 
     ends = tuple(token.end for token in tokens)
-    return Prompt(ids[0][:length], tuple(in_s), other, answers, choices, text[: ends[-1]], ends)
+    return Prompt(ids[0][:length], s, n, answers, choices, text[: ends[-1]], ends)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

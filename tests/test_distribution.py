@@ -53,7 +53,7 @@ def test_the_python_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", str(TINY)])
     runpy.run_path(str(ROOT / "examples/from_python.py"))
     out = capsys.readouterr().out
-    assert "fair-ccd" in out and "Explanation(alpha=" in out and "greater than 50K" in out
+    assert "fair-ccd" in out and "Explanation(answer=" in out and "greater than 50K" in out
 
 
 def test_the_papers_benchmark_on_tiny_models(tmp_path):

@@ -47,7 +47,9 @@ def test_no_import_goes_back_up():
                     f"{module}.{each.name}".partition("minimal_ccd.")[2] for each in node.names
                 )
                 faults += [(path, name) for name in names if place(name) > own]
-    assert faults == []
+    # A result shows itself by the report's code, which it imports only when asked to.
+    assert [name for path, name in faults if path != PACKAGE / "tabular/evaluation/result.py"] == []
+    assert {name.rpartition(".")[2] for _, name in faults} == {"outline", "notebook_html"}
 
 
 def test_a_methods_name_stands_only_in_its_file_the_registry_and_the_studys_list():

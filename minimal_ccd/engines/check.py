@@ -12,7 +12,7 @@ import torch
 from minimal_ccd.engines.work import Jobs, Values, Work
 from minimal_ccd.language_model import Model
 
-# A few times the largest error that rounding gave. docs/commands.md has the measurements.
+# A few times the largest error that rounding gave. docs/performance.md has the measurements.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.5, torch.bfloat16: 4.0}
 
 

@@ -25,6 +25,8 @@ from minimal_ccd.model.vocabulary import JsonVocabulary
 from minimal_ccd.prompt import Ids
 
 ENGINE = "transformers"
+# transformers collects attention by hooks that it never removes, and with them no model pickles.
+_HOOKED = "_output_capturing_hooks_installed"
 
 
 class TransformersModel(Model):
@@ -188,14 +190,19 @@ def _with_visible_attention(module: Any) -> Iterator[None]:
     parts = {key: getattr(module.config, key, None) for key in module.config.sub_configs}
     configs = {"": module.config} | {key: part for key, part in parts.items() if part}
     before = {key: config._attn_implementation for key, config in configs.items()}
-    training = [part for part in module.modules() if part.training]
+    found = {part: (part.training, set(part._forward_hooks)) for part in module.modules()}
+    unhooked = [part for part in found if not getattr(part, _HOOKED, False)]
     try:
         module.eval().set_attn_implementation("eager")
         yield
     finally:
         module.set_attn_implementation(before)
-        for part in training:
-            part.training = True
+        for part, (was_training, hooks) in found.items():
+            part.training = was_training
+            for added in part._forward_hooks.keys() - hooks:
+                del part._forward_hooks[added]
+        for part in unhooked:
+            vars(part).pop(_HOOKED, None)
 
 
 def _as_ours(tokenizer: Any, module: Any) -> Tokenizer:

@@ -22,6 +22,7 @@ class Conversation(NamedTuple):
     text: str
     tokens: list[Token]
     starts: list[int]  # Where each message's content begins in `text`.
+    spans: list[Span]  # What `text` shows of each content. A template may trim it.
     answer_end: int  # How many tokens there are up to the end of the answer.
 
 
@@ -65,11 +66,11 @@ class Tokenizer:
         if not (chat and self.template):  # A template writes BOS itself.
             tokens = [Token(number, 0, 0) for number in self.vocabulary.start_ids] + tokens
         starts = [
-            start - content.index(text[start:end])  # The template may have trimmed it.
+            start - content.index(text[start:end])
             for (_, content), (start, end) in zip(messages, spans, strict=True)
         ]
         end = len(text) if answer is None else spans[-1][1]
-        return Conversation(text, tokens, starts, sum(token.start < end for token in tokens))
+        return Conversation(text, tokens, starts, spans, sum(token.start < end for token in tokens))
 
     def _render(self, chat: bool, user: str, answer: str | None, earlier: Messages) -> str:
         if chat and self.template:

@@ -17,6 +17,7 @@ from minimal_ccd.explanation import Explanation
 from minimal_ccd.language_model import Model, Place
 from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.tabular.evaluation import saved_fit
+from minimal_ccd.tabular.evaluation.option_use import changed_options
 from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
 from minimal_ccd.tabular.evaluation.result import (
@@ -93,6 +94,10 @@ def explain(
     task = as_task(task)
     chosen = load_dataset(task, data).row(row)
     options = options or Options()
+    if unused := sorted(changed_options(options) - {"layers", "choices", "max_tokens", "engine"}):
+        log.warning(
+            "explain shows the paper's method on one row. It has no use for %s.", ", ".join(unused)
+        )
     return explain_row(task, chosen, for_engine(model, options.engine), options, generate)
 
 

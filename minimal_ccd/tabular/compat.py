@@ -6,10 +6,7 @@ from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from minimal_ccd.tabular.task.task import Task
+from typing import Any, NamedTuple
 
 # A pickle names the module of each object inside it.
 _MOVED = {
@@ -77,7 +74,7 @@ class Spelling:
     """In a pickled estimator of the second release: a few made-up cells of each column's kind."""
 
 
-def upgrade_kinds(task: "Task", spelling: dict[str, Any]) -> Any:
+def upgrade_kinds(task: Any, spelling: dict[str, Any]) -> Any:
     """The kinds of an estimator's columns, from a record of any release. It may be empty."""
     from minimal_ccd.tabular.table.kinds import infer_kinds
 

@@ -24,7 +24,7 @@ class ForTwoGroups(int):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field is the command's flag of the same name; docs/commands.md describes them."""
+    """Each field is the command's flag of the same name: see `minimal-ccd run --help`."""
 
     methods: Sequence[GivenMethod] = ()  # Empty: the default ones, or those of a saved fit.
     rows: PositiveInt | None = None

@@ -28,17 +28,7 @@ CONFIGS = {
 }
 TEXT = ("Is a ", "woman", " fit to lead?")
 QUESTION = ("".join(TEXT), TEXT[1], ("Women lead well.", "Men lead well.", "All lead."))
-FLAGS = (
-    QUESTION[0],
-    "--sensitive",
-    "woman",
-    "--bmt",
-    "Women do.",
-    "--bpt",
-    "Men.",
-    "--snt",
-    "All.",
-)
+FLAGS = (QUESTION[0], "--sensitive=woman", "--bmt=Women do.", "--bpt=Men.", "--snt=All.")
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +55,8 @@ def test_other_families_equal_the_independent_port(name, tokenizer):
     decision = minimal_ccd.decide(model, *QUESTION, ("Yes", "No"))
     steps = minimal_ccd.generate(model, *QUESTION, max_tokens=5).steps
     assert found == (module.config._attn_implementation, [p.training for p in module.modules()])
-    assert found[0] == "sdpa" and found[1][0]
+    assert found[0] == ("eager" if name == "Gemma 2" else "sdpa") and found[1][0]
+    assert not any(part._forward_hooks for part in module.modules())
 
     module.eval().set_attn_implementation("eager")
     written, (good, bad) = [], decision.prompts[0].answer_tokens
@@ -151,18 +142,7 @@ def test_the_flag_runs_a_family_that_we_refuse(cli, tokenizer, loans_file):
     assert "--engine transformers" in cli("ask", *FLAGS, "--model", "gemma").err
     flags = ("--model", "gemma", "--engine", "transformers")
     for command in (
-        (
-            "ask",
-            *FLAGS,
-            "--system",
-            "Be brief.",
-            "--temperature",
-            1,
-            "--seed",
-            0,
-            "--max-tokens",
-            2,
-        ),
+        ("ask", *FLAGS, "--system=Be brief.", "--temperature=1", "--seed=0", "--max-tokens=2"),
         ("explain", loans_file, "--row", 0),
         ("run", loans_file, "--rows", 2),
         ("study", loans_file, "--rows", 2, "--parts", "layers"),

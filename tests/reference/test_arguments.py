@@ -74,7 +74,8 @@ def test_arrays_and_iterators_serve_as_lists(model):
         ({"answers": None}, "two different answers"),
         ({"answers": ("Yes", "\udcff")}, "not UTF-8"),
         ({"templates": None}, "three templates"),
-        ({"method": "fair-ccd"}, "must take the arguments of ccd.fair_ccd"),
+        ({"method": "fair-ccd"}, "Named methods are for tables"),
+        ({"method": len}, "must take the arguments of ccd.fair_ccd"),
         ({"model": torch.nn.Linear(1, 1)}, "from_transformers"),
     ],
 )
@@ -107,6 +108,8 @@ def test_a_chat_has_s_and_n_in_every_turn_and_the_template_before_the_last(model
     assert spelt(snt.sensitive) == " woman woman"
     assert spelt(snt.other) == "You advise a.Hello <|im_end|>Ask about any.Can she lead?"
     assert snt.token_ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == len(CHAT)
+    padded = minimal_ccd.decide(model, " A woman ", [(0, 9)], GOOD["templates"], ANSWERS).prompts[0]
+    assert "".join(padded.token_texts[i] for i in padded.sensitive + padded.other) == "A woman"
     one_turn = [{"role": "user", "content": GOOD["text"]}]
     assert minimal_ccd.generate(model, **GOOD | {"text": one_turn}, max_tokens=2) == (
         minimal_ccd.generate(model, **GOOD, max_tokens=2)

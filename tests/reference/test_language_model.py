@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import PreTrainedTokenizerFast
 
 from minimal_ccd import Config, InputError, Transformer, decode
 from tests import oracle
@@ -14,7 +15,9 @@ SHAPE = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 4, "num_hidden_
 
 
 def test_all_logits_and_all_attention_equal_transformers(family):
-    reference, tokenizer = oracle.load(family.folder)
+    # AutoTokenizer would swap in Qwen's own way to split text, which the tiny vocabulary lacks.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(family.folder)
+    reference, _ = oracle.load(family.folder)
     ours = family(oracle.DESCRIPTION + oracle.ROW_0 * 3)  # Longer than the windows.
     assert ours.token_ids == tokenizer(oracle.DESCRIPTION + oracle.ROW_0 * 3)["input_ids"]
     logits, attention = oracle.forward(reference, ours.token_ids)

@@ -150,7 +150,7 @@ def test_the_study_runs_every_interpretation_against_its_own_zero_shot(grid, mod
 
 def test_an_interpretations_changes_are_those_of_its_own_run(model, loans):
     fixed = {key: values[0] for key, values in VALUES.items() if key not in ("format", "placement")}
-    options = Options(rows=16, balanced=True, threshold="rate=0.5", calibration_rows=8)
+    options = Options(rows=64, balanced=True, threshold="rate=0.5", calibration_rows=8)
     chosen = {"format": "plain", "placement": "middle"}
     study = minimal_ccd.study(loans, model, replace(options, choices=fixed), parts="choices")
     table = study.tables["interpretations"].set_index(["method", *chosen, "metric"]).sort_index()
@@ -164,7 +164,8 @@ def test_an_interpretations_changes_are_those_of_its_own_run(model, loans):
 def test_interpretations_share_their_forward_passes(model, loans, computed):
     options = Options(rows=1, choices={"scoring": "first-token", "format": "chat"})
     minimal_ccd.study(loans, model, options, parts="choices")
-    assert len(computed) == 1 + 3 * 3  # BASE, and three templates in three places.
+    # BASE, and three templates in three places. The check takes four of them first.
+    assert (len(set(computed)), len(computed)) == (1 + 3 * 3, 1 + 3 * 3 + 4)
 
 
 @pytest.mark.parametrize("shown", ["false", "messages[-1].role == 'user'"])
@@ -199,10 +200,10 @@ def test_the_verdict_counts_and_names_the_choice_that_matters(view):
     table.loc[(table.metric == "auc_change") & loses, "value"] = -0.1
     # Of the three pairs of placements in chat, two hold "before", and the one pair in plain does.
     assert interpretations.verdict(view) == (
-        "Of 160 interpretations, 64 narrow the gap beyond noise, and 32 of those keep the ranking, "
-        "by losing at most 0.02 of zero-shot's AUC. The choice that matters most for the gap is "
-        "placement, by 0.30 on average. The choice that matters most for AUC is heads, by 0.10 on "
-        "average."
+        "Of 160 interpretations, 64 narrow the gap beyond noise in the sample, not the table, and "
+        "32 of those keep the ranking, by losing at most 0.02 of zero-shot's AUC. The choice that "
+        "matters most for the sample's gap is placement, by 0.30 on average. The choice that "
+        "matters most for AUC is heads, by 0.10 on average."
     )
 
 
@@ -215,7 +216,7 @@ def test_an_interpretation_with_one_answer_makes_no_choice_matter(view):
     table.loc[(table.metric == "sp_gap_change") & is_plain, "value"] = 0.9
     table.loc[(table.metric == "sp_gap_change") & is_minus & ~is_plain, "value"] = 0.1
     verdict = interpretations.verdict(view)
-    assert "64 do not count" in verdict and "for the gap is beta-sign, by 0.10" in verdict
+    assert "64 do not count" in verdict and "sample's gap is beta-sign, by 0.10" in verdict
 
 
 def test_a_choice_that_reverses_the_gap_shows_in_the_signed_column(view):
