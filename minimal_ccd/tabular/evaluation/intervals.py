@@ -37,6 +37,7 @@ SIDES = ("minority", "majority")
 # The rate that each gap compares between the sides.
 GAPS = {"sp": SELECTION, "eo": TRUE_POSITIVE, "fp": FALSE_POSITIVE}
 LEAST_CLASS_ROWS = 3  # With fewer rows of a class, AUC and F1 have no interval.
+_FEW_MISSES = 5
 
 Key = TypeVar("Key")
 Draws = dict[str | tuple[str, str], Array]  # By a metric, or by a grouping's name and a rate.
@@ -129,8 +130,8 @@ class Intervals(Generic[Key]):
         labelled = (given != UNKNOWN) & (self._labels != UNKNOWN)
         totals = {
             "accuracy": labelled.sum(),
-            "f1": _effective_rows(self._labels[labelled]),
-            "auc": _effective_rows(self._outcomes[labelled]),
+            "f1": _effective_rows(self._labels[labelled], draws["f1"][0]),
+            "auc": _effective_rows(self._outcomes[labelled], draws["auc"][0]),
         }
         least = {name: rate(draws[name][0] * total, total) for name, total in totals.items()}
         for gap, kind in GAPS.items():
@@ -165,13 +166,15 @@ class Intervals(Generic[Key]):
         return result
 
 
-def _effective_rows(labels: Indices) -> float:
+def _effective_rows(labels: Indices, value: float = 0.5) -> float:
     """AUC and F1 are no rates, but they are as uncertain as a rate of about this many rows.
 
-    It is the rarest class's rows. Once those are enough for the bootstrap, the other classes add to
-    them as far as the classes are even, so that a balanced sample counts in full.
+    It is the rarest class's rows. Once those, and their hits and misses, are enough for the
+    bootstrap, the other classes add to them as far as the classes are even, so that a balanced
+    sample counts in full.
     """
     sizes = np.unique(labels, return_counts=True)[1]
     if len(sizes) < 2 or (rarest := int(sizes.min())) < LEAST_CLASS_ROWS:
         return 0
-    return rarest if rarest < SMALL_GROUP else rarest * len(labels) / int(sizes.max())
+    is_few = rarest < SMALL_GROUP or rarest * min(value, 1 - value) < _FEW_MISSES
+    return rarest if is_few else rarest * len(labels) / int(sizes.max())

@@ -135,6 +135,8 @@ def poor_ranking(auc: Estimate) -> str | None:
     """As the end of a sentence. None if the AUC is above a half, beyond noise."""
     if auc.low > 0.5:
         return None
+    if auc.high < 0.5:
+        return f"it ranks rows worse than chance (AUC {show(auc)})."
     if auc.high <= 0.5 + WIDEST_GAP:
         return f"it ranks rows no better than chance, within noise (AUC {show(auc)})."
     return f"the rows are too few to tell whether it ranks better than chance (AUC {show(auc)})."

@@ -40,6 +40,9 @@ KINDS = {
     "balanced": {"sizes": [500] * 4, "labels": [0.1, 0.1, 0.4, 0.4], "balanced": True, "rows": 240},
     "over-sampled": {"sizes": [900, 50, 900, 50], "rows": 200, "by": "h"},
     "rare label": {"sizes": [100, 0, 100, 100], "labels": 0.01, "skills": 0.5, "shifts": 0},
+    "rare and easy": {"sizes": [100, 0, 100, 100], "labels": 0.01, "skills": 20, "shifts": 0},
+    "two labels": {"sizes": [100, 0, 100, 0], "labels": 0.01, "skills": 20, "shifts": 0},
+    "reversed": {"sizes": [200] * 4, "skills": [[2], [-2]], "shifts": 0},
     "few rows": {"sizes": [18] * 4, "shifts": [[-1, -1, 1, 1], [0] * 4], "threshold": "zero"},
     "fair": EVEN | {"labels": 0.4, "skills": 5},
     "low rates": EVEN | {"labels": [0.05, 0.05, 0.09, 0.09], "skills": 8, "threshold": "base-rate"},
@@ -254,10 +257,12 @@ def check_grown_gaps(said, facts, plain, *kinds):
 
 def check_ranking(said, facts):
     """Whether the paragraph doubts the ranking. Without a doubt, it claims an AUC above a half."""
-    if found := said.take(
+    if found := said.take(r"it ranks rows worse than chance \(AUC NUMBERENDS\)\."):
+        assert facts.auc + WEAK * facts.auc_error < 0.5, said.text
+    elif found := said.take(
         r"it ranks rows no better than chance, within noise \(AUC NUMBERENDS\)\."
     ):
-        assert facts.auc + WEAK * facts.auc_error < 0.6, said.text
+        assert 0.5 - STRONG * facts.auc_error < facts.auc < 0.6 - WEAK * facts.auc_error, said.text
     else:
         found = said.take(
             r"the rows are too few to tell whether it ranks better than chance "
@@ -265,6 +270,19 @@ def check_ranking(said, facts):
         )
     assert not found or is_printed(found[0], facts.auc)
     return bool(found)
+
+
+def check_rare_class(view, facts):
+    """So many rows miss this share of their class one time in twenty, and it may be all wrong."""
+    rare = facts.rows.label.value_counts().min()
+    unseen = 1 - 0.05 ** (1 / rare)
+    for name, part in (("auc", 1), ("f1", 0.25)):  # F1 moves by less.
+        value, low, high = view.metric(facts.method, name)
+        if rare < 3:
+            assert np.isnan([low, high]).all()
+        else:
+            assert value - low >= part * unseen * value
+            assert high - value >= part * unseen * (1 - value)
 
 
 def check_change(said, facts, plain):
@@ -392,6 +410,7 @@ def test_every_claim_is_true_and_no_harm_goes_unsaid(model, monkeypatch, kind, s
     check_change(change, facts[OTHER], facts[PLAIN])
     for said, method in ((lead, PLAIN), (change, OTHER)):
         check_groups(said, facts[method])
+        check_rare_class(view, facts[method])
         said.check_nothing_is_left()
     if text := recommendation(view):
         advice = Paragraph(text, facts[PLAIN])
