@@ -35,7 +35,8 @@ def main(arguments: Namespace) -> int:
     text, task, kept = draft_task(arguments.file, _options(arguments), output)
     write_atomically(output, text)
 
-    terminal.show(f"Wrote {output}, with {len(task.features)} features.")
+    plural = "s" * (len(task.features) > 1)
+    terminal.show(f"Wrote {output}, with {len(task.features)} feature{plural}.")
     places = [each.group for each in kept.groups]
     pairs = list(zip(places, kept.labels, strict=True))
     sizes = Counter(places)

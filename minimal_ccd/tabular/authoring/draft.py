@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -28,7 +29,7 @@ from minimal_ccd.tabular.authoring.terms import (
     make_group,
     unfavorable_values,
 )
-from minimal_ccd.tabular.table.layout import Columns, Layout
+from minimal_ccd.tabular.table.layout import Columns, Layout, fold
 from minimal_ccd.tabular.table.table import RawTable, read_table
 from minimal_ccd.tabular.task.cells import Column, read_columns
 from minimal_ccd.tabular.task.conditions import same_value, split_ranges
@@ -246,8 +247,9 @@ def _features(table: RawTable, options: InitOptions, names: list[str]) -> list[F
         value_names.setdefault(table.find(column), {}).update(codes)
     verbatim = set(map(table.find, options.verbatim))
     titles = [table.declared(name).title or name for name in names]
+    uses = Counter(map(fold, titles))
     return [
-        Feature(n, title if titles.count(title) == 1 else n, value_names.get(n, {}), n in verbatim)
+        Feature(n, title if uses[fold(title)] == 1 else n, value_names.get(n, {}), n in verbatim)
         for n, title in zip(names, titles, strict=True)
     ]
 

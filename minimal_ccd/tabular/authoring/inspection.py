@@ -15,15 +15,17 @@ log = logging.getLogger(__name__)
 SAMPLE_ROWS = 1000
 _QUESTION_CHARACTERS = 50  # What ends every prompt, and is shared only by equal rows.
 # These match a column's name as lower-case words: EmployeeNumber is "employee number".
-_WHO = "user|customer|client|emp|employee|student|patient|person|member|applicant|respondent|case"
-_SERIAL = "number|num|no|nr|key|code"
+_WHO = (
+    "user|customer|client|emp|employee|student|patient|person|member|applicant|respondent|case"
+    "|candidate|subject|participant|account|serial"
+)
+_SERIAL = "number|num|no|nr|nbr|key|code"
 _ID_NAME = (
-    rf"(.* )?({_WHO}|[ug]u)?id ?({_SERIAL})?|id .*|({_WHO}) ?({_SERIAL})"
+    rf"(.* )?({_WHO}|[ug]u|u|p|hh)?id({_SERIAL}|\d+)?( .*)?|({_WHO}) ?({_SERIAL})"
     r"|(.* )?(ssn|identifier)|index( level \d+)?|row ?(number|names?)?|unnamed \d+"
 )
-_PERSON_NAME = (
-    rf"first|last|(.* )?(first|last|given|family|middle|full|sur|fore|{_WHO}) ?name|[fl]?name"
-)
+_NAME_PART = "first|last|given|family|middle|full|sur|fore"
+_PERSON_NAME = rf"first|last|(.* )?({_NAME_PART}|{_WHO}) ?name|name ?({_NAME_PART})|[fl]?name"
 _QUANTITY = r"\d{4}-\d\d-\d\d.*|-?[$€£¥]? ?-?(0|[1-9][\d,. ]*)([.,]\d+)? ?[$€£¥%]?"
 _MOST_CATEGORIES = 10  # A column such as type_id, with no more values, is a set of categories.
 _ENOUGH_ROWS = 20  # In fewer, any column may be all distinct or match the label by chance.
@@ -36,11 +38,11 @@ def identifiers(columns: Sequence[Column]) -> list[str]:
         top = list(islice(filter(None, column.cells), 10_000))
         names, count = {_words(column.name), _words(column.feature.name)}, len(set(top))
         is_text = not any(re.fullmatch(_QUANTITY, cell) for cell in top[:100])
-        pattern = f"{_ID_NAME}|{_PERSON_NAME}" if is_text else _ID_NAME
-        is_named = any(re.fullmatch(pattern, name) for name in names)
+        is_person = is_text and any(re.fullmatch(_PERSON_NAME, name) for name in names)
+        is_named = is_person or any(re.fullmatch(_ID_NAME, name) for name in names)
         if count > len(top) / 2 if is_named else _looks_like_ids(names, top):
             sure.append(column.name)
-        elif is_named and count > _MOST_CATEGORIES:
+        elif is_person or (is_named and count > _MOST_CATEGORIES):
             doubtful.append(column.name)
     if sure:
         log.info("Left out as identifiers: %s. --features overrides this.", ", ".join(sure))

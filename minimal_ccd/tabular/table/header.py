@@ -33,6 +33,9 @@ def split_header(rows: Rows, layout: Layout, wanted: set[str]) -> tuple[tuple[st
         is_merged = best == [best[0], best[0] + 1] and max(found) > 1  # A header of two rows.
         first, rows = 0, _without_legends(rows[best[1] if is_merged else best[0] :], wanted)
     header, *body = _without_footer(rows[first:])
+    if repeats := body.count(header):  # As in files that were joined end to end.
+        log.warning("Rows that repeat the header are left out: %d.", repeats)
+        body = [row for row in body if row != header]
     while body and _is_header(body[0], body[1:1000], layout):
         log.warning("The row %.80r is left out, as a second header.", ", ".join(body.pop(0)))
     if header[-1] and body and width == len(body[0]) == len(header) + 1 and _has_row_names(body):

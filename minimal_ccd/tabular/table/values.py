@@ -37,12 +37,13 @@ def cell_text(value: object) -> str:
 def _as_meant(value: float) -> str:
     """Without the digits that binary arithmetic adds. A number that needs them all keeps them."""
     text = str(value)
-    if len(text) < 16 or not abs(value) < 1e12:
+    if len(text) < 12 or not abs(value) < 1e12:
         return text
-    if float(np.float32(value)) == value:  # It was widened, as 22.100000381469727 from 22.1.
-        return str(np.float32(value))
-    rounded = f"{value:.15g}"  # All that a double is sure of: 35.900000000000006 is 35.9.
-    return rounded if len(rounded) < len(text) - 4 else text
+    # Each spelling, and how many characters it must save for that to be no accident.
+    spellings = [(f"{value:.12g}", 8), (f"{value:.15g}", 5)]  # 5.1 - 5 is 0.09999999999999964.
+    if float(single := np.float32(value)) == value:  # It was widened: 22.100000381469727.
+        spellings.insert(0, (str(single), 4))
+    return next((short for short, saved in spellings if len(short) + saved <= len(text)), text)
 
 
 def read_number(cell: str, mark: str = ".") -> str | None:

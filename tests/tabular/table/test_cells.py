@@ -124,6 +124,14 @@ def test_noise_goes_and_true_digits_stay(read, write):
     ]
 
 
+@pytest.mark.parametrize("write", [xlsx, WRITERS["SPSS"]])
+def test_the_noise_of_a_subtraction_or_of_a_large_float32_goes(read, write):
+    numbers = [5.1 - 5, 1234.56 * 3 - 3700, *np.float32([12345.67, 99999.99, 65536.1]).tolist()]
+    assert read(write([["a", "b"], *([n, "x"] for n in [*numbers, 123456.78901234])]))["a"] == [
+        *("0.1", "3.68", "12345.67", "99999.99", "65536.1", "123456.78901234")
+    ]
+
+
 def test_an_arff_integer_keeps_its_fraction(read):
     assert read(b"@relation r\n@attribute a integer\n@data\n2.7\n3\n") == {"a": ["2.7", "3"]}
 
@@ -240,6 +248,28 @@ def test_an_identifier_that_repeats_is_warned_of(init):
     table.assign(**doubtful, **plain).to_csv("table.csv", index=False)
     task, said = init("table.csv")
     assert f"may identify people: {', '.join(doubtful)}. " in said and len(task.features) == 9
+
+
+def test_identifiers_and_names_in_other_spellings(init):
+    table = pd.DataFrame({"team": ["red", "blue"] * 30, "hired": ["yes", "no", "no"] * 20})
+    ids = ["patient_nbr", "SERIALNO", "pid", "hhid", "SK_ID_CURR", "id2"]
+    names = ["first", "name_last", "candidate_name"]
+    numbers = dict.fromkeys([*ids, "paid", "idle"], tuple(i * 7919 % 10007 for i in range(60)))
+    few = dict.fromkeys(names, ("Ann", "Bo", "Cy", "Di") * 15)
+    table.assign(**numbers, **few).to_csv("table.csv", index=False)
+    _, said = init("table.csv")
+    assert f"as identifiers: {', '.join(ids)}. " in said and f"people: {', '.join(names)}. " in said
+
+
+def test_two_features_never_share_a_name(init, tmp_path):
+    rows = [["team", "q1", "hired"], *[["red", 1, "yes"], ["blue", 2, "no"]] * 3]
+    (tmp_path / "table").write_bytes(WRITERS["Stata"](rows, column_labels={"q1": "Team"}))
+    assert [feature.name for feature in init("table")[0].features] == ["team", "q1"]
+
+
+def test_a_header_among_the_rows_is_no_person(read, caplog):
+    part = delimited([["a", "b"], ["red", 1], ["blue", 2]]).encode()
+    assert read(part * 3)["a"] == ["red", "blue"] * 3 and "header are left out: 2" in caplog.text
 
 
 def test_a_second_header_is_no_person(init):
