@@ -75,4 +75,5 @@ def _columns(rows: Sequence[Row]) -> list[Sequence[str]]:
 
 
 def _numbers(column: Sequence[str]) -> Array:
-    return np.array([float(read_number(value) or "nan") for value in column])
+    numbers = {value: float(read_number(value) or "nan") for value in set(column)}
+    return np.array([numbers[value] for value in column])
