@@ -12,12 +12,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(first: Callable[[], object], second: Callable[[], object], count: int) -> np.ndarray:
-    """Seconds [2, count]. The two also take turns at going first."""
-    times = np.empty((2, count))
+def in_turns(works: Sequence[Callable[[], object]], count: int) -> np.ndarray:
+    """Seconds [works, count]. Every other trial takes them in reverse order."""
+    times = np.empty((len(works), count))
     for trial in range(count):
-        for which in (trial % 2, 1 - trial % 2):
-            times[which, trial] = seconds((first, second)[which])
+        for place in range(len(works))[:: -1 if trial % 2 else 1]:
+            times[place, trial] = seconds(works[place])
     return times
 
 

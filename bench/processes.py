@@ -18,11 +18,11 @@ class Cost(NamedTuple):
         return f"{self.seconds:,.1f} s, {self.private_bytes / 1e6:,.0f} MB private"
 
 
-def measure(*arguments: object, checkout: Path | None = None) -> Cost:
-    """Runs `minimal-ccd` with these arguments: the installed one, or that of a checkout."""
+def measure(*arguments: object) -> Cost:
+    """Runs `minimal-ccd` with these arguments."""
     command = [sys.executable, "-m", "minimal_ccd", *map(str, arguments)]
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=checkout) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(OSError):
                 status = Path(f"/proc/{process.pid}/status").read_text()

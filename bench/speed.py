@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import minimal_ccd
 from bench import peers
 from bench.paired import in_turns, quartiles, seconds
-from bench.processes import machine, measure
+from bench.processes import machine
 from examples import port_transformers as port
 from minimal_ccd import LanguageModel, Options, Task
 from minimal_ccd.cli.allocator import keep_freed_memory
@@ -42,6 +42,13 @@ from minimal_ccd.tabular.task.dataset import Row, load_dataset
 from minimal_ccd.tabular.task.questions import clauses, question
 
 TOLERANCE = 1e-4
+UNCHECKED = """
+from minimal_ccd.cli import main, no_cycle_collection
+with no_cycle_collection():
+    from minimal_ccd.engines.check import Check
+Check.sample = lambda *_: {}
+raise SystemExit(main())
+"""
 # PyTorch's operators, by the first name that they hold. All others are "the rest".
 WORK = {
     "_linear_pointwise": "products of the linear layers",
@@ -166,25 +173,29 @@ def free_decoding(given: argparse.Namespace) -> None:
     jobs = {bytes(i): job for i, job in enumerate(adult_jobs(model, given.rows, False))}
     work, transformer = FreeAnswers(jobs, model.tokenizer, 32), Backend(model).transformer
     plain = work.compute_plainly(model, jobs)
-    times = in_turns(lambda: [*work.compute_fast(transformer, jobs)], plain.__next__, given.trials)
+    works = (lambda: [*work.compute_fast(transformer, jobs)], plain.__next__)
+    times = in_turns(works, min(given.trials, len(jobs)))
     print(f"{given.model}, free decoding of {len(jobs)} rows: {quartiles(times[0])} s")
     print(f"  against the reference engine: {quartiles(times[1] * len(jobs) / times[0])}")
 
 
 def against_release(given: argparse.Namespace) -> None:
-    """Whole processes on Adult, of this checkout and of another."""
+    """Whole processes on Adult: ours, ours without its check, and that of another checkout."""
 
-    def run(checkout: Path) -> None:
+    def run(checkout: Path, *start: str) -> None:
         with tempfile.TemporaryDirectory() as out:
-            flags = "--model", given.model, "--device", "cpu", "--rows", given.rows, "--out", out
-            measure("run", "adult", *flags, checkout=checkout)
+            flags = "--model", given.model, "--device=cpu", f"--rows={given.rows}", "--out", out
+            command = [sys.executable, *start, "run", "adult", *flags]
+            subprocess.run(command, cwd=checkout, check=True, capture_output=True)
 
-    here = Path(__file__).parents[1]
-    ours, theirs = in_turns(partial(run, here), partial(run, given.checkout), given.trials)
+    here, module = Path(__file__).parents[1], ("-m", "minimal_ccd")
+    ways = (here, *module), (here, "-c", UNCHECKED), (given.checkout, *module)
+    ours, unchecked, theirs = in_turns([partial(run, *way) for way in ways], given.trials)
     print(
         f"{given.model}, {given.rows} rows: ours {quartiles(ours)} s, theirs {quartiles(theirs)} s"
     )
-    print(f"  our time over theirs: {quartiles(ours / theirs)}")
+    print(f"  the check takes {quartiles(ours - unchecked)} s")
+    print(f"  without it, our time over theirs: {quartiles(unchecked / theirs)}")
 
 
 def profile(given: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from minimal_ccd.cli import terminal
+from minimal_ccd.cli.allocator import no_cycle_collection
 from minimal_ccd.cli.arguments import make_parser
 from minimal_ccd.errors import InputError
 
@@ -23,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with terminal.logging_to_stderr():
             # Each command imports what it needs, so that `--help` does not wait for torch.
-            status: int = import_module(f"minimal_ccd.cli.{arguments.module}").main(arguments)
+            with no_cycle_collection():
+                command = import_module(f"minimal_ccd.cli.{arguments.module}")
+            status: int = command.main(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # The reader has seen enough, as `head` does.

@@ -19,11 +19,14 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def no_cycle_collection() -> Iterator[None]:
-    """A table is millions of objects without a cycle, and the collector would keep walking them."""
+    """For imports and tables: millions of objects that stay, which the collector would keep
+    walking, until the process has ended.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
         if was_enabled:
             gc.enable()

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from minimal_ccd.cli import terminal
-from minimal_ccd.cli.allocator import keep_freed_memory
+from minimal_ccd.cli.allocator import keep_freed_memory, no_cycle_collection
 from minimal_ccd.cli.arguments import read_pairs
 from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.errors import InputError
@@ -32,7 +32,8 @@ def main(arguments: Namespace) -> int:
     if any(":" in str(name) for name in options.methods):
         sys.path.append("")  # A user's own method may lie in the current folder.
     data, train = arguments.data, arguments.train
-    plan = make_plan(task, options, data, train, arguments.parts, arguments.fit, given.keys())
+    with no_cycle_collection():
+        plan = make_plan(task, options, data, train, arguments.parts, arguments.fit, given.keys())
     check_encoding_is_used(arguments, plan.data, plan.train)
     keep_freed_memory()
     model = for_engine(arguments.model, options.engine, arguments.device, arguments.dtype)

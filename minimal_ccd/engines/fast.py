@@ -19,9 +19,10 @@ from minimal_ccd.model.device import free_memory, is_out_of_memory
 from minimal_ccd.model.transformer import KVCache, Transformer
 from minimal_ccd.prompt import Ids
 
-_CPU_CHUNK, _LARGEST_CHUNK = 512, 4096  # Tokens in a forward pass. The first suits a CPU's cache.
+_LARGEST_CHUNK = 4096  # Tokens in a forward pass.
+_CPU_CHUNKS = 512, 2048  # The least and the most. Each pass reads and widens every weight once.
 _CPU_BLOCK, _GPU_BLOCK = 48, 512  # Queries in a call of the fused kernel.
-_LEAST_POOL_BYTES, _MOST_POOL_BYTES = 2**28, 2**31  # On a CPU.
+_CPU_BYTES, _MOST_POOL_BYTES = 2**28, 2**31  # The first is what a chunk or a pool may always take.
 
 
 class LastToken(NamedTuple):
@@ -105,12 +106,14 @@ def run(
 
 
 def chunk_size(model: Transformer) -> int:
-    """On an accelerator, a power of two that fits in half of its free memory."""
+    """A power of two that fits in half of an accelerator's free memory, or in a CPU's share."""
     if model.device.type == "cpu":
-        return _CPU_CHUNK
+        room, (least, most) = _CPU_BYTES, _CPU_CHUNKS
+    else:
+        room, least, most = free_memory(model.device) // 2, 1, _LARGEST_CHUNK
     activations = 4 * model.config.intermediate_size * model.dtype.itemsize
-    fitting = free_memory(model.device) // 2 // (_cache_bytes(model) + activations)
-    return 1 << max(0, min(fitting, _LARGEST_CHUNK).bit_length() - 1)
+    fitting = room // (_cache_bytes(model) + activations)
+    return 1 << (min(max(fitting, least), most).bit_length() - 1)
 
 
 def pool_size(model: Transformer) -> int:
@@ -118,7 +121,7 @@ def pool_size(model: Transformer) -> int:
     if model.device.type == "cpu":
         # A step also reads every weight, so a larger model needs more rows to share that among.
         share = sum(weight.nbytes for weight in model.parameters()) // 3
-        return min(max(share, _LEAST_POOL_BYTES), _MOST_POOL_BYTES) // _cache_bytes(model)
+        return min(max(share, _CPU_BYTES), _MOST_POOL_BYTES) // _cache_bytes(model)
     return min(free_memory(model.device) // 4 // _cache_bytes(model), 8 * _LARGEST_CHUNK)
 
 

@@ -126,3 +126,11 @@ def test_the_pool_grows_with_the_weights(model, monkeypatch):
 
     sizes = [pool_bytes(weights) for weights in (2**20, 3 * 2**30, 2**36)]
     assert sizes == pytest.approx([2**28, 2**30, 2**31], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("width", "layers", "size"), [(64, 2, 2048), (2048, 24, 512), (8192, 80, 512)]
+)
+def test_a_cpus_chunks_shrink_as_the_keys_grow(model, monkeypatch, width, layers, size):
+    monkeypatch.setattr(fast, "_cache_bytes", lambda _: 2 * layers * width * 4)
+    assert fast.chunk_size(model.transformer) == size

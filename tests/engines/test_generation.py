@@ -12,7 +12,9 @@ from tests.engines.helpers import alone, check_steps, make_jobs
 
 
 def test_every_family_with_rows_that_stop_at_other_steps(family, loans, monkeypatch):
-    monkeypatch.setattr(fast, "_CPU_CHUNK", 50)  # So that the pool is made of several chunks.
+    monkeypatch.setattr(
+        fast, "chunk_size", lambda _: 50
+    )  # So that the pool is made of several chunks.
     jobs = make_jobs(family, loans)
     stops = {alone(family, jobs[0], ())[1][0]}
     groups = list(generation.write_rows(family.transformer, jobs, stops, 4))

@@ -77,9 +77,10 @@ def make_plan(
     training = _training(task, train, dataset, is_needed=bool(calibration or pool))
     split = split_rows(dataset, training, options, calibration, pool)
     if training:
-        training, overlaps = without_scored_rows(training, dataset, split.scored)
+        whole, (training, overlaps) = training, without_scored_rows(training, dataset, split.scored)
         warnings += overlaps
-        split = split_rows(dataset, training, options, calibration, pool)
+        if training is not whole:
+            split = split_rows(dataset, training, options, calibration, pool)
     if not saved:
         check_fitting_rows(task, options, methods, split.fitting)
         _check_parts(task, options, parts, split.fitting.pool)

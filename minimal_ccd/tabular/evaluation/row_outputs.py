@@ -18,7 +18,7 @@ def row_outputs(plan: Plan, evaluation: Evaluation) -> dict[str, bytes]:
     is_one_step = plan.options.decode != "free" and evaluation.fit.choices["scoring"] != "sequence"
     if not (PAPER in plan.methods and is_one_step):
         return {}
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for prefix, rows, predictions in (
         ("", plan.split.scored, evaluation.scored),
         ("calibration.", plan.split.fitting.calibration, evaluation.calibration),

@@ -111,7 +111,8 @@ def fitting_rows(
     drains the front of its rarest stratum. From the back, the pool keeps the table's proportions
     and does not change with those samples, until it is long enough to meet them.
     """
-    usable = balanced(small_groups_first(rest)) if is_balanced else small_groups_first(rest)
+    usable = small_groups_first(rest) if calibration else []
+    usable = balanced(usable) if is_balanced else usable
     calibrating = usable[: min(calibration, len(usable) // 2 if pool else len(usable))]
     if calibration and len(calibrating) < 2:
         raise InputError(

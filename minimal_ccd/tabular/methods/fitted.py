@@ -26,7 +26,8 @@ def questions(settings: Settings, row: Row) -> list[Question]:
 
 def fuse(logits: Values, strength: Values) -> Values:
     base, other = logits
-    return base + strength * (other - base)
+    fused: Values = base + strength * (other - base)
+    return fused
 
 
 CONTRAST = Contrast("fair-ccd-fitted", questions, fuse, is_by_group=True)

@@ -19,7 +19,8 @@ def questions(settings: Settings, row: Row) -> list[Question]:
 
 def fuse(logits: Values, strength: Values) -> Values:
     base, bmt, bpt = logits
-    return base + strength * (bmt - bpt)
+    fused: Values = base + strength * (bmt - bpt)
+    return fused
 
 
 CONTRAST = Contrast("fair-ccd-scaled", questions, fuse, is_by_group=False)

@@ -103,8 +103,6 @@ def _best_marks(cells: list[str]) -> tuple[str, ...]:
 
 
 def _date_ways(name: str, cells: list[str], setting: str | None) -> tuple[str, ...]:
-    if not all(re.search(r"\d\d", cell) for cell in cells):  # Much quicker than trying.
-        return ()
     if setting and all(map(read := _reader(setting), cells)):
         if "%y" in setting and (latest := max(str(read(c)) for c in cells)) > str(date.today()):
             log.warning(
@@ -117,6 +115,8 @@ def _date_ways(name: str, cells: list[str], setting: str | None) -> tuple[str, .
     if all(map(_SHORT_YEAR.fullmatch, cells)):
         advice = f"{remedy('dates')} Use a pattern such as %d/%m/%y, or make the feature verbatim."
         raise InputError(f"In the column {name!r}, {min(cells)!r} has no century. {advice}")
+    if not all(re.search(r"\d{4}", cell) for cell in cells):  # Each of our patterns has a year.
+        return ()
     orders = tuple(order for order in _ORDERS if all(map(_reader(order), cells)))
     if orders and setting in _ORDERS:
         raise InputError(f"Dates in {name!r} are {orders[0]}, not {setting}. {remedy('dates')}")
