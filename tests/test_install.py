@@ -41,7 +41,7 @@ def call(tmp_path_factory):
     call(sys.executable, "-m", "venv", "env")
     # The newest torch would bring gigabytes of CUDA.
     [torch] = re.findall(r"torch==\S+", (ROOT / "requirements.txt").read_text())
-    call("pip", "install", torch, *folder.glob("*.whl"))
+    call("pip", "install", "--no-compile", torch, *folder.glob("*.whl"))
     return call
 
 
