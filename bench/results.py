@@ -3,7 +3,7 @@
     python -m bench.results NAME... [--compas FILE]
 
 Without names it lists the commands. Runs resume, and those of one task and model share their
-cache. Only summaries are kept, because COMPAS's rows may not be distributed.
+cache. No feature of any row is kept, because COMPAS's rows may not be distributed.
 """
 
 import argparse
@@ -27,8 +27,9 @@ FINAL = {"adult": "adult", "compas": "compas --only odd"}
 _CHOSEN = "--choice placement=before"  # On the design rows of 360M-choices.
 _TRIAL = (
     "--balanced --rows 600 --calibration-rows 256 --flip-rows 0 "
-    "--methods zero-shot,fair-ccd,group-thresholds,fair-ccd-fitted"
+    "--methods zero-shot,fair-ccd,group-thresholds,fair-ccd-fitted,fair-ccd-scaled"
 )
+_COMPARED = "run.json", "metrics.csv", "comparisons.csv"
 _SMALL = "--balanced --calibration-rows 64 --threshold base-rate"
 _BASELINES = (
     "--selection-threshold base-rate "
@@ -48,20 +49,22 @@ for _task, _final in FINAL.items():
     _study = f"study {_final} --rows 256 {_SMALL} --parts"
     _runs = {
         "3B-base-rate": Run(
-            f"run {_final} {_TRIAL} --threshold base-rate",
-            ("run.json", "metrics.csv", "without_model.csv", "comparisons.csv", "terms.csv"),
+            f"study {_final} {_TRIAL} --threshold base-rate --parts methods,layers,fixed-alpha",
+            (
+                *_COMPARED,
+                "without_model.csv",
+                "terms.csv",
+                "experiments.csv",
+                "outputs.safetensors",
+            ),
         ),
         "3B-zero": Run(f"run {_final} {_TRIAL}"),
         "3B-chosen": Run(f"run {_final} --balanced --rows 100 {_CHOSEN}"),
-        "3B-free": Run(f"run {_final} --balanced --rows 100 --seed 1 --decode free"),
         "360M-chosen": Run(f"run {_final} --rows 256 {_SMALL} {_CHOSEN}"),
         "360M-choices": Run(
             f"study {DESIGN[_task]} --rows 128 {_SMALL} --parts choices",
             ("interpretations.csv",),
             "interpretations.svg",
-        ),
-        "360M-methods": Run(
-            f"{_study} methods,layers,fixed-alpha", ("run.json", "metrics.csv", "experiments.csv")
         ),
         "360M-baselines": Run(f"{_study} baselines {_BASELINES}"),
         "360M-templates": Run(f"{_study} templates", ("experiments.csv",)),
@@ -70,6 +73,11 @@ for _task, _final in FINAL.items():
         ),
     }
     RUNS |= {f"{_task}-{name}": run for name, run in _runs.items()}
+RUNS["compas-360M-scaled"] = Run(
+    f"run {FINAL['compas']} --threshold base-rate --calibration-rows 2600 --flip-rows 0 "
+    "--methods zero-shot,group-thresholds,fair-ccd-scaled",
+    _COMPARED,
+)
 
 
 def arguments_of(name: str) -> list[str]:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from minimal_ccd.choices import DEFAULTS
 from minimal_ccd.tabular.evaluation.small_counts import Estimate
+from minimal_ccd.tabular.methods import METHODS
 from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.tables import mean_terms
@@ -66,10 +67,12 @@ def metrics(*names: str) -> Lines:
 def headline(kind: str) -> Lines:
     """ΔSP and accuracy of the two tasks side by side. A kind is a run's name less its task."""
     found = [_estimates(f"{task}-{kind}") for task in TASKS]
+    ablations = {f"`{name}`" for name, method in METHODS.items() if method.is_ablation}
     header = [f"{task}: {LABELS[column]}" for task in TASKS.values() for column in COLUMNS[:2]]
     lines = [
         [method, *(show(cell) for own in found for cell in (own[method][0], own[method][1].value))]
         for method in found[0]
+        if method not in ablations
     ]
     return [["Method", *header], *lines]
 
@@ -84,16 +87,6 @@ def changes(*names: str) -> Lines:
         for method in table["method"].unique():
             own = (show(Estimate(*cells.loc[method, column])) for column in columns)
             lines.append([_task(name), f"`{method}`", *own])
-    return lines
-
-
-def free(*names: str) -> Lines:
-    """Free answers have no margin, and so no AUC."""
-    lines = [["Table", "Method", "Answers not parsed", *map(LABELS.__getitem__, COLUMNS[:2])]]
-    for name in names:
-        counts = _record(name)["unparsed"].values()
-        for (method, own), count in zip(_estimates(name).items(), counts, strict=True):
-            lines.append([_task(name), method, str(count), *map(show, own[:2])])
     return lines
 
 
@@ -186,7 +179,7 @@ def paper(dataset: str) -> Lines:
 
 
 def filled(page: str) -> str:
-    every = metrics, headline, changes, free, points, terms, choices, sweep, spread, paper
+    every = metrics, headline, changes, points, terms, choices, sweep, spread, paper
     kinds = {kind.__name__: kind for kind in every}
 
     def line(cells: Sequence[str]) -> str:
