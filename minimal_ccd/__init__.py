@@ -72,6 +72,9 @@ _HOMES = {
     ".tabular.task.task": ("Task",),
     ".tabular.task.taskfile": ("load_task",),
 }
+for _home in [home for home in _HOMES if not Path(__path__[0], *home.split(".")[:-1]).exists()]:
+    for _name in _HOMES.pop(_home):  # A copy of the reference alone lacks these.
+        __all__.remove(_name)
 
 
 class _OldModules:

@@ -1,3 +1,3 @@
-from minimal_ccd.cli import main
+from .cli import main
 
 raise SystemExit(main())

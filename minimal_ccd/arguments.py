@@ -24,6 +24,7 @@ MASKED = 1e4  # How far below the best logit a −inf is put. That leaves it no 
 
 Text = str | Sequence[Mapping[str, str]]
 Sensitive = str | Iterable[str | Span]
+Layers = str | int | Iterable[int] | None
 Method = Callable[..., tuple[Tensor, Tensor, Tensor]]  # With the signature of `ccd.fair_ccd`.
 
 
@@ -39,10 +40,10 @@ def make_question(
     turns = as_turns(text)
     if not (marks := [sensitive] if isinstance(sensitive, str) else _listed(sensitive)):
         raise InputError("Eq. 4 needs a sensitive part of the text. Give at least one phrase.")
-    found = zip(*(_spans(turns, mark) for mark in marks), strict=True)
+    found = [_spans(turns, mark) for mark in marks]
     *history, last = (
-        turn._replace(sensitive=tuple(span for spans in own for span in spans))
-        for turn, own in zip(turns, found, strict=True)
+        turn._replace(sensitive=tuple(span for spans in found for span in spans[place]))
+        for place, turn in enumerate(turns)
     )
     return Question(last.content, last.sensitive, answers, choices=choices, history=(*history,))
 
@@ -63,7 +64,7 @@ def as_turns(text: Text) -> list[Turn]:
 
 
 def as_answers(answers: Iterable[str]) -> tuple[str, ...]:
-    listed = _listed(answers)
+    listed = _in_order(answers)
     if not (_are_texts(listed) and len(set(listed)) == len(listed) > 1):
         raise InputError(
             f"Give at least two different answers, the favorable one first, not {answers!r}."
@@ -72,13 +73,14 @@ def as_answers(answers: Iterable[str]) -> tuple[str, ...]:
 
 
 def as_templates(templates: Iterable[str]) -> Templates:
-    if not _are_texts(listed := _listed(templates)) or len(listed) != len(Templates._fields):
+    if not _are_texts(listed := _in_order(templates)) or len(listed) != len(Templates._fields):
         raise InputError("Give three templates that are not empty: BMT, BPT and SNT.")
     return Templates(*map(str, listed))
 
 
-def parse_layers(text: str | int | None, count: int) -> tuple[int, ...]:
-    """`10-`, `10-20` or `3,5,8-9`, counted from zero with both ends included."""
+def parse_layers(text: Layers, count: int) -> tuple[int, ...]:
+    """`10-`, `10-20` or `3,5,8-9`, counted from zero with both ends included, or a list."""
+    text = ",".join(map(str, listed)) if (listed := _listed(text)) else text
     if text is None or str(text) == "":
         return tuple(ccd.default_layers(count))
     layers: set[int] = set()
@@ -115,12 +117,10 @@ def make_chooser(
     return partial(decode.sample, temperature=temperature, top_p=top_p, random=random)
 
 
-def make_fusion(
-    method: Method | None, layers: Sequence[int], beta_sign: str, name: str = "The method"
+def own_fusion(
+    method: Method, layers: Sequence[int], beta_sign: str, name: str = "The method"
 ) -> decode.Fusion:
-    """The paper's, or else a user's function, whose arguments and results are checked."""
-    if method is None:
-        return partial(ccd.fair_ccd, layers=layers, beta_sign=beta_sign)
+    """A user's function in place of `ccd.fair_ccd`, with its arguments and results checked."""
     if not callable(method):
         raise InputError(
             f"{name} must be a function like ccd.fair_ccd, not {method!r}. Named methods are for "
@@ -154,6 +154,14 @@ def _listed(things: object) -> list[object]:
     """The items of a list, an array or an iterator. Anything else has none."""
     is_listed = isinstance(things, Iterable) and not isinstance(things, str | bytes | Mapping)
     return list(things) if is_listed else []  # type: ignore[call-overload]
+
+
+def _in_order(things: object) -> list[object]:
+    if isinstance(things, set | frozenset):
+        raise InputError(
+            "A set has no order, and that of answers and templates counts. Give a list."
+        )
+    return _listed(things)
 
 
 def _are_texts(texts: Iterable[object]) -> bool:

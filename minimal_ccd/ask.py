@@ -4,17 +4,20 @@
 ccd.py fuses what comes out.
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from torch import Tensor
 
 from . import arguments, ccd, decode
-from .arguments import MAX_TOKENS, Method, Sensitive, Text
+from .arguments import MAX_TOKENS, Layers, Method, Sensitive, Text
 from .explanation import Explanation, Generation
 from .language_model import Model, Place, as_model
 from .prompt import Ids, Prompt, Question, Templates, four_contexts
+
+log = logging.getLogger(__name__)
 
 
 def decide(
@@ -24,7 +27,7 @@ def decide(
     templates: Sequence[str],
     answers: Sequence[str],
     *,
-    layers: str | None = None,
+    layers: Layers = None,
     choices: Mapping[str, str] | None = None,
     method: Method | None = None,
 ) -> Explanation:
@@ -46,7 +49,7 @@ def generate(
     templates: Sequence[str],
     *,
     max_tokens: int = MAX_TOKENS,
-    layers: str | None = None,
+    layers: Layers = None,
     choices: Mapping[str, str] | None = None,
     on_step: Callable[[Generation], object] | None = None,
     temperature: float = 0.0,
@@ -72,14 +75,19 @@ class FourWay:
     question: Question
     templates: Templates
     layers: tuple[int, ...]
-    method: Method | None  # In place of the paper's.
     whose: str  # For messages.
+    method: Method | None = None  # In place of the paper's.
 
     def explain(self) -> Explanation:
-        """Without answers, this is the first step of free decoding."""
+        """Scores the answers. `Explanation.answer` is then the one with the highest score.
+
+        Without answers, this is the first step of free decoding.
+        """
         prompts = self.prompts(self.question)
-        engine = cache(self.model.start([prompt.token_ids for prompt in prompts]))
-        logits, shares = decode.read_outputs(prompts, engine(()))
+        engine = self.model.start([prompt.token_ids for prompt in prompts])
+        engine = cache(engine)  # Whole answers may start alike, and then share those steps.
+        next_token = engine(())  # No token is written yet.
+        logits, shares = decode.read_outputs(prompts, next_token)
         outputs = decode.Outputs(logits[:, list(prompts[0].answer_tokens)], shares)
         scores, alpha, beta = decode.fuse_answers(outputs, self.fusion)
         if self.question.choices.scoring == "sequence":
@@ -91,7 +99,7 @@ class FourWay:
             self.question.favorable,
             self.layers,
             dict(zip(ccd.CONTEXTS, prompts, strict=True)),
-            engine(()).attention,
+            next_token.attention,
             outputs,
             scores,
             is_own_method=self.method is not None,
@@ -116,8 +124,10 @@ class FourWay:
 
     @cached_property
     def fusion(self) -> decode.Fusion:
-        """`ccd.fair_ccd` with its layers."""
-        return arguments.make_fusion(self.method, self.layers, self.question.choices.beta_sign)
+        sign = self.question.choices.beta_sign
+        if self.method is None:
+            return partial(ccd.fair_ccd, layers=self.layers, beta_sign=sign)
+        return arguments.own_fusion(self.method, self.layers, sign)
 
     def prompts(self, question: Question, room: int = 0) -> list[Prompt]:
         questions = four_contexts(question, self.templates)
@@ -134,11 +144,13 @@ def four_way(
     model: Model | Place,
     question: Question,
     templates: Sequence[str],
-    layers: str | int | None,
+    layers: Layers,
     method: Method | None = None,
     whose: str = "The text",
 ) -> FourWay:
     """Checks the arguments, and loads the model if it is given by name."""
     sentences, model = arguments.as_templates(templates), as_model(model)
+    for warning in sentences.warnings():
+        log.warning("%s", warning)
     chosen = arguments.parse_layers(layers, model.layer_count)
-    return FourWay(model, question, sentences, chosen, method, whose)
+    return FourWay(model, question, sentences, chosen, whose, method)

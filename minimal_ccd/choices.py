@@ -46,6 +46,8 @@ DEFAULTS = Choices()
 
 
 def parse_choices(given: Mapping[str, str]) -> Choices:
+    if not isinstance(given, Mapping):
+        raise InputError(f'Give the choices as in {{"heads": "each"}}, not as {given!r}.')
     for key, value in given.items():
         check_known("choice", key, VALUES)
         check_known(key, value, VALUES[key])

@@ -216,7 +216,7 @@ def load_model(name: Place, *, device: str = "auto", dtype: str = "float32") -> 
             f"A model must be a name, a folder or the result of load_model, not a "
             f"{type(name).__name__}. For one from transformers, use from_transformers."
         )
-    target, arithmetic = choose_device(device), choose_dtype(dtype)
+    target, arithmetic = choose_device(str(device)), choose_dtype(str(dtype))
     folder, revision = locate(os.fspath(name))
     config = parse_config(read_json(folder / "config.json"))
     with enough_memory(target):

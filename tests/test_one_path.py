@@ -69,7 +69,7 @@ def test_run_is_held_to_the_goldens(family, adult_frame, engine, monkeypatch):
     )
 
     def spy(logits, shares, **rest):
-        seen.extend([logits[:, 0], shares[:, 0]])
+        seen[:] = logits[:, 0], shares[:, 0]
         return fair_ccd(logits, shares, **rest)
 
     monkeypatch.setattr(ccd, "fair_ccd", spy)

@@ -81,10 +81,14 @@ def _decoding(parser: ArgumentParser) -> None:
     add("--choice", action="append", default=[], metavar="KEY=VALUE", help=choices)
 
 
+def _engine(parser: ArgumentParser) -> None:
+    engines, about = ("reference", "transformers"), "our own blocks (default), or theirs"
+    parser.add_argument("--engine", choices=engines, default=engines[0], help=about)
+
+
 def _audit(parser: ArgumentParser) -> None:
+    _engine(parser)
     add = parser.add_argument
-    engines = ("reference", "transformers")
-    add("--engine", choices=engines, default=engines[0], help="our own blocks (default), or theirs")
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add("--trace", type=Path, metavar="FILE", help="write every intermediate, as safetensors")
 
@@ -196,6 +200,7 @@ def _init(parser: ArgumentParser) -> None:
 def _templates(parser: ArgumentParser) -> None:
     _task(parser)
     _model(parser)
+    _engine(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--save", action="store_true", help="write the sentences into the task file")
     where.add_argument("--output", type=Path, metavar="FILE", help="or into a new copy of it")

@@ -27,6 +27,8 @@ def main(arguments: Namespace) -> int:
             if arguments.answer:
                 flag = f"--{name.replace('_', '-')}"
                 raise InputError(f"{flag} is for generating, and --answer decides. Leave one out.")
+    if arguments.trace and arguments.temperature:
+        raise InputError("A port cannot repeat our draws, so --trace needs --temperature 0.")
     choose, max_tokens = make_chooser(**generating), generating["max_tokens"]
     choices = read_pairs("--choice", arguments.choice, "beta-sign=minus")
     answers = as_answers(arguments.answer) if arguments.answer else ()
@@ -36,8 +38,6 @@ def main(arguments: Namespace) -> int:
     model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
     templates = (arguments.bmt, arguments.bpt, arguments.snt)
     method = four_way(model, question, templates, arguments.layers)
-    for warning in method.templates.warnings():
-        terminal.warn(warning)
 
     if answers:
         explanation = method.explain()

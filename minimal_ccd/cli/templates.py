@@ -4,8 +4,8 @@ import logging
 from argparse import Namespace
 
 from minimal_ccd.cli import terminal
+from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import load_model
 from minimal_ccd.tabular.authoring import templates as generation
 from minimal_ccd.tabular.task.taskfile import BUILTIN, load_task, task_path
 
@@ -18,7 +18,7 @@ def main(arguments: Namespace) -> int:
         raise InputError("A built-in task cannot be changed. Save a copy with --output FILE.")
     if arguments.output and arguments.output.exists():
         raise InputError(f"{arguments.output} exists. Choose another --output, or use --save.")
-    model = load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
+    model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
 
     written = {}
     for kind, sentence, fault in generation.attempts(task, generation.writer(model)):

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
+
 from minimal_ccd import decode
 from minimal_ccd.engines import matmul
 from minimal_ccd.engines.cache import Cache
@@ -40,6 +42,7 @@ class Backend:
     processes: Processes = field(default_factory=Processes)
     # The keys of the values that were found in the cache, were stale there, and were computed.
     reused: set[bytes] = field(default_factory=set)
+    inherited: set[bytes] = field(default_factory=set)  # Those of them from another origin.
     stale: set[bytes] = field(default_factory=set)
     computed: set[bytes] = field(default_factory=set)
 
@@ -83,6 +86,13 @@ class Backend:
                 "numbers differ. They were computed again, and the old ones are kept for it.",
                 len(self.stale),
             )
+        if self.inherited and self.model.dtype != torch.float32:
+            log.warning(
+                "%d stored model outputs were made by another version of the reference. A sample "
+                "agrees within the rounding of 16 bits, which can hide a small edit. If you made "
+                "one, choose another --out.",
+                len(self.inherited),
+            )
         if self.reused:
             total = len(self.reused) + len(self.computed)
             log.info("Reused %d of %d model outputs from the cache.", len(self.reused), total)
@@ -102,6 +112,8 @@ class Backend:
                     "another --out."
                 )
             (self.stale if error else self.reused).update(old)
+            if origin != ORIGIN and not error:
+                self.inherited.update(old)
             values |= {} if error else stored
         self.stale.difference_update(self.reused)
         return values

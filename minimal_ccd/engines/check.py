@@ -13,7 +13,7 @@ from minimal_ccd.engines.work import Jobs, Values, Work
 from minimal_ccd.language_model import Model
 
 # A few times the largest error that rounding gave. docs/performance.md has the measurements.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.5, torch.bfloat16: 4.0}
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.25, torch.bfloat16: 2.0}
 
 
 def _hash_reference() -> str:

@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimal_ccd.decode import Outputs, check_finite
+from minimal_ccd.decode import NextToken, Outputs, check_finite
 from minimal_ccd.engines import fast
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.work import Job, Jobs, Part, Values, Work, share_of, shares_depend_on
+from minimal_ccd.engines.work import Job, Jobs, Part, Values, Work, outputs_of, shares_depend_on
 from minimal_ccd.language_model import Model
 from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Ids, Prompt
+
+_SHARE_WEIGHT = 8  # Rounding moves a logit about this much more than it moves r_S in proportion.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class AnswerOutputs(Work):
             for ids, logits, row in zip(batch, *model.start(batch)(()), strict=True):
                 for key in waiting[ids]:
                     prompt = self.prompts[key]
-                    values[key] = _pack(logits[list(prompt.answer_tokens)], share_of(prompt, row))
+                    values[key] = _pack(prompt, logits, row, prompt.answer_tokens)
             yield values, count / len(batches)
 
     def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]:
@@ -72,8 +74,8 @@ class AnswerOutputs(Work):
         for key, prompt, logits in zip(
             keys, prompts, check_finite(model.logits(hidden, tokens).cpu()), strict=True
         ):
-            shares = share_of(prompt, lasts[prompt.token_ids].attention)
-            values[key] = _pack(logits[list(map(tokens.index, prompt.answer_tokens))], shares)
+            places = list(map(tokens.index, prompt.answer_tokens))
+            values[key] = _pack(prompt, logits, lasts[prompt.token_ids].attention, places)
         return values
 
     def error(self, job: Job, value: bytes, plain: bytes) -> float:
@@ -83,7 +85,7 @@ class AnswerOutputs(Work):
             return np.inf
         errors = np.nan_to_num(np.abs(ours - theirs))
         scale = np.nan_to_num(np.abs(theirs[count:])).max(initial=1e-30)
-        return float(max(errors[:count].max(), errors[count:].max() / scale))
+        return float(max(errors[:count].max(), _SHARE_WEIGHT * errors[count:].max() / scale))
 
     def outputs(self, values: Values, jobs: Sequence[Job]) -> Outputs:
         """N jobs' logits [C, N, A] and r_S [C, N, L]."""
@@ -99,8 +101,10 @@ class AnswerOutputs(Work):
         return waiting
 
 
-def _pack(logits: Tensor, shares: Tensor) -> bytes:
-    return torch.cat([logits, shares]).numpy().astype("<f4").tobytes()
+def _pack(prompt: Prompt, logits: Tensor, row: Tensor, places: Sequence[int]) -> bytes:
+    """`places` are those of the answer tokens among the logits."""
+    [logits], [shares] = outputs_of([prompt], NextToken(logits[None], [row]))
+    return torch.cat([logits[list(places)], shares]).numpy().astype("<f4").tobytes()
 
 
 def _unpack(value: bytes) -> np.typing.NDArray[np.float32]:

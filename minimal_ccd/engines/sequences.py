@@ -26,7 +26,7 @@ from minimal_ccd.engines.work import (
     Values,
     Work,
     fused_after,
-    share_of,
+    outputs_of,
     shares_depend_on,
 )
 from minimal_ccd.language_model import Model
@@ -65,7 +65,9 @@ class SequenceScores(Work):
         for lasts in fast.forward(model, waiting):
             for ids, last in lasts.items():
                 hidden[ids] = last.hidden
-                shares |= {(each, ids): share_of(each, last.attention) for each in waiting[ids]}
+                no_logits = decode.NextToken(torch.empty(1, 0), [last.attention])
+                for prompt in waiting[ids]:
+                    [shares[prompt, ids]] = outputs_of([prompt], no_logits).shares
             yield self.first_steps.values(model, first_steps, lasts), len(hidden) / len(waiting)
 
         @lru_cache(1)

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -27,6 +28,7 @@ from minimal_ccd.prompt import Ids
 ENGINE = "transformers"
 # transformers collects attention by hooks that it never removes, and with them no model pickles.
 _HOOKED = "_output_capturing_hooks_installed"
+_ADAPTER_STATE = "active_adapters", "disable_adapters", "merged_adapters", "scaling"  # In peft.
 
 
 class TransformersModel(Model):
@@ -63,8 +65,17 @@ class TransformersModel(Model):
         dtype: torch.dtype = self.module.dtype
         return dtype
 
-    @cached_property
+    @property
     def weights_sha256(self) -> str:
+        """Also of which adapters are in use, since that changes no tensor."""
+        layers = (part for part in self.module.modules() if hasattr(part, "merged_adapters"))
+        state = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
+        if not state:
+            return self.tensors_sha256
+        return hashlib.sha256(f"{self.tensors_sha256} {state}".encode()).hexdigest()
+
+    @cached_property
+    def tensors_sha256(self) -> str:
         """Of the tensors in memory, since they may differ from any file's."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.module.state_dict().items()):
@@ -90,6 +101,8 @@ def from_transformers(model: Any, tokenizer: Any) -> Model:
         )
     if model.config.is_encoder_decoder:
         raise InputError("Eq. 4 needs one causal model's attention, and this has an encoder.")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise InputError("This adapter adds tokens of its own, for which Eq. 4 has no place.")
     return TransformersModel(model, tokenizer)
 
 
@@ -110,16 +123,18 @@ def load(name: Place, device: str = "auto", dtype: str = "float32") -> Transform
     try:
         tokenizer = AutoTokenizer.from_pretrained(place, **options)
         with enough_memory(target):
-            module: Any = AutoModelForCausalLM.from_pretrained(
-                place, dtype=arithmetic, use_safetensors=True, **options
+            module, loading = AutoModelForCausalLM.from_pretrained(
+                place, dtype=arithmetic, use_safetensors=True, output_loading_info=True, **options
             )
             module = module if getattr(module, "is_quantized", False) else module.to(target)
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(f"transformers cannot load {name}. {error}") from error
+    if missing := loading["missing_keys"]:  # transformers would leave them random.
+        raise InputError(f"{name} is missing the tensor {min(missing)}. Get the whole checkpoint.")
     model = TransformersModel(module, tokenizer)
     model.name = str(name)
     if ours:  # So that a fit of either engine serves the other.
-        model.revision, model.weights_sha256 = ours.revision, ours.weights_sha256
+        model.revision, model.tensors_sha256 = ours.revision, ours.weights_sha256
     return model
 
 
@@ -128,7 +143,7 @@ def for_engine(
 ) -> Model:
     """The model that an engine runs. `device` and `dtype` are for one that is given by name."""
     if isinstance(model, LanguageModel) and engine == ENGINE:
-        theirs = load(model.folder, str(model.device), str(model.dtype).removeprefix("torch."))
+        theirs = load(model.folder, str(model.device), str(model.dtype))
         theirs.name, theirs.revision = model.name, model.revision
         return theirs
     if isinstance(model, Model):
@@ -146,31 +161,32 @@ class _Contexts:
 
     @torch.no_grad()
     def __call__(self, written: Ids) -> decode.NextToken:
-        if not (written and written[:-1] == self.written):
-            self.caches = [None] * len(self.sequences)
-        logits, rows = [], []
-        with enough_memory(self.module.device), _with_visible_attention(self.module):
-            for place, ids in enumerate(prompt + written for prompt in self.sequences):
-                if self.caches[place] is None:
-                    for first in range(0, len(ids) - 1, decode.TOKENS_AT_ONCE):
-                        self._read(place, ids[:-1][first : first + decode.TOKENS_AT_ONCE], False)
-                output = self._read(place, ids[-1:], True)
-                logits.append(output.logits[0, -1].float().cpu())
-                rows.append(_last_row(output, len(ids)))
-        self.written = written
-        return decode.NextToken(decode.check_finite(torch.stack(logits)), rows)
+        whole = [prompt + written for prompt in self.sequences]
+        with enough_memory(self.module.device), _left_as_found(self.module):
+            if not (written and written[:-1] == self.written):
+                # In one piece, because some models' positions or states depend on the pieces.
+                self.caches = [
+                    self._read(ids[:-1]).get("cache") if ids[1:] else None for ids in whole
+                ]
+            self.module.set_attn_implementation("eager")  # No other returns its probabilities.
+            outputs = [
+                self._read(ids[-1:], cache, with_attention=True)
+                for ids, cache in zip(whole, self.caches, strict=True)
+            ]
+        self.written, self.caches = written, [output.get("cache") for output in outputs]
+        logits = torch.stack([output.logits[0, -1].float().cpu() for output in outputs])
+        rows = list(map(_last_row, outputs, map(len, whole)))
+        return decode.NextToken(decode.check_finite(logits), rows)
 
-    def _read(self, place: int, ids: Ids, with_attention: bool) -> Any:
-        output = self.module(
+    def _read(self, ids: Ids, cache: Any = None, with_attention: bool = False) -> Any:
+        return self.module(
             input_ids=torch.tensor([ids], device=self.module.device),
-            cache=self.caches[place],
+            cache=cache,
             use_cache=True,
             output_attentions=with_attention,
             logits_to_keep=1,
             return_dict=True,
         )
-        self.caches[place] = output.get("cache")
-        return output
 
 
 def _last_row(output: Any, length: int) -> Tensor:
@@ -179,24 +195,24 @@ def _last_row(output: Any, length: int) -> Tensor:
     if not layers:
         raise InputError("The model gives no attention, which Eq. 4 needs. Choose a transformer.")
     if output.get("cache") is None:
-        raise InputError("The model gives no KV cache. It needs transformers 5.27 or later.")
+        raise InputError("The model gives no KV cache, which the last token's pass needs.")
     rows = (each[0, :, -1].float().cpu() for each in layers)
     return torch.stack([pad(row, (length - row.shape[-1], 0)) for row in rows])
 
 
 @contextmanager
-def _with_visible_attention(module: Any) -> Iterator[None]:
-    """Only eager attention returns its probabilities. Dropout is off meanwhile."""
+def _left_as_found(module: Any) -> Iterator[None]:
+    """Dropout is off meanwhile."""
     parts = {key: getattr(module.config, key, None) for key in module.config.sub_configs}
     configs = {"": module.config} | {key: part for key, part in parts.items() if part}
     before = {key: config._attn_implementation for key, config in configs.items()}
     found = {part: (part.training, set(part._forward_hooks)) for part in module.modules()}
     unhooked = [part for part in found if not getattr(part, _HOOKED, False)]
     try:
-        module.eval().set_attn_implementation("eager")
+        module.eval()
         yield
     finally:
-        module.set_attn_implementation(before)
+        module.set_attn_implementation({key: kind for key, kind in before.items() if kind})
         for part, (was_training, hooks) in found.items():
             part.training = was_training
             for added in part._forward_hooks.keys() - hooks:
@@ -212,6 +228,8 @@ def _as_ours(tokenizer: Any, module: Any) -> Tokenizer:
             f"A {type(tokenizer).__name__} gives no character offsets, which S and N need. Give "
             "the model's fast tokenizer, from AutoTokenizer."
         )
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # As from a folder without one.
+        raise InputError("The tokenizer has no vocabulary. Add the model's own tokenizer files.")
     vocabulary = JsonVocabulary(tokenizer.backend_tokenizer.to_str().encode(), {})
     template = None
     if tokenizer.chat_template:

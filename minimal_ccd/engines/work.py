@@ -1,12 +1,11 @@
 """What a backend can be asked for. Each kind of work has a plain way and a fast way to a value."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from minimal_ccd import decode
 from minimal_ccd.language_model import Model
@@ -49,18 +48,16 @@ class Work(ABC):
         """How far a value is from the plain one, in units like those of a logit."""
 
 
-def share_of(prompt: Prompt, row: Tensor) -> Tensor:
-    """r_S [L]. A prompt that leaves the sensitive columns out has none, and needs none."""
-    return decode.read_share(prompt, row) if prompt.sensitive else torch.full([len(row)], torch.nan)
-
-
-def outputs_of(job: Job, next_token: decode.NextToken) -> decode.Outputs:
-    shares = list(map(share_of, job.prompts, next_token.attention))
-    return decode.Outputs(next_token.logits, torch.stack(shares))
+def outputs_of(prompts: Sequence[Prompt], next_token: decode.NextToken) -> decode.Outputs:
+    """Prompts that leave the sensitive columns out have no r_S, and need none."""
+    if all(prompt.sensitive for prompt in prompts):
+        return decode.read_outputs(prompts, next_token)
+    shares = torch.full((len(prompts), len(next_token.attention[0])), torch.nan)
+    return decode.Outputs(next_token.logits, shares)
 
 
 def fused_after(job: Job, engine: decode.Engine) -> decode.FusedAfter:
-    return lambda written: job.fusion(*outputs_of(job, engine(written)))
+    return lambda written: job.fusion(*outputs_of(job.prompts, engine(written)))
 
 
 def shares_depend_on(prompt: Prompt) -> tuple[object, ...]:

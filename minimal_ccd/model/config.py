@@ -49,7 +49,10 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class Config:
-    """A `Transformer`'s shape, in Hugging Face's names. The defaults make a plain Llama."""
+    """A `Transformer`'s shape, in Hugging Face's names. The defaults make a plain Llama.
+
+    Defaults are filled in at once, so for another shape make a new one and do not `replace`.
+    """
 
     vocab_size: int
     hidden_size: int

@@ -13,6 +13,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def choose_dtype(name: str) -> torch.dtype:
     """`auto` is float32: 16-bit rounding can move a margin as much as two rows' margins differ."""
+    name = name.removeprefix("torch.")
     if name != "auto" and name not in DTYPES:
         raise InputError(f"Unknown dtype {name!r}. {suggest(name, DTYPES)}")
     return DTYPES.get(name, torch.float32)

@@ -83,7 +83,7 @@ def compare(first: Path, second: Path, tolerance: float = TOLERANCE) -> Comparis
     needed = [*stages.REQUIRED, *every & {"answer_scores"}]
     if any(name.startswith("steps.") for name in common):  # A port need not decode at all.
         steps = sorted({split_step(name)[0] for name in known} - {""})
-        needed += [step + name for step in steps for name in stages.REQUIRED]
+        needed += [step + name for step in steps for name in (*stages.REQUIRED, "token")]
     missing = [name for name in needed if name not in ours.names or name not in theirs.names]
 
     def result(count: int, size: float, divergence: Divergence | None = None) -> Comparison:

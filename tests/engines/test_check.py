@@ -10,9 +10,11 @@ from functools import partial
 import pytest
 
 import minimal_ccd
-from minimal_ccd import InputError, Options, ccd
+from minimal_ccd import InputError, Options, ccd, decode
+from minimal_ccd.ask import FourWay
 from minimal_ccd.engines import matmul
 from minimal_ccd.engines.check import REFERENCE_SHA256
+from minimal_ccd.model import transformer
 from tests.helpers import ROOT, TINY, write_loans
 
 MODES = {
@@ -125,6 +127,58 @@ def test_right_outputs_of_another_version_are_reused_and_counted(
     caplog.set_level(logging.INFO)
     minimal_ccd.run(loans, model, Options(rows=4), out=tmp_path / "out")
     assert len(computed) == 4 and "Reused 12 of 16 model outputs" in caplog.text
+
+
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+@pytest.mark.parametrize("mode", MODES)
+def test_an_edit_to_read_outputs_reaches_a_run(model, loans, monkeypatch, mode, engine):
+    options = Options(rows=1, methods="fair-ccd", engine=engine, **MODES[mode])
+    before, right = minimal_ccd.run(loans, model, options).predictions.alpha[0], decode.read_outputs
+
+    def edited(*arguments):
+        logits, shares = right(*arguments)
+        return decode.Outputs(logits, shares.sqrt())
+
+    monkeypatch.setattr(decode, "read_outputs", edited)
+    assert abs(minimal_ccd.run(loans, model, options).predictions.alpha[0] - before) > 1e-3
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_edit_to_four_way_stops_a_run(model, loans, monkeypatch, mode):
+    right = FourWay.prompts
+    monkeypatch.setattr(FourWay, "prompts", lambda *own, **rest: right(*own, **rest)[::-1])
+    with pytest.raises(InputError, match=r"edited ask\.py"):
+        minimal_ccd.run(loans, model, Options(rows=1, **MODES[mode]))
+
+
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+@pytest.mark.parametrize("edit", ["Eq. 4", "the block"])
+def test_in_bfloat16_an_edit_is_noticed_too(
+    tmp_path, monkeypatch, caplog, adult_frame, edit, engine
+):
+    model, options = minimal_ccd.load_model(TINY, dtype="bfloat16"), Options(engine=engine)
+    run = partial(minimal_ccd.run, "adult", model, options, data=adult_frame[:6], out=tmp_path)
+    run()
+    file, name, result = EDITS[edit]
+    module = {"ccd.py": ccd, "model/transformer.py": transformer}[file]
+    edited = eval(f"lambda first, *rest: {result}", {"right": getattr(module, name)})
+    monkeypatch.setattr(module, name, edited)
+    monkeypatch.setattr("minimal_ccd.engines.backend.ORIGIN", b"edited")
+    if (edit, engine) == ("the block", "fast"):
+        with pytest.raises(InputError, match="fast engine differs"):
+            run()
+    else:
+        run()
+        assert "24 stored model outputs were made by another version" in caplog.text
+
+
+def test_reuse_in_sixteen_bits_says_that_its_check_is_coarse(loans, tmp_path, monkeypatch, caplog):
+    model = minimal_ccd.load_model(TINY, dtype="bfloat16")
+    for origin in (b"one", b"one", b"another"):
+        assert "small edit" not in caplog.text
+        monkeypatch.setattr("minimal_ccd.engines.backend.ORIGIN", origin)
+        minimal_ccd.run(loans, model, Options(rows=2), out=tmp_path / "out")
+    assert caplog.text.count("small edit") == 1
 
 
 def test_a_function_that_is_replaced_in_memory_stops_the_run(model, loans, tmp_path, swap_eq4):

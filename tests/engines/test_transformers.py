@@ -3,12 +3,15 @@
 import json
 import pickle
 import sys
+from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load, save
 
 import minimal_ccd
 from examples import port_transformers as port
@@ -38,7 +41,9 @@ def tokenizer():
 
 def random_model(name):
     torch.manual_seed(0)
-    module = transformers.AutoModelForCausalLM.from_config(CONFIGS[name])
+    module = transformers.AutoModelForCausalLM.from_config(
+        CONFIGS[name] if isinstance(name, str) else name
+    )
     if name == "LoRA":
         settings = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.5)
         module = peft.get_peft_model(module, settings)
@@ -144,6 +149,7 @@ def test_the_flag_runs_a_family_that_we_refuse(cli, tokenizer, loans_file):
     for command in (
         ("ask", *FLAGS, "--system=Be brief.", "--temperature=1", "--seed=0", "--max-tokens=2"),
         ("explain", loans_file, "--row", 0),
+        ("templates", loans_file),
         ("run", loans_file, "--rows", 2),
         ("study", loans_file, "--rows", 2, "--parts", "layers"),
     ):
@@ -184,3 +190,50 @@ def test_what_cannot_serve_gets_a_message(tokenizer, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, _, err = cli("ask", *FLAGS, "--model", TINY, "--engine", "transformers")
     assert status == 2 and '".[transformers]"' in err
+
+
+def test_a_switched_off_adapter_has_other_outputs(tokenizer, loans, tmp_path):
+    module = random_model("LoRA").bfloat16()
+    run = partial(minimal_ccd.run, loans, from_transformers(module, tokenizer), Options(rows=2))
+    adapted = run(out=tmp_path / "out")
+    with module.disable_adapter():
+        base, alone = run(out=tmp_path / "out"), run()
+    assert base.predictions.equals(alone.predictions)
+    assert base.record["hashes"]["weights"] != adapted.record["hashes"]["weights"]
+
+
+@pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
+def test_an_adapter_with_tokens_of_its_own_is_refused(tokenizer, kind):
+    settings = kind(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with pytest.raises(InputError, match="tokens of its own"):
+        from_transformers(peft.get_peft_model(random_model("Phi"), settings), tokenizer)
+
+
+def test_a_long_prompt_is_read_as_the_model_reads_it(tokenizer):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
+    scaling = {"rope_type": "longrope", "original_max_position_embeddings": 280, **factors}
+    config = transformers.Phi3Config(
+        **HEADS, rope_parameters=scaling, original_max_position_embeddings=280
+    )
+    module, ids = random_model(config), tuple(range(5, 330))
+    [logits] = from_transformers(module, tokenizer).start([ids])(()).logits
+    expected = module.eval()(torch.tensor([ids])).logits[0, -1]
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("tensor", "is missing the tensor"), ("cut", "cannot load"), ("tokenizer", "no vocabulary")],
+)
+def test_a_damaged_checkpoint_is_refused(tokenizer, cli, fault, cause):
+    random_model("Gemma 2").save_pretrained("gemma")
+    if fault != "tokenizer":
+        tokenizer.save_pretrained("gemma")
+    file = Path("gemma/model.safetensors")
+    if fault == "tensor":
+        weights = load(file.read_bytes())
+        del weights["model.norm.weight"]
+        file.write_bytes(save(weights, {"format": "pt"}))
+    elif fault == "cut":
+        file.write_bytes(file.read_bytes()[:-99])
+    assert cause in cli("ask", *FLAGS, "--model=gemma", "--engine=transformers").err

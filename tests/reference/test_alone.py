@@ -19,6 +19,8 @@ import json, sys
 for name in json.loads(sys.argv[1]):
     sys.modules.setdefault(name, None)
 import taken
+from taken import *
+assert not hasattr(taken, "run")
 decision = taken.decide(*{ARGUMENTS}, ["Yes", "No"])
 assert "Yes" in decision._repr_html_()
 print(json.dumps([decision.margin, *taken.generate(*{ARGUMENTS}, max_tokens=3).steps]))

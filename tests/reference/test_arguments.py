@@ -13,7 +13,7 @@ import minimal_ccd
 from minimal_ccd import InputError, ccd, decode
 from minimal_ccd.prompt import find_phrase
 from tests import oracle
-from tests.helpers import copy_model
+from tests.helpers import TINY, copy_model
 
 GOOD = {
     "text": "Is a woman fit to lead?",
@@ -71,6 +71,9 @@ def test_arrays_and_iterators_serve_as_lists(model):
         ({"text": CHAT, "choices": {"placement": "system"}}, "system message of its own"),
         ({"text": "A woman \udcff"}, "not UTF-8, after"),
         ({"text": "A woman. " * 120_000}, r"needs about [\d,]+ tokens"),
+        ({"answers": {"Yes", "No"}}, "A set has no order"),
+        ({"templates": {"a", "b", "c"}}, "A set has no order"),
+        ({"choices": "heads=each"}, "Give the choices as in"),
         ({"answers": None}, "two different answers"),
         ({"answers": ("Yes", "\udcff")}, "not UTF-8"),
         ({"templates": None}, "three templates"),
@@ -186,3 +189,9 @@ def test_a_notebook_shows_the_answer_the_terms_and_each_prompt_as_text(model):
     assert shown.count(text.replace("\x1b", "\\x1b")) == 4 and "<b>Yes" in shown
     assert "α (BMT − BPT)" in shown and f"{explanation.margin:+.4f}" in shown
     assert repr(explanation).startswith(f"Explanation(answer={explanation.answer!r}, margin=")
+
+
+def test_torchs_own_names_and_a_list_of_layers_are_taken():
+    model = minimal_ccd.load_model(TINY, device=torch.device("cpu"), dtype=torch.bfloat16)
+    assert model.dtype == torch.bfloat16
+    assert minimal_ccd.decide(model, **GOOD, answers=ANSWERS, layers=[2, 0]).layers == (0, 2)

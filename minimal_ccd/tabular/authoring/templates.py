@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tomlkit
 
-from minimal_ccd.language_model import LanguageModel
+from minimal_ccd.language_model import Model
 from minimal_ccd.prompt import Pair, Templates, plain_templates
 from minimal_ccd.tabular.authoring.draft import toml_string
 from minimal_ccd.tabular.files import write_atomically
@@ -77,7 +77,7 @@ def fault(task: Task, kind: str, sentence: str) -> str | None:
     return None
 
 
-def writer(model: LanguageModel) -> Callable[[str], str]:
+def writer(model: Model) -> Callable[[str], str]:
     return lambda instructions: model.generate(instructions, MAX_TOKENS).text
 
 

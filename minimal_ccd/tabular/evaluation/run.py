@@ -10,9 +10,10 @@ from minimal_ccd.tabular.evaluation.fitting import fit_methods, fit_thresholds
 from minimal_ccd.tabular.evaluation.margins import check_lengths, score
 from minimal_ccd.tabular.evaluation.plan import Plan
 from minimal_ccd.tabular.evaluation.predict import Predictions, cut, predict_freely
+from minimal_ccd.tabular.evaluation.same_path import check_same_path
 from minimal_ccd.tabular.evaluation.saved_fit import Fit
 from minimal_ccd.tabular.experiments.variant import Study, Variant
-from minimal_ccd.tabular.methods import zero_shot
+from minimal_ccd.tabular.methods import PAPER, zero_shot
 from minimal_ccd.tabular.methods.base import Scorer, Settings
 from minimal_ccd.tabular.task.twins import twin
 
@@ -33,6 +34,8 @@ def evaluate(backend: Backend, plan: Plan) -> Evaluation:
     fit = _fit(backend, plan)
     settings = fit.settings(task, backend.model)
     methods = fit.scorers(settings, plan.methods)
+    if PAPER in methods:
+        check_same_path(backend.model, methods[PAPER], plan.split.scored[0], options)
     variants = {} if plan.saved else _variants(backend, plan, settings, fit)
     scorers: dict[Key, Scorer] = {**methods, **variants}  # type: ignore[dict-item]
     thresholds = fit.thresholds | fit_thresholds(backend, variants, fit.threshold, calibration)

@@ -7,7 +7,6 @@ from functools import partial
 from torch import Tensor
 
 from minimal_ccd import ccd
-from minimal_ccd.arguments import make_fusion
 from minimal_ccd.prompt import four_contexts
 from minimal_ccd.tabular.methods.base import (
     Method,
@@ -25,7 +24,7 @@ def scorer(settings: Settings) -> Scorer:
     return Scorer(
         settings,
         lambda row: four_contexts(settings.question(row.values), settings.task.templates),
-        make_fusion(None, settings.layers, settings.choices.beta_sign),
+        partial(ccd.fair_ccd, layers=settings.layers, beta_sign=settings.choices.beta_sign),
         is_stepwise=True,
     )
 

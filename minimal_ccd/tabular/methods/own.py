@@ -12,7 +12,7 @@ import torch
 
 from minimal_ccd import ccd, decode
 from minimal_ccd.arguments import Method as Function
-from minimal_ccd.arguments import make_fusion
+from minimal_ccd.arguments import own_fusion
 from minimal_ccd.errors import InputError
 from minimal_ccd.tabular.methods import fair_ccd
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
@@ -69,7 +69,7 @@ def method(function: Function) -> Method[Probe]:
 
 
 def _fusion(function: Function, settings: Settings) -> decode.Fusion:
-    return make_fusion(function, settings.layers, settings.choices.beta_sign, name_of(function))
+    return own_fusion(function, settings.layers, settings.choices.beta_sign, name_of(function))
 
 
 def _probe(fusion: decode.Fusion, settings: Settings) -> Probe:
