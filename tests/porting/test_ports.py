@@ -146,6 +146,19 @@ def test_the_numpy_port_decodes_too(cli, traced, name):
     assert status == 0 and "one has no free decoding, so that was not checked" in out
 
 
+def test_steps_without_their_tokens_do_not_agree(cli, traced):
+    ours = traced(GOLDEN / "qwen2", "--generate", "--max-tokens", 2)
+    tensors = load_file(ours)
+    save_file({name: each for name, each in tensors.items() if name != "steps.1.token"}, "theirs")
+    status, out, _ = cli("compare", ours, "theirs")
+    assert status == 1 and "lacks steps.token (1)" in out
+
+
+def test_sampled_steps_are_not_traced(cli):
+    flags = "--sensitive=a", "--bmt=b", "--bpt=c", "--snt=d", "--temperature=1", "--trace=t"
+    assert "cannot repeat our draws" in cli("ask", "a", *flags).err
+
+
 DECODING_MISTAKES = {
     "a position that is off by one from the second generated token on": (
         "positions[:, None]) *",
