@@ -35,7 +35,7 @@ from minimal_ccd.prompt import Prompt
 from minimal_ccd.tabular.task.dataset import load_table
 
 GOLDEN = Path(__file__).parents[1] / "tests/golden"
-# In 16 bits, about three times the largest error on a CPU. A wrong kernel is off by more than 1.
+# In 16 bits, two to three times the largest error on a CPU.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.3, "float16": 0.04}
 QWEN_7B = {
     "vocab_size": 152064,

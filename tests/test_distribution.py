@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 
 import minimal_ccd
 from bench import paper
+from minimal_ccd.engines import attention
 from tests.helpers import GOLDEN, ROOT, SMALL_SIZES, TINY, shared
 
 
@@ -92,3 +94,21 @@ def test_both_peers_of_the_benchmark_give_our_numbers(model, loans):
     expected = [pytest.approx([each.margin, each.alpha, each.beta], abs=1e-4) for each in ours]
     for make in (peers.naive, peers.careful):
         assert peers.time_per_row(make(reference, rows), rows, [2])[2].tolist() == expected
+
+
+def test_the_gpu_check_fails_a_kernel_that_is_broken_in_sixteen_bits(monkeypatch):
+    from bench import gpu_check
+
+    def passes(dtype):
+        with suppress(minimal_ccd.InputError):  # The run's own check may come first.
+            return gpu_check.golden_error(TINY, "cpu", dtype) <= gpu_check.TOLERANCES[dtype]
+        return False
+
+    assert passes("bfloat16")
+    right = attention.scaled_dot_product_attention
+
+    def broken(q, *rest):
+        return right(q if q.itemsize == 4 else 0 * q, *rest)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", broken)
+    assert passes("float32") and not passes("bfloat16")
