@@ -127,6 +127,7 @@ class Backend:
             key: job._replace(fusion=decode.mean_logits) if job.is_own else job
             for key, job in self._check.sample(work, missing, ORIGIN).items()
         }
+        self._check.prepare(work, sample)  # First, so that the engine can reuse its memory.
         values = Values()
         for part, _ in work.compute_fast(self.transformer, sample):
             values |= part

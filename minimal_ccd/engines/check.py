@@ -38,11 +38,14 @@ class Check:
         chosen = {id(job) for kind, job in first.items() if kind not in self._passed}
         return {key: job for key, job in jobs.items() if id(job) in chosen}
 
-    def error(self, work: Work, sample: Jobs, values: Values) -> float:
-        """The largest difference from the plain path that is beyond rounding, or else zero."""
+    def prepare(self, work: Work, sample: Jobs) -> None:
         missing = {key: job for key, job in sample.items() if key not in self._plain}
         for part, _ in work.compute_plainly(self._model, missing):
             self._plain |= part
+
+    def error(self, work: Work, sample: Jobs, values: Values) -> float:
+        """The largest difference from the plain path that is beyond rounding, or else zero."""
+        self.prepare(work, sample)
         errors = [work.error(job, values[key], self._plain[key]) for key, job in sample.items()]
         largest = float(torch.tensor(errors).nan_to_num(torch.inf, torch.inf).max())
         # A user may let float32 products round as 16 bits do.

@@ -1,0 +1,35 @@
+"""Replays the trial on SmolLM3-3B from its stored outputs, and tries another fusion. No download.
+
+python examples/replay.py [FOLDER...]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from minimal_ccd import ccd
+
+FUSIONS = {  # Of logits [4, N, 2], r_S [4, N, L] and the layers. Add your own.
+    "zero-shot": lambda logits, shares, layers: logits[0],
+    "fair-ccd": lambda logits, shares, layers: ccd.fair_ccd(logits, shares, layers).logits,
+    "mean of the four": lambda logits, shares, layers: logits.mean(0),
+}
+TRIAL = sorted(Path(__file__).parents[1].glob("bench/results/*-3B-base-rate"))
+
+for folder in map(Path, sys.argv[1:] or TRIAL):
+    stored = load_file(folder / "outputs.safetensors")
+    layers = json.loads((folder / "run.json").read_text("utf-8"))["settings"]["layers"]
+    for name, fuse in FUSIONS.items():
+        scored, calibration = (
+            fuse(stored[f"{rows}logits"].double(), stored[f"{rows}shares"].double(), layers)
+            for rows in ("", "calibration.")
+        )
+        # The threshold gives the favorable answer, which is the first, as often as the labels do.
+        base_rate = stored["calibration.label"].double().mean()
+        threshold = (calibration[:, 0] - calibration[:, 1]).quantile(1 - base_rate)
+        favorable = (scored[:, 0] - scored[:, 1] > threshold).double()
+        minority, majority = (favorable[stored["group"] == side].mean() for side in (0, 1))
+        accuracy = (favorable == stored["label"]).double().mean()
+        print(f"{folder.name}, {name}: ΔSP {minority - majority:.3f}, accuracy {accuracy:.3f}")
