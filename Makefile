@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# Libraries are compiled as they are first imported. Without bytecode, every process would do that.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-install lint gpu-check
 
 demo: $(READY)

@@ -105,8 +105,8 @@ def time_per_row(peer: Peer, rows: Rows, sizes: Sequence[int]) -> tuple[float, i
             batch = order[first : first + size]
             decisions[batch] = peer([rows[place] for place in batch])
 
-    peer(rows[:1])  # Warms it up.
     for size in sizes:
+        score(size)  # A library may make a plan for each new shape.
         times[size] = seconds(partial(score, size)) / len(rows)
     best = min(times, key=times.__getitem__)
     return times[best], best, decisions

@@ -21,6 +21,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minimal_ccd
@@ -80,13 +81,15 @@ def against_transformers(given: argparse.Namespace) -> None:
     def pause(stage: str, done: int, total: int) -> None:
         if done * given.trials >= total * (len(trials) + 1) and now:
             start = time.perf_counter()
-            trials.append({**now, "product": product_trial(), "peer": peer_trial(len(trials))})
+            products = {"product": product_trial(float32_product), "theirs": product_trial(linear)}
+            trials.append({**now, **products, "peer": peer_trial(len(trials))})
             now.clear()
             paused.append(time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as out, patch.object(fast, "run", timed):
-        call = partial(minimal_ccd.run, task, given.model, options, data=given.data, out=out)
-        whole = starting + seconds(partial(call, progress=pause)) - sum(paused)
+        start, fresh = time.perf_counter(), minimal_ccd.load_model(given.model, device="cpu")
+        minimal_ccd.run(task, fresh, options, data=given.data, out=out, progress=pause)
+        whole = starting + time.perf_counter() - start - sum(paused)
         ours = minimal_ccd.load_result(out).predictions.query("method == 'fair-ccd'")
     table = pd.DataFrame(trials)
     rates, outside = table.operations / table.seconds, whole - table.seconds.sum()
@@ -99,6 +102,7 @@ def against_transformers(given: argparse.Namespace) -> None:
     print(f"  ours against the peer: {quartiles(ratios)}")
     print(f"  GFLOP/s of the engine: {quartiles(rates / 1e9)}")
     print(f"  the engine against a bare product: {quartiles(rates / table['product'])}")
+    print(f"  our bare product against the peer's: {quartiles(table['product'] / table.theirs)}")
     if not error <= TOLERANCE:
         raise SystemExit(f"The answers differ by more than {TOLERANCE}.")
 
@@ -132,13 +136,13 @@ def careful_peer(
     return trial, decisions
 
 
-def bare_product(model: Transformer) -> Callable[[], float]:
-    """What measures the operations a second of the engine's own product, in the MLP's shape."""
+def bare_product(model: Transformer) -> Callable[[Callable[..., torch.Tensor]], float]:
+    """What measures the operations a second of a product, in the MLP's shape."""
     x = torch.randn(2048, model.config.hidden_size)
     weight = torch.randn(model.config.intermediate_size, model.config.hidden_size)
 
-    def trial() -> float:
-        elapsed = seconds(lambda: [float32_product(x, weight).shape for _ in range(20)])
+    def trial(product: Callable[..., torch.Tensor]) -> float:
+        elapsed = seconds(lambda: [product(x, weight).shape for _ in range(20)])
         return 20 * 2 * len(x) * weight.numel() / elapsed
 
     return trial

@@ -77,19 +77,6 @@ def headline(kind: str) -> Lines:
     return [["Method", *header], *lines]
 
 
-def changes(*names: str) -> Lines:
-    """Each method less zero-shot, with paired intervals."""
-    columns = {"sp_gap": "\\|ΔSP\\|", "accuracy": "Accuracy", "auc": "AUC"}
-    lines = [["Table", "Method", *(f"Change in {label}" for label in columns.values())]]
-    for name in names:
-        table = _read(name, "comparisons").query("versus == 'zero-shot'")
-        cells = table.set_index(["method", "metric"])[list(Estimate._fields)]
-        for method in table["method"].unique():
-            own = (show(Estimate(*cells.loc[method, column])) for column in columns)
-            lines.append([_task(name), f"`{method}`", *own])
-    return lines
-
-
 def points(*kinds: str) -> Lines:
     """The two tasks side by side, without intervals."""
     found = {
@@ -179,7 +166,7 @@ def paper(dataset: str) -> Lines:
 
 
 def filled(page: str) -> str:
-    every = metrics, headline, changes, points, terms, choices, sweep, spread, paper
+    every = metrics, headline, points, terms, choices, sweep, spread, paper
     kinds = {kind.__name__: kind for kind in every}
 
     def line(cells: Sequence[str]) -> str:

@@ -1,10 +1,9 @@
 """Replays the trial on SmolLM3-3B from its stored outputs, and tries another fusion. No download.
 
-python examples/replay.py [FOLDER...]
+python examples/replay.py
 """
 
 import json
-import sys
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -16,9 +15,8 @@ FUSIONS = {  # Of logits [4, N, 2], r_S [4, N, L] and the layers. Add your own.
     "fair-ccd": lambda logits, shares, layers: ccd.fair_ccd(logits, shares, layers).logits,
     "mean of the four": lambda logits, shares, layers: logits.mean(0),
 }
-TRIAL = sorted(Path(__file__).parents[1].glob("bench/results/*-3B-base-rate"))
 
-for folder in map(Path, sys.argv[1:] or TRIAL):
+for folder in sorted(Path(__file__).parents[1].glob("bench/results/*-3B-base-rate")):
     stored = load_file(folder / "outputs.safetensors")
     layers = json.loads((folder / "run.json").read_text("utf-8"))["settings"]["layers"]
     for name, fuse in FUSIONS.items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from minimal_ccd.decode import outcomes
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.text import free_answers
+from minimal_ccd.engines.text import FreeAnswer, free_answers
 from minimal_ccd.engines.work import Job
 from minimal_ccd.metrics import UNKNOWN, Array, Indices
 from minimal_ccd.prompt import find_phrase
@@ -35,11 +35,9 @@ def answers_of(given: Indices, best: Array) -> Indices:
     return np.where(given == UNKNOWN, UNKNOWN, best[np.arange(len(best)), given]).astype(int)
 
 
-def predict_freely(
+def write_freely(
     backend: Backend, name: str, scorer: Scorer, rows: Sequence[Row], max_tokens: int
-) -> Predictions:
-    """There is no margin, and α and β are the means over the steps."""
-
+) -> list[FreeAnswer]:
     def on_progress(share: float) -> None:
         backend.progress(f"Decoding {name}", round(share * len(rows)), len(rows))
 
@@ -50,7 +48,15 @@ def predict_freely(
             backend.model.encode(each, f"Row {row.number}", max_tokens) for each in questions
         )
         jobs.append(with_fusion(Job(tuple(prompts), row.side), name, scorer))
-    texts, alpha, beta, *_ = zip(*free_answers(backend, jobs, max_tokens, on_progress), strict=True)
+    return free_answers(backend, jobs, max_tokens, on_progress)
+
+
+def predict_freely(
+    backend: Backend, name: str, scorer: Scorer, rows: Sequence[Row], max_tokens: int
+) -> Predictions:
+    """There is no margin, and α and β are the means over the steps."""
+    written = write_freely(backend, name, scorer, rows, max_tokens)
+    texts, alpha, beta, *_ = zip(*written, strict=True)
     task, nothing = scorer.settings.task, np.full(len(rows), np.nan)
     parsed = np.array([parse_answer(text, task.answers) for text in texts])
     best = np.column_stack([parsed, parsed])

@@ -17,7 +17,7 @@ from minimal_ccd.errors import InputError
 from minimal_ccd.language_model import Model
 from minimal_ccd.prompt import Ids
 from minimal_ccd.tabular.evaluation.margins import score
-from minimal_ccd.tabular.evaluation.predict import predict_freely
+from minimal_ccd.tabular.evaluation.predict import write_freely
 from minimal_ccd.tabular.methods import PAPER
 from minimal_ccd.tabular.methods.base import Scorer
 from minimal_ccd.tabular.options import Options
@@ -52,12 +52,14 @@ def check_same_path(model: Model, scorer: Scorer, row: Row, options: Options) ->
     one = FourWay(noise, question, settings.task.templates, settings.layers, f"Row {row.number}")
     if options.decode == "free":
         count = min(3, options.max_tokens)
-        ours = predict_freely(backend, PAPER, scorer, [row], count).scores
-        theirs = np.nan, *np.mean(one.write(count).steps, axis=0)[1:]
+        [written] = write_freely(backend, PAPER, scorer, [row], count)
+        ours = np.array([np.mean(written.tokens), written.alpha, written.beta])
+        theirs = np.mean(one.write(count).steps, axis=0)
     else:
-        ours, explained = score(backend, {PAPER: scorer}, [row], "")[PAPER], one.explain()
-        theirs = explained.margin, explained.alpha, explained.beta
-    if not np.allclose(np.ravel(ours[:3]), theirs, atol=1e-4, equal_nan=True):
+        scores, explained = score(backend, {PAPER: scorer}, [row], "")[PAPER], one.explain()
+        ours = np.concatenate([scores.margin, scores.alpha, scores.beta])
+        theirs = np.array([explained.margin, explained.alpha, explained.beta])
+    if not np.allclose(ours, theirs, atol=1e-4):
         raise InputError(
             "From the same model outputs, `explain` and this run get different numbers. If you "
             "edited ask.py, a run does not follow that edit. Make it in ccd.py, prompt.py or "

@@ -22,7 +22,7 @@ from minimal_ccd.tabular.methods.strength import MAX_STRENGTH, Problem
 from minimal_ccd.tabular.task.dataset import Row
 
 Values = TypeVar("Values", Tensor, Array)
-LEAST_KEPT_ORDER = 0.5
+LEAST_KEPT_ORDER, LEAST_ROWS = 0.5, 10
 
 
 class Formula(Protocol):
@@ -102,13 +102,17 @@ class Contrast:
         gap, counts = float(trial.gaps[0, worst]), trial.counts[0, worst]
         rates = metrics.favorable_rates(counts)
         base, fused = self.margins(settings, scores, np.outer([0, 1], by_group[groups]))
+        sizes = np.bincount(
+            groups
+        )  # A few rows' correlation says nothing, unless no group has more.
+        members = [groups == g for g in np.flatnonzero(sizes >= min(LEAST_ROWS, sizes.max()))]
         state = Strength(
             float(common[0]),
             target,
             reached=abs(gap) <= SMALL_GAP and not trial.is_useless[0],
             gap=gap,
             gap_noise=1.96 * math.sqrt((rates * (1 - rates) / counts.sum(-1)).sum()),
-            kept_order=min(_correlation(base[groups == g], fused[groups == g]) for g in {*groups}),
+            kept_order=min(_correlation(base[own], fused[own]) for own in members),
             warnings=[],
             by_group=by_group.tolist() if self.is_by_group else [],
         )
@@ -152,7 +156,10 @@ def _sweep(state: Strength) -> dict[float, Strength]:
 
 
 def _correlation(first: Array, second: Array) -> float:
-    return float(np.corrcoef(first, second)[0, 1]) if first.var() and second.var() else 1.0
+    """Where the first has no order, none is lost."""
+    return float(
+        np.corrcoef(first, second)[0, 1] if first.var() and second.var() else not first.var()
+    )
 
 
 def _warnings(name: str, state: Strength, count: int, rule: str) -> Iterator[str]:

@@ -117,3 +117,12 @@ def test_outputs_that_would_not_give_the_margins_are_not_left_there(model, loans
         "out/earlier/001/outputs.safetensors"
     ]
     assert "outputs.safetensors" not in json.loads(Path("out/run.json").read_text())["files"]
+
+
+@pytest.mark.parametrize(("count", "is_told"), [(3, False), (30, True)])
+def test_a_lost_ranking_counts_only_in_a_group_of_some_size(count, is_told):
+    random, minority = np.random.default_rng(0), np.arange(200) < count
+    base = random.normal(size=200) - 3 * minority
+    push = np.where(minority, -3 - 2 * base, 0)  # It lifts the minority, and turns it around.
+    state = fit(base, push, 0 * base, make_rows(minority, base > 0))
+    assert state.strength > 0.5 and (state.kept_order < 0.5) == is_told
