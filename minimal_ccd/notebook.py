@@ -41,10 +41,10 @@ def page(
 
 
 def _tokens(prompt: Prompt, attention: Sequence[float], scale: float) -> str:
-    kinds, spans = dict.fromkeys(prompt.other, "N") | dict.fromkeys(prompt.sensitive, "S"), []
-    for place, (text, share) in enumerate(zip(prompt.token_texts, attention, strict=True)):
+    spans = []
+    for text, kind, share in zip(prompt.token_texts, prompt.token_sets, attention, strict=True):
         shade = 0.6 * min(1, share / scale) ** 0.5
-        style = f"{_MARKS[kinds.get(place, '')]};background:rgba(30,130,255,{shade:.2f})"
+        style = f"{_MARKS[kind]};background:rgba(30,130,255,{shade:.2f})"
         spans.append(f'<span title="{share:.5f}" style="{style}">{_text(text)}</span>')
     return "".join(spans)
 

@@ -121,6 +121,12 @@ class Prompt:
     def token_texts(self) -> list[str]:
         return [self.text[start:end] for start, end in pairwise((0, *self.token_ends))]
 
+    @property
+    def token_sets(self) -> list[str]:
+        """For each token: "S", "N", or nothing."""
+        sets = dict.fromkeys(self.other, "N") | dict.fromkeys(self.sensitive, "S")
+        return [sets.get(place, "") for place in range(len(self.token_ids))]
+
 
 def user_turn(question: Question) -> tuple[str, list[Span], list[Span]]:
     """The user's text, its sensitive spans, and the spans of the description and the instance."""

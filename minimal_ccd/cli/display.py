@@ -67,9 +67,8 @@ def show_steps(title: str, steps: Sequence[Step], tokenizer: Tokenizer) -> None:
 
 
 def _marked(prompt: Prompt) -> Text:
-    kinds = dict.fromkeys(prompt.other, "N") | dict.fromkeys(prompt.sensitive, "S")
     marked, texts = Text(), prompt.token_texts
-    for kind, places in groupby(range(len(texts)), lambda place: kinds.get(place, "")):
+    for kind, places in groupby(range(len(texts)), prompt.token_sets.__getitem__):
         opening, closing, style = _MARKS[kind]
         marked.append(terminal.text(opening + "".join(texts[i] for i in places) + closing, style))
     return marked

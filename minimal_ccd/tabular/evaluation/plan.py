@@ -77,9 +77,9 @@ def make_plan(
     training = _training(task, train, dataset, is_needed=bool(calibration or pool))
     split = split_rows(dataset, training, options, calibration, pool)
     if training:
-        whole, (training, overlaps) = training, without_scored_rows(training, dataset, split.scored)
+        training, overlaps = without_scored_rows(training, dataset, split.scored)
         warnings += overlaps
-        if training is not whole:
+        if overlaps:
             split = split_rows(dataset, training, options, calibration, pool)
     if not saved:
         check_fitting_rows(task, options, methods, split.fitting)
