@@ -23,7 +23,10 @@ def fast_against_plain(model: LanguageModel, count: int) -> float:
     """The largest error that the check would see on these rows."""
     backend = Backend(model)
     work = AnswerOutputs.of(backend, adult_jobs(model, count, has_answers=True))
-    ways = work.compute_fast(backend.transformer, work.jobs), work.compute_plainly(model, work.jobs)
+    ways = (
+        work.compute_fast(backend.fast_transformer(), work.jobs),
+        work.compute_plainly(model, work.jobs),
+    )
     fast, plain = ({key: v for part, _ in way for key, v in part.items()} for way in ways)
     return max(work.error(job, fast[key], plain[key]) for key, job in work.jobs.items())
 

@@ -175,7 +175,7 @@ def free_decoding(given: argparse.Namespace) -> None:
     """The reference engine goes row by row, so one row serves for its trial."""
     model = minimal_ccd.load_model(given.model, device="cpu")
     jobs = {bytes(i): job for i, job in enumerate(adult_jobs(model, given.rows, False))}
-    work, transformer = FreeAnswers(jobs, model.tokenizer, 32), Backend(model).transformer
+    work, transformer = FreeAnswers(jobs, model.tokenizer, 32), Backend(model).fast_transformer()
     plain = work.compute_plainly(model, jobs)
     works = (lambda: [*work.compute_fast(transformer, jobs)], plain.__next__)
     times = in_turns(works, min(given.trials, len(jobs)))
@@ -205,7 +205,7 @@ def against_release(given: argparse.Namespace) -> None:
 def profile(given: argparse.Namespace) -> None:
     model = minimal_ccd.load_model(given.model, device="cpu")
     sequences = [ids for job in adult_jobs(model, given.rows, True) for ids in job.token_ids]
-    transformer, shares = Backend(model).transformer, Counter[str]()
+    transformer, shares = Backend(model).fast_transformer(), Counter[str]()
     list(fast.forward(transformer, sequences[:4]))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         list(fast.forward(transformer, sequences))

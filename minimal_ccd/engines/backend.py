@@ -46,9 +46,8 @@ class Backend:
     stale: set[bytes] = field(default_factory=set)
     computed: set[bytes] = field(default_factory=set)
 
-    @cached_property
-    def transformer(self) -> Transformer | None:
-        """For the fast engine, if that is in use."""
+    def fast_transformer(self) -> Transformer | None:
+        """If the fast engine is in use. It may hold a copy of the weights, so it is not kept."""
         if self.engine == "fast" and isinstance(self.model, LanguageModel):
             return matmul.with_fast_products(self.model.transformer)
         return None
@@ -66,12 +65,13 @@ class Backend:
                     "machine the same weights, task, table, options and library versions."
                 )
             values = self._stored(work)
-            values |= self._check_fast(work, _without(work.jobs, values))
+            missing = _without(work.jobs, values)
+            if fast := self.fast_transformer() if missing else None:
+                values |= self._check_fast(fast, work, missing)
             ready = len(values) / len(work.jobs)
             own = {
                 key: work.jobs[key] for key in self.processes.share([*_without(work.jobs, values)])
             }
-            fast = self.transformer
             parts = work.compute_fast(fast, own) if fast else work.compute_plainly(self.model, own)
             on_progress(ready)
             while new := [each for each in self.processes.gather(next(parts, None)) if each]:
@@ -118,10 +118,8 @@ class Backend:
         self.stale.difference_update(self.reused)
         return values
 
-    def _check_fast(self, work: Work, missing: Jobs) -> Values:
+    def _check_fast(self, fast: Transformer, work: Work, missing: Jobs) -> Values:
         """Computes a sample first, so that a wrong engine wastes no time and stores nothing."""
-        if not self.transformer:
-            return {}
         # A user's fusion may magnify rounding without bound, so the plain one stands in for it.
         sample = {
             key: job._replace(fusion=decode.mean_logits) if job.is_own else job
@@ -129,7 +127,7 @@ class Backend:
         }
         self._check.prepare(work, sample)  # First, so that the engine can reuse its memory.
         values = Values()
-        for part, _ in work.compute_fast(self.transformer, sample):
+        for part, _ in work.compute_fast(fast, sample):
             values |= part
         if error := self._error(work, sample, values, ORIGIN):
             raise InputError(

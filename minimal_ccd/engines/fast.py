@@ -21,7 +21,7 @@ from minimal_ccd.prompt import Ids
 
 _LARGEST_CHUNK = 4096  # Tokens in a forward pass.
 _CPU_CHUNKS = 512, 2048  # The least and the most. Each pass reads and widens every weight once.
-_CPU_BLOCK, _GPU_BLOCK = 48, 512  # Queries in a call of the fused kernel.
+_CPU_BLOCK, _GPU_BLOCK = 64, 512  # Queries in a call of the fused kernel.
 _CPU_BYTES, _MOST_POOL_BYTES = 2**28, 2**31  # The first is what a chunk or a pool may always take.
 
 

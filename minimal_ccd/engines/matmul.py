@@ -1,10 +1,11 @@
 """The fast engine's x Wᵀ + b, for weights that stay memory-mapped in their stored dtype.
 
-The result is that of `transformer.Linear`. This file is about speed and memory on a CPU.
+The result is that of `transformer.Linear` in float32. This file is about speed and memory alone.
 """
 
 import platform
 import threading
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from minimal_ccd.model.transformer import Linear, Transformer
 
 # A weight is widened this many elements at a time. The copy then stays in the processor's cache.
 SLAB_ELEMENTS = 4 * 2**20
+PACKED_BYTES = 2**31  # Layers that take no more than this in float32 are widened only once.
 
-# PyTorch sends float32 to MKL, which has half the speed of oneDNN on AMD processors with AVX-512.
+# PyTorch sends float32 to MKL, which is slower than oneDNN on AMD processors with AVX-512.
 # This is the operator through which torch.compile reaches oneDNN.
 _HAS_ONEDNN = (
     platform.machine() in ("x86_64", "AMD64")
@@ -25,39 +27,55 @@ _HAS_ONEDNN = (
 _scratch = threading.local()
 
 
-class FastLinear(Linear):
+class SlabLinear(Linear):
+    """Widens its weight anew for each product, and so keeps no copy of it."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        slabs = self.weight.split(max(1, SLAB_ELEMENTS // self.in_features))
+        parts = [float32_product(x, _widen(slab)) for slab in slabs]
+        return _plus(parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1), self.bias)
+
+
+class PackedLinear(Linear):
+    """Keeps its weight in float32, in the order in which oneDNN reads it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _plus(float32_product(x, self.packed), self.bias)
+
+    @cached_property
+    def packed(self) -> Tensor:
+        weight: Tensor = torch.ops.mkldnn._reorder_linear_weight(self.weight.float())
+        return weight
 
 
 def with_fast_products(model: Transformer) -> Transformer:
-    """A second model on the same weights, with a `FastLinear` for each `Linear` of its blocks."""
+    """A second model on the same weights, with the fastest kind of `Linear` in its blocks."""
     if model.device.type != "cpu" or model.dtype != torch.float32:
         return model
+    size = 4 * sum(weight.numel() for weight in model.layers.parameters())
+    kind = PackedLinear if _HAS_ONEDNN and size <= PACKED_BYTES else SlabLinear
     with torch.device("meta"):
         fast = Transformer(model.config, model.dtype)
         for name, plain in list(fast.layers.named_modules()):
             if isinstance(plain, Linear):
                 sizes = plain.in_features, plain.out_features
-                fast.layers.set_submodule(name, FastLinear(*sizes, bias=plain.bias is not None))
+                fast.layers.set_submodule(name, kind(*sizes, bias=plain.bias is not None))
     fast.requires_grad_(False).load_state_dict(model.state_dict(), assign=True)
     return fast
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x [..., inputs], weight [outputs, inputs], bias [outputs] -> [..., outputs]."""
-    slabs = weight.split(max(1, SLAB_ELEMENTS // weight.shape[1]))
-    parts = [float32_product(x, _widen(slab)) for slab in slabs]
-    y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
-    return y if bias is None else y.add_(bias)
-
-
 def float32_product(x: Tensor, weight: Tensor) -> Tensor:
     """x Wᵀ on the CPU, by the fastest library at hand."""
-    if not (_HAS_ONEDNN and x.numel()):
+    if not _HAS_ONEDNN:
         return functional.linear(x, weight)
+    if not x.numel():  # oneDNN refuses the last MLP of a chunk in which no prompt ends.
+        return x.new_empty(*x.shape[:-1], len(weight))
     y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return y
+
+
+def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y.add_(bias)
 
 
 def _widen(slab: Tensor) -> Tensor:

@@ -192,7 +192,7 @@ def test_a_function_that_is_replaced_in_memory_stops_the_run(model, loans, tmp_p
 def test_a_faulty_fast_engine_stores_nothing(model, loans, tmp_path, monkeypatch, mode):
     run = partial(minimal_ccd.run, loans, model, Options(rows=4, **MODES[mode]), out=tmp_path / "o")
     with monkeypatch.context() as patch, pytest.raises(InputError, match="fast engine differs"):
-        patch.setattr(matmul, "float32_product", lambda x, weight: 1.01 * x @ weight.T)
+        patch.setattr(matmul, "float32_product", lambda x, weight: 1.01 * x @ weight.to_dense().T)
         run()
     assert len(run().predictions) == 8
 

@@ -1,5 +1,6 @@
 import weakref
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -118,15 +119,25 @@ def test_sixteen_bits_run_and_stay_near(model, loans, dtype):
 
 
 @pytest.mark.parametrize("has_onednn", [False, matmul._HAS_ONEDNN])
-@torch.inference_mode()
-def test_a_weight_widened_in_slabs_gives_the_plain_product(monkeypatch, has_onednn):
+def test_weights_too_large_to_pack_are_widened_in_slabs(family, monkeypatch, has_onednn):
     monkeypatch.setattr(matmul, "_HAS_ONEDNN", has_onednn)
-    monkeypatch.setattr(matmul, "SLAB_ELEMENTS", 100)
+    monkeypatch.setattr(matmul, "PACKED_BYTES", 1000)
+    monkeypatch.setattr(matmul, "SLAB_ELEMENTS", 1000)
     monkeypatch.setattr(matmul, "_scratch", type(matmul._scratch)())
-    torch.manual_seed(0)
-    x, weight, bias = (
-        torch.randn(2, 5, 16),
-        torch.randn(20, 16).bfloat16(),
-        torch.randn(20).bfloat16(),
-    )
-    assert_close(matmul.linear(x, weight, bias), x @ weight.float().T + bias.float())
+    layers = matmul.with_fast_products(family.transformer).layers
+    assert type(layers["0"].mlp.up_proj) is matmul.SlabLinear
+    check_engines_agree(family.transformer, [STEM, (*STEM[:9], 7)], 50)
+
+
+def test_a_fitted_estimator_keeps_no_copy_of_the_weights(model, loans, monkeypatch):
+    made, make = [], matmul.with_fast_products
+
+    def spy(plain):
+        made.append(weakref.ref(copy := make(plain)))
+        return copy
+
+    monkeypatch.setattr(matmul, "with_fast_products", spy)
+    frame = pd.read_csv(loans.source.file)[:4]
+    classifier = minimal_ccd.FairCCDClassifier(loans, model).fit(frame, frame.outcome)
+    assert len(classifier.predict(frame)) == 4
+    assert made and not any(each() for each in made)
