@@ -17,7 +17,7 @@ import pytest
 from sklearn.base import clone
 
 import minimal_ccd
-from minimal_ccd import Options
+from minimal_ccd import Options, decode
 from tests.helpers import ROOT, TINY
 
 RELEASED = ["row", "method", "group", "label", "prediction", "margin", "alpha", "beta"]
@@ -113,6 +113,20 @@ def test_a_pickle_opens_in_a_new_process(stored):
 def test_a_pickled_task_and_options(model):
     task, options = pickle.loads(Path("objects.pickle").read_bytes())
     assert len(minimal_ccd.run(task, model, options).predictions) == 3
+
+
+def test_a_pickled_explanation_and_result(stored):
+    before = json.loads((stored / "explanation.json").read_text())
+    explanation = pickle.loads((stored / "explanation.pickle").read_bytes())
+    assert type(explanation) is minimal_ccd.Explanation
+    after = pickle.loads(pickle.dumps(explanation)).to_dict()
+    for name, context in before.pop("contexts").items():
+        assert context.items() <= after["contexts"][name].items()
+    assert before.items() <= after.items()
+    shares = map(decode.read_share, explanation.prompts, explanation.attention)
+    np.testing.assert_allclose(list(shares), explanation.outputs.shares, atol=1e-6)
+    result = pickle.loads((stored / "result.pickle").read_bytes())
+    assert result.predictions.equals(minimal_ccd.load_result(stored / "free").predictions)
 
 
 @pytest.mark.parametrize("release", ["1", "2"])

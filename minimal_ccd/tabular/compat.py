@@ -1,4 +1,4 @@
-"""Translates what earlier releases stored. No other file knows the old names."""
+"""Translates what earlier releases stored. Old names stand only in the compat files."""
 
 import json
 from dataclasses import replace
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 # A pickle names the module of each object inside it.
 _MOVED = {
     "audit": "porting",
-    "audit.explanation": "explanation",
+    "audit.explanation": "tabular.compat_explanation",
     "classifier": "tabular.estimator.classifier",
     "estimator": "tabular.estimator",
     "estimator.spelling": "tabular.compat",
@@ -32,6 +32,7 @@ _MOVED = {
     "task.task": "tabular.task.task",
     "tasks": "tabular.task",
     "tasks.conditions": "tabular.task.conditions",
+    "tasks.prompt": "tabular.compat_explanation",
     "tasks.task": "tabular.task.task",
     "tasks.templates": "prompt",
 }
