@@ -1,6 +1,7 @@
 """What 16 bits do to a run, and how near rounding comes to the check's tolerance.
 
     python -m bench.precision [--model NAME] [--rows N] [--checked-rows N] [--dtypes A,B]
+                              [--device auto]
 
 The first dtype is the one that the others are compared with.
 """
@@ -11,8 +12,8 @@ import logging
 import pandas as pd
 
 import minimal_ccd
+from bench.engine import adult_jobs
 from bench.processes import machine
-from bench.speed import adult_jobs
 from minimal_ccd import LanguageModel, Options
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.outputs import AnswerOutputs
@@ -42,6 +43,7 @@ def compare(rows: pd.DataFrame, exact: pd.DataFrame) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--device", default="auto")
     parser.add_argument("--dtypes", default="float32,bfloat16,float16")
     parser.add_argument("--rows", type=int, default=100, help="of a run; 0 for none")
     parser.add_argument("--checked-rows", type=int, default=4)
@@ -49,9 +51,12 @@ def main() -> None:
     logging.getLogger("minimal_ccd").setLevel(logging.ERROR)
     print(machine())
     for dtype in given.dtypes.split(","):
-        model = minimal_ccd.load_model(given.model, dtype=dtype)
+        model = minimal_ccd.load_model(given.model, device=given.device, dtype=dtype)
         error = fast_against_plain(model, given.checked_rows)
-        print(f"{given.model}, {dtype}: fast and plain within {error:.1e}", flush=True)
+        print(
+            f"{given.model}, {dtype} on {model.device}: fast and plain within {error:.1e}",
+            flush=True,
+        )
         if given.rows:
             options = Options(methods="fair-ccd", rows=given.rows)
             runs.append(minimal_ccd.run("adult", model, options).predictions)

@@ -1,6 +1,6 @@
-"""Our speed on the CPU, in float32 and in paired trials.
+"""Whole runs on the CPU in float32, in paired trials against transformers or an earlier release.
 
-    python -m bench.speed adult | compas | free | profile [--model NAME] [--rows N] [--data FILE]
+    python -m bench.speed adult | compas [--model NAME] [--rows N] [--batch N] [--data FILE]
     python -m bench.speed release --checkout FOLDER [--rows N]
 
 Nothing else may run on the machine meanwhile. docs/performance.md gives the method.
@@ -32,17 +32,14 @@ from examples import port_transformers as port
 from minimal_ccd import LanguageModel, Options, Task
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast
-from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.matmul import float32_product
-from minimal_ccd.engines.text import FreeAnswers
-from minimal_ccd.engines.work import Job
+from minimal_ccd.engines.matmul import with_fast_products
 from minimal_ccd.model.transformer import Linear, Transformer
-from minimal_ccd.prompt import four_contexts
 from minimal_ccd.tabular.evaluation.split import shuffled
 from minimal_ccd.tabular.task.dataset import Row, load_dataset
-from minimal_ccd.tabular.task.questions import clauses, question
+from minimal_ccd.tabular.task.questions import clauses
 
 TOLERANCE = 1e-4
+BATCH = 16
 UNCHECKED = """
 from minimal_ccd.cli import main, no_cycle_collection
 with no_cycle_collection():
@@ -50,14 +47,6 @@ with no_cycle_collection():
 Check.sample = lambda *_: {}
 raise SystemExit(main())
 """
-# PyTorch's operators, by the first name that they hold. All others are "the rest".
-WORK = {
-    "_linear_pointwise": "products of the linear layers",
-    "scaled_dot_product": "fused attention",
-    "index_select": "gathering keys and values",
-    "copy_": "copies",
-    "::cat": "copies",
-}
 
 
 def against_transformers(given: argparse.Namespace) -> None:
@@ -68,8 +57,11 @@ def against_transformers(given: argparse.Namespace) -> None:
     )
     model = minimal_ccd.load_model(given.model, device="cpu")
     rows = shuffled(load_dataset(task, given.data).rows, seed=0)[: given.rows]
-    peer_trial, decisions = careful_peer(model, task, rows, given.batch)
-    product_trial, operations = bare_product(model.transformer), count_operations(model.transformer)
+    peer_trial, decisions = careful_peer(model, task, rows, given.batch or BATCH)
+    product_trial, operations = (
+        bare_products(model.transformer),
+        count_operations(model.transformer),
+    )
     trials, now, paused, run = [], Counter[str](), [0.0], fast.run
 
     def timed(transformer: Transformer, tokens: list[int], *rest: object) -> object:
@@ -81,8 +73,7 @@ def against_transformers(given: argparse.Namespace) -> None:
     def pause(stage: str, done: int, total: int) -> None:
         if done * given.trials >= total * (len(trials) + 1) and now:
             start = time.perf_counter()
-            products = {"product": product_trial(float32_product), "theirs": product_trial(linear)}
-            trials.append({**now, **products, "peer": peer_trial(len(trials))})
+            trials.append({**now, **product_trial(), "peer": peer_trial(len(trials))})
             now.clear()
             paused.append(time.perf_counter() - start)
 
@@ -97,6 +88,7 @@ def against_transformers(given: argparse.Namespace) -> None:
     expected = ours.set_index("row").loc[list(decisions), ["margin", "alpha", "beta"]]
     error = np.abs(expected.to_numpy() - np.array(list(decisions.values()))).max()
     print(f"{given.model}, {len(rows):,} rows of {task.name}, {len(table)} trials")
+    print(f"  {len({row.values for row in rows}):,} rows are distinct. The peer scores repeats")
     print(f"  ours {whole:,.0f} s, of which {outside:,.0f} s are outside the engine's passes")
     print(f"  the careful peer {table.peer.mean() * len(rows):,.0f} s, within {error:.1e} of ours")
     print(f"  ours against the peer: {quartiles(ratios)}")
@@ -136,16 +128,17 @@ def careful_peer(
     return trial, decisions
 
 
-def bare_product(model: Transformer) -> Callable[[Callable[..., torch.Tensor]], float]:
-    """What measures the operations a second of a product, in the MLP's shape."""
-    x = torch.randn(2048, model.config.hidden_size)
-    weight = torch.randn(model.config.intermediate_size, model.config.hidden_size)
+def bare_products(model: Transformer) -> Callable[[], dict[str, float]]:
+    """What measures the operations a second of our product and the peer's, in the MLP's shape."""
+    ours = next(iter(with_fast_products(model).layers.values())).mlp.up_proj
+    x, theirs = torch.randn(2048, ours.in_features), partial(linear, weight=ours.weight.float())
 
-    def trial(product: Callable[..., torch.Tensor]) -> float:
-        elapsed = seconds(lambda: [product(x, weight).shape for _ in range(20)])
-        return 20 * 2 * len(x) * weight.numel() / elapsed
+    def rate(product: Callable[[torch.Tensor], torch.Tensor]) -> float:
+        product(x)
+        elapsed = seconds(lambda: [product(x).shape for _ in range(40)])
+        return 40 * 2 * len(x) * ours.weight.numel() / elapsed
 
-    return trial
+    return lambda: {"product": rate(ours), "theirs": rate(theirs)}
 
 
 def count_operations(model: Transformer) -> Callable[[list[int], list[int]], int]:
@@ -156,31 +149,6 @@ def count_operations(model: Transformer) -> Callable[[list[int], list[int]], int
 
     every, last = weights(model.layers), weights(list(model.layers.values())[-1].mlp)
     return lambda tokens, ends: 2 * (len(tokens) * (every - last) + len(ends) * last)
-
-
-def adult_jobs(model: LanguageModel, count: int, has_answers: bool) -> list[Job]:
-    task = minimal_ccd.load_task("adult")
-    fusion = partial(minimal_ccd.ccd.fair_ccd, layers=range(model.layer_count))
-    jobs = []
-    for row in shuffled(load_dataset(task).rows, seed=0)[:count]:
-        asked = question(task, row.values)
-        contexts = four_contexts(
-            asked if has_answers else asked._replace(answers=()), task.templates
-        )
-        jobs.append(Job(tuple(map(model.encode, contexts)), fusion=fusion))
-    return jobs
-
-
-def free_decoding(given: argparse.Namespace) -> None:
-    """The reference engine goes row by row, so one row serves for its trial."""
-    model = minimal_ccd.load_model(given.model, device="cpu")
-    jobs = {bytes(i): job for i, job in enumerate(adult_jobs(model, given.rows, False))}
-    work, transformer = FreeAnswers(jobs, model.tokenizer, 32), Backend(model).fast_transformer()
-    plain = work.compute_plainly(model, jobs)
-    works = (lambda: [*work.compute_fast(transformer, jobs)], plain.__next__)
-    times = in_turns(works, min(given.trials, len(jobs)))
-    print(f"{given.model}, free decoding of {len(jobs)} rows: {quartiles(times[0])} s")
-    print(f"  against the reference engine: {quartiles(times[1] * len(jobs) / times[0])}")
 
 
 def against_release(given: argparse.Namespace) -> None:
@@ -202,39 +170,25 @@ def against_release(given: argparse.Namespace) -> None:
     print(f"  without it, our time over theirs: {quartiles(unchecked / theirs)}")
 
 
-def profile(given: argparse.Namespace) -> None:
-    model = minimal_ccd.load_model(given.model, device="cpu")
-    sequences = [ids for job in adult_jobs(model, given.rows, True) for ids in job.token_ids]
-    transformer, shares = Backend(model).fast_transformer(), Counter[str]()
-    list(fast.forward(transformer, sequences[:4]))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        list(fast.forward(transformer, sequences))
-    for event in profiler.key_averages():
-        kind = next((kind for name, kind in WORK.items() if name in event.key), "the rest")
-        shares[kind] += event.self_cpu_time_total
-    for kind, own in shares.most_common():
-        print(f"{own / shares.total():4.0%}  {kind}")
-
-
 def main() -> None:
     parts = {
         "adult": (against_transformers, 1000),
         "compas": (against_transformers, None),
-        "free": (free_decoding, 32),
         "release": (against_release, 4),
-        "profile": (profile, 32),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--trials", type=int, default=11)
-    parser.add_argument("--batch", type=int, default=16, help="the peer's rows at a time")
+    parser.add_argument("--batch", type=int, help=f"the peer's rows at a time ({BATCH})")
     parser.add_argument("--data", help="the COMPAS file, if it is not to be downloaded")
     parser.add_argument("--checkout", type=Path, help="of the release to compare with")
     given = parser.parse_args()
     if (given.part == "release") != bool(given.checkout):
         parser.error("release and --checkout go together")
+    if given.part == "release" and (given.data or given.batch):
+        parser.error("release takes neither --data nor --batch")
     work, rows = parts[given.part]
     given.rows = given.rows or rows
     keep_freed_memory()  # As the command does, and for transformers too.
