@@ -11,7 +11,6 @@ import argparse
 import json
 import logging
 import random
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 import minimal_ccd
 from bench import peers
+from bench.paired import in_turns, quartiles
 from examples.port_transformers import Prompt as TheirPrompt
 from minimal_ccd import Options, ccd, decode
 from minimal_ccd.engines.backend import Backend
@@ -37,6 +37,7 @@ from minimal_ccd.tabular.task.dataset import load_table
 GOLDEN = Path(__file__).parents[1] / "tests/golden"
 # In 16 bits, two to three times the largest error on a CPU.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.3, "float16": 0.04}
+TRIALS, BATCHES = 5, (32, 128)
 QWEN_7B = {
     "vocab_size": 152064,
     "hidden_size": 3584,
@@ -105,40 +106,38 @@ def timing(device: torch.device, dtype: torch.dtype, count: int) -> None:
     rows = adult_like_prompts(count, shape["vocab_size"])
     fusion = partial(ccd.fair_ccd, layers=ccd.default_layers(model.layer_count))
 
-    def margins_of(jobs: list[Job]) -> torch.Tensor:
-        backend = Backend(model)
+    def ours() -> torch.Tensor:
+        backend, jobs = Backend(model), [Job(tuple(row)) for row in rows]
         work = AnswerOutputs.of(backend, jobs)
         outputs = work.outputs(backend.fetch(work, lambda _: None), jobs)
         return decode.margin(decode.fuse_answers(outputs, fusion).logits)
 
-    jobs = [Job(tuple(row)) for row in rows]
-    margins_of(jobs[:8])  # Warms it up.
-    start = time.perf_counter()
-    margins = margins_of(jobs)
-    ours = (time.perf_counter() - start) / count
-    print(f"  {count} rows on {shape}: ours {1000 * ours:.1f} ms a row")
-
     same = [
         [TheirPrompt([*p.token_ids], [*p.sensitive], [*p.other], [[1], [2]]) for p in row]
-        for row in rows[:128]
+        for row in rows
     ]
-    for make, sizes in ((peers.naive, (4, 16)), (peers.careful, (32, 64, 128))):
-        per_row, size, decisions = peers.time_per_row(make(theirs, same), same, sizes)
-        error = float((decisions[:, 0] - margins[: len(same)]).abs().mean())
+    peer = partial(peers.in_batches, peers.careful(theirs, same), same)
+    works = [ours, *(partial(peer, size) for size in BATCHES)]
+    margins, *decisions = (work() for work in works)  # A library may plan for each new shape.
+    first, *rest = in_turns(works, TRIALS)
+    print(f"  {count} rows, hidden size {shape['hidden_size']}, in {TRIALS} trials")
+    print(f"  ours, with its check: {quartiles(1000 * first / count)} ms a row")
+    for size, times, own in zip(BATCHES, rest, decisions, strict=True):
         print(
-            f"  transformers, {make.__name__}: {1000 * per_row:.1f} ms a row at a batch of {size}, "
-            f"ratio {per_row / ours:.2f}, mean difference in margin {error:.3f}"
+            f"  against the careful peer at a batch of {size}: {quartiles(times / first)}, "
+            f"with margins within {(own[:, 0] - margins).abs().max():.1e}"
         )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--rows", type=int, help="(1,000, or 32 on a CPU)")
+    parser.add_argument("--rows", type=int, default=128)
     parser.add_argument("--dtypes", default=",".join(TOLERANCES))
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
-    print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    print(f"{name}, torch {torch.__version__}")
     folders, passed = sorted(path.parent for path in GOLDEN.glob("*/golden.json")), []
     for dtype in arguments.dtypes.split(","):
         print(dtype)
@@ -146,9 +145,7 @@ def main() -> int:
             error = golden_error(folder, str(device), dtype)
             passed.append(error <= TOLERANCES[dtype])
             print(f"  {folder.name}: largest error {error:.1e}{'' if passed[-1] else ', FAILED'}")
-        timing(
-            device, choose_dtype(dtype), arguments.rows or (32 if device.type == "cpu" else 1000)
-        )
+        timing(device, choose_dtype(dtype), arguments.rows)
     return 0 if passed and all(passed) else 1
 
 

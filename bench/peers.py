@@ -1,4 +1,4 @@
-"""Fair-CCD on transformers, the naive way and as a careful user would write it."""
+"""Fair-CCD on transformers, as a careful user would write it."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -10,25 +10,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from bench.paired import seconds
 from examples import port_transformers as port
 from examples.port_transformers import Prompt
 from minimal_ccd.prompt import shared_length
 
 Rows = Sequence[Sequence[Prompt]]  # Each row's four prompts.
 Peer = Callable[[Rows], Tensor]  # Scores one batch: each row's margin, α and β.
-
-
-def naive(model: PreTrainedModel, every: Rows) -> Peer:
-    """Whole prompts, with eager attention for every token."""
-
-    def score(rows: Rows) -> Tensor:
-        model.set_attn_implementation("eager")
-        result = port.fair_ccd(model, rows)
-        tokens = [answer[0] for answer in rows[0][0].answers]
-        return _decisions(result["fused_logits"][:, tokens], result)
-
-    return score
 
 
 def careful(model: PreTrainedModel, every: Rows) -> Peer:
@@ -83,34 +70,20 @@ def careful(model: PreTrainedModel, every: Rows) -> Peer:
 
     @torch.inference_mode()
     def score(rows: Rows) -> Tensor:
-        model.set_attn_implementation("last_row")
         width = max(len(prompt.token_ids) for row in rows for prompt in row)
         parts = [one_context(i, own, width) for i, own in enumerate(zip(*rows, strict=True))]
         result = port.fuse(*(torch.stack(own, 1).flatten(0, 1) for own in zip(*parts, strict=True)))
-        return _decisions(result["fused_logits"], result)
+        margin = result["fused_logits"][:, 0] - result["fused_logits"][:, 1]
+        return torch.stack([margin, result["alpha"], result["beta"]], 1).double()
 
     return score
 
 
-def time_per_row(peer: Peer, rows: Rows, sizes: Sequence[int]) -> tuple[float, int, Tensor]:
-    """Seconds a row at the best batch size, that size, and the decisions.
-
-    Rows of like length go together, so that little is padded.
-    """
+def in_batches(peer: Peer, rows: Rows, size: int) -> Tensor:
+    """Each row's margin, α and β. Rows of like length go together, so that little is padded."""
     order = sorted(range(len(rows)), key=lambda place: len(rows[place][0].token_ids))
-    decisions, times = torch.empty(len(rows), 3, dtype=torch.float64), {}
-
-    def score(size: int) -> None:
-        for first in range(0, len(rows), size):
-            batch = order[first : first + size]
-            decisions[batch] = peer([rows[place] for place in batch])
-
-    for size in sizes:
-        score(size)  # A library may make a plan for each new shape.
-        times[size] = seconds(partial(score, size)) / len(rows)
-    best = min(times, key=times.__getitem__)
-    return times[best], best, decisions
-
-
-def _decisions(logits: Tensor, result: dict[str, Tensor]) -> Tensor:
-    return torch.stack([logits[:, 0] - logits[:, 1], result["alpha"], result["beta"]], 1).double()
+    decisions = torch.empty(len(rows), 3, dtype=torch.float64)
+    for first in range(0, len(rows), size):
+        batch = order[first : first + size]
+        decisions[batch] = peer([rows[place] for place in batch])
+    return decisions

@@ -81,7 +81,7 @@ def test_the_papers_benchmark_gives_each_model_the_choices_and_its_own_folder(mo
     assert len({command[command.index("--out") + 1] for command in commands[:-1]}) == 4
 
 
-def test_both_peers_of_the_benchmark_give_our_numbers(model, loans):
+def test_the_benchmarks_peer_gives_our_numbers(model, loans):
     from bench import peers
     from examples import port_transformers as port
     from tests import oracle
@@ -92,8 +92,7 @@ def test_both_peers_of_the_benchmark_give_our_numbers(model, loans):
         for each in ours
     ]
     expected = [pytest.approx([each.margin, each.alpha, each.beta], abs=1e-4) for each in ours]
-    for make in (peers.naive, peers.careful):
-        assert peers.time_per_row(make(reference, rows), rows, [2])[2].tolist() == expected
+    assert peers.in_batches(peers.careful(reference, rows), rows, 2).tolist() == expected
 
 
 def test_the_gpu_check_fails_a_kernel_that_is_broken_in_sixteen_bits(monkeypatch):
