@@ -1,3 +1,4 @@
+import os
 from functools import cache
 from typing import NamedTuple
 
@@ -5,9 +6,11 @@ import pandas as pd
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 import minimal_ccd
 from minimal_ccd.cli import main
+from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast
 from tests.helpers import FAMILIES, GOLDEN, SMOL, TINY, write_loans
 
@@ -20,7 +23,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # Tiny models gain nothing from threads, and lose much on a busy machine.
+# Tiny models gain nothing from threads, and lose much on a busy machine.
+os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
+threadpool_limits(1)
+torch.set_num_threads(1)
+keep_freed_memory()
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,7 @@ MODES = {
 RUNS = f"""
 import json, logging, sys, minimal_ccd
 from minimal_ccd.tabular.report import page
-page.FIGURES.clear()
+page.write_report = lambda *_: None  # It would take half of the time.
 logging.disable()
 def numbers(engine, mode, out):
     options = minimal_ccd.Options(rows=3, methods="fair-ccd", engine=engine, **{MODES}[mode])
