@@ -2,9 +2,9 @@
 
     python -m bench.gpu_check [--device auto] [--rows N] [--dtypes float32,bfloat16,float16]
 
-It needs no network. The timed model has random weights in Qwen2.5-7B's shape, which the device must
-hold once: 15 GB in 16 bits and 30 GB in float32. On a CPU the shape is small, so the times there
-say nothing.
+It needs no network. The timed model has random weights in Qwen2.5-7B's shape. They take 15 GB in 16
+bits. In float32 they take 45 GB, as ours stay in bfloat16 and the peer's are widened. On a CPU the
+shape is small, so the times there say nothing.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from bench import peers
 from bench.paired import in_turns, quartiles
 from examples.port_transformers import Prompt as TheirPrompt
 from minimal_ccd import Options, ccd, decode
+from minimal_ccd.engines import check
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.outputs import AnswerOutputs
 from minimal_ccd.engines.work import Job
@@ -90,16 +91,20 @@ def adult_like_prompts(count: int, vocabulary: int) -> list[list[Prompt]]:
     ]
 
 
-def timing(device: torch.device, dtype: torch.dtype, count: int) -> None:
+def timing(device: torch.device, dtype: torch.dtype, count: int) -> float:
+    """Prints the times, and returns the largest difference between our margins and the peer's."""
     shape = QWEN_7B | (SMALL if device.type == "cpu" else {})
     config = Qwen2Config(**shape)
     torch.manual_seed(0)
+    stored = torch.bfloat16 if dtype == torch.float32 else dtype  # As a real checkpoint is loaded.
     with device:
-        theirs = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        theirs = AutoModelForCausalLM.from_config(config, dtype=stored).eval()
     with torch.device("meta"):
         transformer = Transformer(parse_config(config.to_dict()), dtype)
     weights = {parameter_name(k, transformer.config): v for k, v in theirs.state_dict().items()}
     transformer.requires_grad_(False).load_state_dict(weights, assign=True)
+    for weight in theirs.parameters():  # `to` would also round RoPE's frequencies to 16 bits.
+        weight.data = weight.data.to(dtype)
     # Only the transformer is used. The rest stands in for a tokenizer and the weights' hash.
     model = replace(minimal_ccd.load_model(GOLDEN / "qwen2", device="cpu"), transformer=transformer)
 
@@ -122,11 +127,9 @@ def timing(device: torch.device, dtype: torch.dtype, count: int) -> None:
     first, *rest = in_turns(works, TRIALS)
     print(f"  {count} rows, hidden size {shape['hidden_size']}, in {TRIALS} trials")
     print(f"  ours, with its check: {quartiles(1000 * first / count)} ms a row")
-    for size, times, own in zip(BATCHES, rest, decisions, strict=True):
-        print(
-            f"  against the careful peer at a batch of {size}: {quartiles(times / first)}, "
-            f"with margins within {(own[:, 0] - margins).abs().max():.1e}"
-        )
+    for size, times in zip(BATCHES, rest, strict=True):
+        print(f"  against the careful peer at a batch of {size}: {quartiles(times / first)}")
+    return float((torch.stack(decisions)[..., 0] - margins).abs().max())
 
 
 def main() -> int:
@@ -145,7 +148,9 @@ def main() -> int:
             error = golden_error(folder, str(device), dtype)
             passed.append(error <= TOLERANCES[dtype])
             print(f"  {folder.name}: largest error {error:.1e}{'' if passed[-1] else ', FAILED'}")
-        timing(device, choose_dtype(dtype), arguments.rows)
+        error = timing(device, choose_dtype(dtype), arguments.rows)
+        passed.append(error <= check.TOLERANCES[choose_dtype(dtype)])
+        print(f"  margins within {error:.1e} of the peer's{'' if passed[-1] else ', FAILED'}")
     return 0 if passed and all(passed) else 1
 
 
