@@ -187,6 +187,8 @@ def main() -> None:
     given = parser.parse_args()
     if (given.part == "release") != bool(given.checkout):
         parser.error("release and --checkout go together")
+    if given.checkout and not (given.checkout / "minimal_ccd/__main__.py").is_file():
+        parser.error(f"{given.checkout} is not a checkout of minimal-ccd")
     if given.part == "release" and (given.data or given.batch):
         parser.error("release takes neither --data nor --batch")
     work, rows = parts[given.part]
