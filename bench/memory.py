@@ -1,6 +1,6 @@
-"""Time and private memory: of a large table, a long text, 1.7B, and the shape of Qwen2.5-14B.
+"""Time and private memory: of a large table, a long text, SmolLM2, and the shape of Qwen2.5-14B.
 
-    python -m bench.memory rows | text | 1.7B | 14B
+    python -m bench.memory rows | text | 360M | 1.7B | 14B
 
 14B writes 29.5 GB of random weights to the temporary folder, and deletes them afterwards.
 """
@@ -78,7 +78,7 @@ def long_text(folder: Path, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=("rows", "text", "1.7B", "14B"))
+    parser.add_argument("case", choices=("rows", "text", "360M", "1.7B", "14B"))
     case = parser.parse_args().case
     print(machine())
     if case == "rows":
@@ -88,8 +88,8 @@ def main() -> None:
         for count in (4000, 8000):
             with tempfile.TemporaryDirectory() as folder:
                 long_text(Path(folder), count)
-    elif case == "1.7B":
-        report("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8)
+    elif case in ("360M", "1.7B"):
+        report(f"HuggingFaceTB/SmolLM2-{case}-Instruct", 8)
     else:
         with tempfile.TemporaryDirectory(suffix="-14B") as folder:
             write_random_checkpoint(Path(folder))
