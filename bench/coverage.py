@@ -10,14 +10,12 @@ from itertools import product
 import numpy as np
 from scipy.stats import binom, norm
 
-from minimal_ccd.tabular.evaluation import small_counts
-from minimal_ccd.tabular.evaluation.bootstrap import Calibration, Sample
-from minimal_ccd.tabular.evaluation.intervals import Intervals
-from minimal_ccd.tabular.evaluation.margins import Scores
-from minimal_ccd.tabular.evaluation.predict import cut
+from minimal_ccd.tabular.evaluation import estimates
+from minimal_ccd.tabular.evaluation.intervals import Calibration, Intervals, Sample
+from minimal_ccd.tabular.evaluation.margins import Scores, cut
 from minimal_ccd.tabular.methods import fitted, group_thresholds, thresholds, zero_shot
 from minimal_ccd.tabular.methods.base import Settings
-from minimal_ccd.tabular.task.dataset import Row, make_row
+from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.taskfile import load_task
 
 SIZES = ((5, 5), (5, 30), (10, 10), (30, 30), (30, 170))
@@ -36,11 +34,11 @@ def small_count_coverage(first: int, second: int) -> dict[str, float]:
     """
     rows = [make_row(TASK, i, (), int(i >= first), 0) for i in range(first + second)]
 
-    def estimates(a: int, b: int) -> list[small_counts.Estimate]:
+    def estimates(a: int, b: int) -> list[estimates.Estimate]:
         given = np.concatenate([np.arange(first) >= a, np.arange(second) >= b]).astype(int)
         predicted = Sample(given, -given, np.tile([0, 1], (len(rows), 1)))
         own = Intervals(rows, {"": predicted}).of("")
-        return [small_counts.rate(a, first), own["eo_difference"], own["eo_ratio"]]
+        return [estimates.rate(a, first), own["eo_difference"], own["eo_ratio"]]
 
     table = np.array([[estimates(a, b) for b in range(second + 1)] for a in range(first + 1)])
     ends = dict(zip(("rate", "difference", "ratio"), np.moveaxis(table, 2, 0), strict=True))

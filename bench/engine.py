@@ -20,11 +20,11 @@ from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast, matmul
 from minimal_ccd.engines.text import FreeAnswers
 from minimal_ccd.engines.work import Job
-from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Ids, four_contexts
 from minimal_ccd.tabular.evaluation.split import shuffled
 from minimal_ccd.tabular.task.dataset import load_dataset
-from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.rows import question
+from minimal_ccd.transformer import Transformer
 
 # PyTorch's operators, by the first name that they hold. All others are "the rest".
 WORK = {

@@ -28,12 +28,12 @@ from minimal_ccd.engines import check
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.outputs import AnswerOutputs
 from minimal_ccd.engines.work import Job
-from minimal_ccd.model.checkpoint import parameter_name
-from minimal_ccd.model.config import parse_config
-from minimal_ccd.model.device import choose_device, choose_dtype
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.load.checkpoint import parameter_name
+from minimal_ccd.load.config import parse_config
+from minimal_ccd.load.device import choose_device, choose_dtype
 from minimal_ccd.prompt import Prompt
 from minimal_ccd.tabular.task.dataset import load_table
+from minimal_ccd.transformer import Transformer
 
 GOLDEN = Path(__file__).parents[1] / "tests/golden"
 # In 16 bits, two to three times the largest error on a CPU.

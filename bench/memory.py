@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 
 from bench.processes import machine, measure
 from minimal_ccd import load_model
-from minimal_ccd.model.checkpoint import INDEX
-from minimal_ccd.model.config import parse_config
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.load.checkpoint import INDEX
+from minimal_ccd.load.config import parse_config
+from minimal_ccd.transformer import Transformer
 
 TINY = Path(__file__).parents[1] / "tests/golden/llama"
 QWEN_14B = {

@@ -17,7 +17,7 @@ from bench.processes import machine
 from minimal_ccd import LanguageModel, Options
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.outputs import AnswerOutputs
-from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.load import DEFAULT_MODEL
 
 
 def fast_against_plain(model: LanguageModel, count: int) -> float:

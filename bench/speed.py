@@ -33,10 +33,10 @@ from minimal_ccd import LanguageModel, Options, Task
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast
 from minimal_ccd.engines.matmul import with_fast_products
-from minimal_ccd.model.transformer import Linear, Transformer
 from minimal_ccd.tabular.evaluation.split import shuffled
-from minimal_ccd.tabular.task.dataset import Row, load_dataset
-from minimal_ccd.tabular.task.questions import clauses
+from minimal_ccd.tabular.task.dataset import load_dataset
+from minimal_ccd.tabular.task.rows import Row, clauses
+from minimal_ccd.transformer import Linear, Transformer
 
 TOLERANCE = 1e-4
 BATCH = 16

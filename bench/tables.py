@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from minimal_ccd.choices import DEFAULTS
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
+from minimal_ccd.prompt import DEFAULTS
+from minimal_ccd.tabular.evaluation.estimates import Estimate
 from minimal_ccd.tabular.methods import METHODS
 from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import show

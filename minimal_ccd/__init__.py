@@ -13,16 +13,14 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .errors import InputError
+from .load.errors import InputError
 
 if TYPE_CHECKING:
     from . import ccd
-    from .ask import decide, generate
+    from .ask.api import decide, generate
+    from .ask.explanation import Explanation, Generation
+    from .ask.model import LanguageModel, load_model
     from .engines.transformers import from_transformers
-    from .explanation import Explanation, Generation
-    from .language_model import LanguageModel, load_model
-    from .model.config import Config
-    from .model.transformer import Transformer
     from .prompt import Templates
     from .tabular.api import explain, run, study
     from .tabular.estimator.classifier import FairCCDClassifier
@@ -30,8 +28,9 @@ if TYPE_CHECKING:
     from .tabular.options import Options
     from .tabular.task.task import Task
     from .tabular.task.taskfile import load_task
+    from .transformer import Config, Transformer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "Explanation",
@@ -58,12 +57,11 @@ __all__ = [
 
 # Imported on first use, so that `minimal_ccd.ccd` needs torch alone and `--help` is instant.
 _HOMES = {
-    ".ask": ("decide", "generate"),
+    ".ask.api": ("decide", "generate"),
     ".engines.transformers": ("from_transformers",),
-    ".explanation": ("Explanation", "Generation"),
-    ".language_model": ("LanguageModel", "load_model"),
-    ".model.config": ("Config",),
-    ".model.transformer": ("Transformer",),
+    ".ask.explanation": ("Explanation", "Generation"),
+    ".ask.model": ("LanguageModel", "load_model"),
+    ".transformer": ("Config", "Transformer"),
     ".prompt": ("Templates",),
     ".tabular.api": ("explain", "run", "study"),
     ".tabular.estimator.classifier": ("FairCCDClassifier",),

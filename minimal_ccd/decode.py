@@ -21,11 +21,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from . import ccd
-from .errors import InputError
+from .load.device import enough_memory
+from .load.errors import InputError
 from .metrics import FAVORABLE, UNFAVORABLE
-from .model.device import enough_memory
-from .model.transformer import Attend, KVCache, Output, Transformer, attention
 from .prompt import Ids, Prompt
+from .transformer import Attend, KVCache, Output, Transformer, attention
 
 TOKENS_AT_ONCE = 256  # A longer prompt is read in pieces, so that no matrix is T × T.
 

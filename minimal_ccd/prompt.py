@@ -10,12 +10,55 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .choices import DEFAULTS, Choices
-from .errors import InputError
-from .model.tokenizer import Tokenizer
-from .model.vocabulary import Span, overlapping
+from .load.errors import InputError
+
+Span = tuple[int, int]  # Characters from the first up to, but without, the second.
+
+
+class Token(NamedTuple):
+    id: int
+    start: int
+    end: int
+
+
+VALUES = {
+    "placement": ("middle", "before", "system"),
+    "format": ("chat", "plain"),
+    "scoring": ("first-token", "sequence"),
+    "beta-sign": ("plus", "minus"),
+    "heads": ("mean", "each"),
+    "sensitive": ("clause", "value"),
+    "other": ("task", "all"),
+}
+
+
+class Choices(NamedTuple):
+    placement: str = "middle"
+    format: str = "chat"
+    scoring: str = "first-token"
+    beta_sign: str = "plus"
+    heads: str = "mean"
+    sensitive: str = "clause"
+    other: str = "task"
+
+    @property
+    def is_possible(self) -> bool:
+        """Plain text has no system message."""
+        return (self.placement, self.format) != ("system", "plain")
+
+    def to_dict(self) -> dict[str, str]:
+        return dict(zip(VALUES, self, strict=True))
+
+    @property
+    def label(self) -> str:
+        """Those that differ from their defaults, as `--choice` takes them."""
+        return ", ".join(f"{k}={v}" for k, v in self.to_dict().items() if v != VALUES[k][0])
+
+
+DEFAULTS = Choices()
+
 
 Pair = tuple[str, str]  # (a, y): a group and an outcome, in words.
 Ids = tuple[int, ...]
@@ -146,7 +189,7 @@ def user_turn(question: Question) -> tuple[str, list[Span], list[Span]]:
     return text + question.instance, _shift(question.sensitive, len(text)), content
 
 
-def encode(tokenizer: Tokenizer, question: Question) -> Prompt:
+def encode(tokenizer: Any, question: Question) -> Prompt:
     """The prompt up to where the answers part or, without answers, to the generation prompt."""
     choices = question.choices
     user, sensitive, content = user_turn(question)
@@ -227,3 +270,16 @@ def _is_in_word(character: str) -> bool:
 
 def _shift(spans: Iterable[Span], by: int) -> list[Span]:
     return [(start + by, end + by) for start, end in spans]
+
+
+def overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> list[int]:
+    """The places of the tokens that share a character with a span."""
+    marked = bytearray(max((end for _, end in spans), default=0))
+    for start, end in spans:
+        marked[max(0, start) : end] = b"\1" * (end - max(0, start))
+    # A token without characters counts where it stands inside a span.
+    return [
+        place
+        for place, (_, start, end) in enumerate(tokens)
+        if (1 in marked[start:end] if start < end else marked[start - 1 : end + 1] == b"\1\1")
+    ]

@@ -8,8 +8,7 @@ import pytest
 
 from minimal_ccd import metrics
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.strata import sides_and_outcomes
+from minimal_ccd.tabular.task.rows import Row, sides_and_outcomes
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden"

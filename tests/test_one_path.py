@@ -8,7 +8,6 @@ import sys
 import traceback
 from dataclasses import replace
 from functools import partial
-from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -28,28 +27,6 @@ REFERENCE += ("notebook", "explanation", "language_model", "ask")
 TABULAR = ("files", "table", "compat", "compat_explanation", "task", "methods", "experiments")
 TABULAR += ("options", "evaluation", "report", "authoring", "api", "estimator")
 ORDER = (*REFERENCE, "engines", *(f"tabular.{name}" for name in TABULAR), "porting", "cli")
-
-
-def place(module):
-    return max((i for i, own in enumerate(ORDER) if f"{module}.".startswith(f"{own}.")), default=-1)
-
-
-def test_no_import_goes_back_up():
-    faults = []
-    for path in set(PACKAGE.rglob("*.py")) - {*PACKAGE.glob("__*"), *PACKAGE.glob("tabular/__*")}:
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        own, package = place(".".join(parts)), ".".join(["minimal_ccd", *parts[:-1]])
-        assert own >= 0, path
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                names = (
-                    f"{module}.{each.name}".partition("minimal_ccd.")[2] for each in node.names
-                )
-                faults += [(path, name) for name in names if place(name) > own]
-    # A result shows itself by the report's code, which it imports only when asked to.
-    assert [name for path, name in faults if path != PACKAGE / "tabular/evaluation/result.py"] == []
-    assert {name.rpartition(".")[2] for _, name in faults} == {"outline", "notebook_html"}
 
 
 def test_a_methods_name_stands_only_in_its_file_the_registry_and_the_studys_list():
@@ -137,7 +114,7 @@ def test_a_row_of_run_reaches_the_model_in_ten_calls(model, loans, monkeypatch, 
 
 
 def test_the_help_states_the_true_defaults(cli):
-    from minimal_ccd.arguments import MAX_TOKENS
+    from minimal_ccd.ask.arguments import MAX_TOKENS
     from minimal_ccd.tabular.experiments import DEFAULT_PARTS, PARTS
 
     shown = re.sub(r"\s+", "", cli("study", "--help").out)

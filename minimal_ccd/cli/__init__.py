@@ -9,7 +9,7 @@ from importlib import import_module
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import no_cycle_collection
 from minimal_ccd.cli.arguments import make_parser
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from minimal_ccd import __version__
-from minimal_ccd.choices import VALUES
-from minimal_ccd.errors import InputError, printable
-from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.load import DEFAULT_MODEL
+from minimal_ccd.load.errors import InputError, printable
+from minimal_ccd.prompt import VALUES
 
 
 class _Parser(ArgumentParser):

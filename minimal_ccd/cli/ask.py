@@ -4,13 +4,13 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from minimal_ccd.arguments import MAX_TOKENS, as_answers, make_chooser, make_question
-from minimal_ccd.ask import four_way
+from minimal_ccd.ask.api import four_way
+from minimal_ccd.ask.arguments import MAX_TOKENS, as_answers, make_chooser, make_question
+from minimal_ccd.ask.explanation import Generation
 from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.arguments import read_pairs
 from minimal_ccd.engines.transformers import for_engine
-from minimal_ccd.errors import InputError, printable
-from minimal_ccd.explanation import Generation
+from minimal_ccd.load.errors import InputError, printable
 from minimal_ccd.porting.trace import write_trace
 
 

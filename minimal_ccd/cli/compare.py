@@ -7,7 +7,7 @@ from collections import Counter
 
 from minimal_ccd.ccd import CONTEXTS
 from minimal_ccd.cli import terminal
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.porting.compare import compare
 from minimal_ccd.porting.stages import REQUIRED
 

@@ -6,9 +6,9 @@ from itertools import groupby
 from rich.text import Text
 
 from minimal_ccd import ccd
+from minimal_ccd.ask.explanation import Explanation, Step
 from minimal_ccd.cli import terminal
-from minimal_ccd.explanation import Explanation, Step
-from minimal_ccd.model.tokenizer import Tokenizer
+from minimal_ccd.load.tokenizer import Tokenizer
 from minimal_ccd.prompt import Prompt
 
 _MARKS = {"S": ("⟦", "⟧", "bold yellow"), "N": ("⟨", "⟩", "cyan"), "": ("", "", "dim")}

@@ -6,7 +6,7 @@ from argparse import Namespace
 from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.run import check_encoding_is_used, read_options, read_task
 from minimal_ccd.engines.transformers import for_engine
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.porting.trace import write_trace
 from minimal_ccd.tabular.api import explain_row
 from minimal_ccd.tabular.task.dataset import load_dataset

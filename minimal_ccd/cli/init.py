@@ -12,7 +12,7 @@ from typing import Any
 
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import no_cycle_collection
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.authoring.draft import InitOptions, draft_task
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.table.layout import Layout

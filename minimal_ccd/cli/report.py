@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from minimal_ccd.cli import terminal
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.evaluation.result import PAGE, load_result
 from minimal_ccd.tabular.report.folder import check_folder, folder_of
 from minimal_ccd.tabular.report.page import write_report

@@ -13,14 +13,14 @@ from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import keep_freed_memory, no_cycle_collection
 from minimal_ccd.cli.arguments import read_pairs
 from minimal_ccd.engines.transformers import for_engine
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.api import execute
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.evaluation.result import PAGE, Result
 from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.report import impact, interpretations, tables
 from minimal_ccd.tabular.report.cells import show
-from minimal_ccd.tabular.report.recommendation import verdicts
+from minimal_ccd.tabular.report.verdicts import verdicts
 from minimal_ccd.tabular.report.view import View
 from minimal_ccd.tabular.task.dataset import Dataset
 from minimal_ccd.tabular.task.task import Task

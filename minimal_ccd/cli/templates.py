@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from minimal_ccd.cli import terminal
 from minimal_ccd.engines.transformers import for_engine
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.authoring import templates as generation
 from minimal_ccd.tabular.task.taskfile import BUILTIN, load_task, task_path
 

@@ -13,7 +13,7 @@ from rich.console import Console, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from minimal_ccd.errors import printable
+from minimal_ccd.load.errors import printable
 
 _SECONDS_BETWEEN_LINES = 30  # Of progress, where there is no terminal to draw a bar in.
 _errors = Console(stderr=True)

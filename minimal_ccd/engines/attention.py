@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from minimal_ccd.engines.shapes import padding
-from minimal_ccd.model.transformer import attention_probabilities
+from minimal_ccd.transformer import attention_probabilities
 
 # All but cuDNN's, which PyTorch prefers on an H100 and which makes a plan for every new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

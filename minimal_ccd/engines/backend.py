@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 import torch
 
 from minimal_ccd import decode
+from minimal_ccd.ask.model import LanguageModel, Model
 from minimal_ccd.engines import matmul
 from minimal_ccd.engines.cache import Cache
 from minimal_ccd.engines.check import REFERENCE_SHA256, Check
 from minimal_ccd.engines.processes import Processes
 from minimal_ccd.engines.transformers import TransformersModel
 from minimal_ccd.engines.work import Jobs, Values, Work
-from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import LanguageModel, Model
-from minimal_ccd.model.device import enough_memory
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.load.device import enough_memory
+from minimal_ccd.load.errors import InputError
+from minimal_ccd.transformer import Transformer
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from minimal_ccd.errors import InputError, check_format
+from minimal_ccd.load.errors import InputError, check_format
 
 FORMAT = 1
 FILE = "readings.sqlite"

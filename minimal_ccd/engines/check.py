@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from minimal_ccd.ask.model import Model
 from minimal_ccd.engines.work import Jobs, Values, Work
-from minimal_ccd.language_model import Model
 
 # A few times the largest error that rounding gave. docs/performance.md has the measurements.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.25, torch.bfloat16: 2.0}
@@ -18,7 +18,7 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.25, torch.bfloat16: 2.0}
 
 def _hash_reference() -> str:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in (*sorted(package.glob("*.py")), *sorted(package.glob("model/*.py"))):
+    for path in (*sorted(package.glob("*.py")), *sorted(package.glob("load/*.py"))):
         digest.update(path.read_text("utf-8").encode())
     return digest.hexdigest()
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from minimal_ccd.engines import shapes
 from minimal_ccd.engines.attention import TreeAttention
 from minimal_ccd.engines.prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
-from minimal_ccd.model.device import free_memory, is_out_of_memory
-from minimal_ccd.model.transformer import KVCache, Transformer
+from minimal_ccd.load.device import free_memory, is_out_of_memory
 from minimal_ccd.prompt import Ids
+from minimal_ccd.transformer import KVCache, Transformer
 
 _LARGEST_CHUNK = 4096  # Tokens in a forward pass.
 _CPU_CHUNKS = 512, 2048  # The least and the most. Each pass reads and widens every weight once.

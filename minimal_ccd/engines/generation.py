@@ -15,9 +15,9 @@ import torch
 from minimal_ccd import ccd, decode
 from minimal_ccd.engines import fast
 from minimal_ccd.engines.work import Job, Jobs, fused_after
-from minimal_ccd.model.device import is_out_of_memory
-from minimal_ccd.model.transformer import KVCache, Transformer
+from minimal_ccd.load.device import is_out_of_memory
 from minimal_ccd.prompt import Ids, shared_length
+from minimal_ccd.transformer import KVCache, Transformer
 
 
 class Written(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minimal_ccd.model.transformer import Linear, Transformer
+from minimal_ccd.transformer import Linear, Transformer
 
 # A weight is widened this many elements at a time. The copy then stays in the processor's cache.
 SLAB_ELEMENTS = 4 * 2**20

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minimal_ccd.ask.model import Model
 from minimal_ccd.decode import NextToken, Outputs, check_finite
 from minimal_ccd.engines import fast
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.work import Job, Jobs, Part, Values, Work, outputs_of, shares_depend_on
-from minimal_ccd.language_model import Model
-from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Ids, Prompt
+from minimal_ccd.transformer import Transformer
 
 _SHARE_WEIGHT = 8  # Rounding moves a logit about this much more than it moves r_S in proportion.
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from minimal_ccd import ccd, decode
+from minimal_ccd.ask.model import Model
 from minimal_ccd.engines import fast
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.outputs import AnswerOutputs
@@ -29,9 +30,8 @@ from minimal_ccd.engines.work import (
     outputs_of,
     shares_depend_on,
 )
-from minimal_ccd.language_model import Model
-from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Ids, Prompt
+from minimal_ccd.transformer import Transformer
 
 
 @dataclass(frozen=True)

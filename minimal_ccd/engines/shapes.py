@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from minimal_ccd.model.transformer import KVCache
+from minimal_ccd.transformer import KVCache
 
 PADDED_DEVICES = ("mps",)
 

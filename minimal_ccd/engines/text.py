@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from minimal_ccd import decode
+from minimal_ccd.ask.model import Model
 from minimal_ccd.engines import generation
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.generation import Written
 from minimal_ccd.engines.work import Job, Jobs, Part, Work, fused_after, shares_depend_on
-from minimal_ccd.language_model import Model
-from minimal_ccd.model.tokenizer import Tokenizer
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.load.tokenizer import Tokenizer
 from minimal_ccd.prompt import Prompt, shared_length
+from minimal_ccd.transformer import Transformer
 
 _TOKENS_AT_ONCE = 256  # For perplexity, where each has the whole vocabulary's logits.
 

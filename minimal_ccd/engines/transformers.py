@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from minimal_ccd import decode
-from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import LanguageModel, Limits, Model, Place, load_model
-from minimal_ccd.model.chat import ChatTemplate
-from minimal_ccd.model.device import choose_device, choose_dtype, enough_memory
-from minimal_ccd.model.tokenizer import Tokenizer, stop_ids
-from minimal_ccd.model.vocabulary import JsonVocabulary
+from minimal_ccd.ask.model import LanguageModel, Limits, Model, Place, load_model
+from minimal_ccd.load.chat import ChatTemplate
+from minimal_ccd.load.device import choose_device, choose_dtype, enough_memory
+from minimal_ccd.load.errors import InputError
+from minimal_ccd.load.tokenizer import Tokenizer, stop_ids
+from minimal_ccd.load.vocabulary import JsonVocabulary
 from minimal_ccd.prompt import Ids
 
 ENGINE = "transformers"

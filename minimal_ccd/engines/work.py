@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from minimal_ccd import decode
-from minimal_ccd.language_model import Model
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.ask.model import Model
 from minimal_ccd.prompt import Prompt
+from minimal_ccd.transformer import Transformer
 
 
 class Job(NamedTuple):

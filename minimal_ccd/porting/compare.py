@@ -10,12 +10,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minimal_ccd import ccd
-from minimal_ccd.choices import DEFAULTS, parse_choices
-from minimal_ccd.errors import InputError, check_format
+from minimal_ccd.ask.arguments import parse_choices
+from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.porting import stages
 from minimal_ccd.porting.stages import GIVEN, split_step, stage
 from minimal_ccd.porting.trace import FORMAT
-from minimal_ccd.prompt import shared_length
+from minimal_ccd.prompt import DEFAULTS, shared_length
 
 TOLERANCE = 1e-4
 # β is often so small that a wrong Eq. 6 or Eq. 3 hides within the model's rounding. So each trace

@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from minimal_ccd.explanation import Explanation
+from minimal_ccd.ask.explanation import Explanation
+from minimal_ccd.porting import drawing
 from minimal_ccd.tabular.files import write_atomically
-from minimal_ccd.tabular.report import drawing
 
 
 def write_figure(explanation: Explanation, path: Path) -> None:

@@ -15,11 +15,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from minimal_ccd import ccd, decode
-from minimal_ccd.explanation import Explanation
-from minimal_ccd.language_model import LanguageModel, Model
-from minimal_ccd.model.transformer import KVCache, Transformer, attention
+from minimal_ccd.ask.explanation import Explanation
+from minimal_ccd.ask.model import LanguageModel, Model
 from minimal_ccd.prompt import Ids, Prompt
 from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.transformer import KVCache, Transformer, attention
 
 FORMAT = 2  # It added the steps of free decoding. A trace without them is still of format 1.
 

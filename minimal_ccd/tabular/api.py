@@ -6,19 +6,18 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from minimal_ccd.ask import four_way
-from minimal_ccd.choices import parse_choices
+from minimal_ccd.ask.api import four_way
+from minimal_ccd.ask.arguments import parse_choices
+from minimal_ccd.ask.explanation import Explanation
+from minimal_ccd.ask.model import Model, Place
 from minimal_ccd.engines import cache
 from minimal_ccd.engines.backend import Backend, Progress, no_progress
 from minimal_ccd.engines.processes import join_processes
 from minimal_ccd.engines.transformers import ENGINE, TransformersModel, for_engine
-from minimal_ccd.errors import InputError
-from minimal_ccd.explanation import Explanation
-from minimal_ccd.language_model import Model, Place
-from minimal_ccd.model import DEFAULT_MODEL
+from minimal_ccd.load import DEFAULT_MODEL
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.evaluation import saved_fit
-from minimal_ccd.tabular.evaluation.option_use import changed_options
-from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
+from minimal_ccd.tabular.evaluation.plan import Plan, changed_options, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
 from minimal_ccd.tabular.evaluation.result import (
     PAGE,
@@ -27,14 +26,13 @@ from minimal_ccd.tabular.evaluation.result import (
     exclusive,
     save_result,
 )
-from minimal_ccd.tabular.evaluation.row_outputs import row_outputs
 from minimal_ccd.tabular.evaluation.run import evaluate
-from minimal_ccd.tabular.evaluation.tabulate import tabulate
+from minimal_ccd.tabular.evaluation.tabulate import row_outputs, tabulate
 from minimal_ccd.tabular.experiments import DEFAULT_PARTS
 from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.report.folder import check_folder
-from minimal_ccd.tabular.task.dataset import Data, Row, load_dataset, name_other_groups
-from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.dataset import Data, load_dataset, name_other_groups
+from minimal_ccd.tabular.task.rows import Row, question
 from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import load_task
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from minimal_ccd import ccd, decode, explanation
-from minimal_ccd.explanation import Generation, Step
-from minimal_ccd.model.vocabulary import Token
-from minimal_ccd.prompt import Prompt
+from minimal_ccd import ccd, decode
+from minimal_ccd.ask import explanation
+from minimal_ccd.ask.explanation import Generation, Step
+from minimal_ccd.prompt import Prompt, Token
 
 __all__ = ["Explanation", "Generation", "Rendering", "Step"]
 

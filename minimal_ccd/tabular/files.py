@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

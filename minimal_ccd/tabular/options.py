@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from minimal_ccd.choices import parse_choices
-from minimal_ccd.errors import InputError, check_known
+from minimal_ccd.ask.arguments import parse_choices
+from minimal_ccd.load.errors import InputError, check_known
 from minimal_ccd.tabular import experiments
 from minimal_ccd.tabular.methods import METHODS, GivenMethod, strength
 from minimal_ccd.tabular.methods.thresholds import check_rule

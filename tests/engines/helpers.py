@@ -8,7 +8,7 @@ from minimal_ccd.engines import fast, matmul
 from minimal_ccd.engines.generation import Written
 from minimal_ccd.engines.work import Job, fused_after
 from minimal_ccd.prompt import four_contexts
-from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.rows import question
 
 STEM = tuple(range(10, 80))  # Longer than the golden models' windows.
 

@@ -10,11 +10,10 @@ from functools import partial
 import pytest
 
 import minimal_ccd
-from minimal_ccd import InputError, Options, ccd, decode
-from minimal_ccd.ask import FourWay
+from minimal_ccd import InputError, Options, ccd, decode, transformer
+from minimal_ccd.ask.api import FourWay
 from minimal_ccd.engines import matmul
 from minimal_ccd.engines.check import REFERENCE_SHA256
-from minimal_ccd.model import transformer
 from tests.helpers import ROOT, TINY, write_loans
 
 MODES = {

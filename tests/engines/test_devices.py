@@ -13,8 +13,8 @@ from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.outputs import AnswerOutputs
 from minimal_ccd.engines.text import perplexities
 from minimal_ccd.engines.work import Job
-from minimal_ccd.model.transformer import Transformer
 from minimal_ccd.prompt import Prompt
+from minimal_ccd.transformer import Transformer
 from tests.engines.helpers import STEM, check_engines_agree, check_steps, make_jobs
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import minimal_ccd
 from minimal_ccd import InputError, Options
 from minimal_ccd.engines import fast, matmul
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.transformer import Transformer
 from tests.engines.helpers import STEM, check_engines_agree
 
 prompts = st.builds(

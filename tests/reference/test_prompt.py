@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from minimal_ccd.prompt import Structure, encode, four_contexts, plain_templates, user_turn
-from minimal_ccd.tabular.task.questions import demonstrations, question
+from minimal_ccd.tabular.task.rows import demonstrations, question
 from tests.helpers import make_rows
 
 VALUES = ("30", "sex is Male", "Female")  # The job looks like a sensitive clause.

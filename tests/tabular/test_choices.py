@@ -11,12 +11,11 @@ import torch
 import minimal_ccd
 from examples import port_transformers as port
 from minimal_ccd import InputError, Options, ccd, decode
-from minimal_ccd.choices import VALUES, Choices
-from minimal_ccd.model.chat import DATE, DATE_OF_FAMILY
-from minimal_ccd.prompt import encode
+from minimal_ccd.load.chat import DATE, DATE_OF_FAMILY
+from minimal_ccd.prompt import VALUES, Choices, encode
 from minimal_ccd.tabular.report import interpretations, tables
 from minimal_ccd.tabular.report.view import View
-from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.rows import question
 from tests import oracle
 from tests.helpers import GOLDEN, TINY, copy_model
 

@@ -19,7 +19,7 @@ from sklearn.utils import estimator_checks, get_tags
 
 import minimal_ccd
 from minimal_ccd import FairCCDClassifier, InputError, Options
-from minimal_ccd.tabular.estimator.weights import weighted_rows
+from minimal_ccd.tabular.estimator.inputs import weighted_rows
 from minimal_ccd.tabular.task.dataset import frame_dataset, load_dataset
 from minimal_ccd.tabular.task.taskfile import parse_task
 from tests.helpers import LOANS_TASK, ROOT, TINY, loan_rows, make_rows, numbers, write_loans
@@ -416,7 +416,7 @@ def test_a_pickle_asks_for_the_device_that_it_was_fitted_on(model, loans, monkey
     classifier = FairCCDClassifier(loans, TINY if by_name else model).fit(X, Y)
     content, device, asked = pickle.dumps(classifier), classifier._backend.model.device, []
     monkeypatch.setattr(
-        "minimal_ccd.language_model.load_model", lambda _, **how: asked.append(how) or model
+        "minimal_ccd.ask.model.load_model", lambda _, **how: asked.append(how) or model
     )
     pickle.loads(content).predict(X[:1])
     assert asked == [{"device": str(device), "dtype": "float32"}]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.prompt import Structure, plain_templates
 from minimal_ccd.tabular.authoring.groups import choose_majority, list_groups, side_names
 from minimal_ccd.tabular.authoring.inspection import (

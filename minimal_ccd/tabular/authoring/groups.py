@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.tabular.authoring.terms import in_words, split_terms, typical_value, whose
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.cells import Column

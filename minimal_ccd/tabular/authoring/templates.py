@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tomlkit
 
-from minimal_ccd.language_model import Model
+from minimal_ccd.ask.model import Model
 from minimal_ccd.prompt import Pair, Templates, plain_templates
 from minimal_ccd.tabular.authoring.draft import toml_string
 from minimal_ccd.tabular.files import write_atomically

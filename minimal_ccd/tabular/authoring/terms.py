@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
 from minimal_ccd.tabular.task.cells import Column

@@ -18,28 +18,31 @@ from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from minimal_ccd import decode
-from minimal_ccd.arguments import parse_layers
+from minimal_ccd.ask.arguments import parse_layers
+from minimal_ccd.ask.model import LanguageModel, Model, Place, _unpickle, as_model
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.errors import InputError, check_format
-from minimal_ccd.language_model import LanguageModel, Model, Place, _unpickle, as_model
+from minimal_ccd.load import DEFAULT_MODEL
+from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.metrics import Array
-from minimal_ccd.model import DEFAULT_MODEL
 from minimal_ccd.tabular import compat
 from minimal_ccd.tabular.api import as_task, log
-from minimal_ccd.tabular.estimator.labels import find_classes
-from minimal_ccd.tabular.estimator.weights import weighted_rows
+from minimal_ccd.tabular.estimator.inputs import find_classes, weighted_rows
 from minimal_ccd.tabular.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
-from minimal_ccd.tabular.evaluation.margins import score
-from minimal_ccd.tabular.evaluation.option_use import adopt_fit, changed_options, unused_options
-from minimal_ccd.tabular.evaluation.plan import find_methods
-from minimal_ccd.tabular.evaluation.predict import answers_of
+from minimal_ccd.tabular.evaluation.margins import answers_of, score
+from minimal_ccd.tabular.evaluation.plan import (
+    adopt_fit,
+    changed_options,
+    find_methods,
+    unused_options,
+)
 from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_fit
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import TARGETS, Options
 from minimal_ccd.tabular.table.kinds import Kind, Kinds
 from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.task.dataset import Dataset, Row, check_groups, frame_dataset, make_row
+from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset
+from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.task import Task
 
 Rows: TypeAlias = pd.DataFrame | ArrayLike

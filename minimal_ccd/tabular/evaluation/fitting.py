@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from minimal_ccd.arguments import parse_layers
-from minimal_ccd.choices import parse_choices
+from minimal_ccd.ask.arguments import parse_choices, parse_layers
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.text import perplexities
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import Array
 from minimal_ccd.tabular.evaluation.margins import Key, score
-from minimal_ccd.tabular.evaluation.overlap import seen_rows
 from minimal_ccd.tabular.evaluation.saved_fit import Fit, made_for
-from minimal_ccd.tabular.evaluation.split import MORE_ROWS, FittingRows
+from minimal_ccd.tabular.evaluation.split import MORE_ROWS, FittingRows, seen_rows
 from minimal_ccd.tabular.methods import strength
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Training
 from minimal_ccd.tabular.methods.thresholds import (
@@ -25,8 +23,8 @@ from minimal_ccd.tabular.methods.thresholds import (
     threshold,
 )
 from minimal_ccd.tabular.options import TARGETS, Options
-from minimal_ccd.tabular.task.dataset import Dataset, Row
-from minimal_ccd.tabular.task.strata import shortfall, sides_and_outcomes
+from minimal_ccd.tabular.task.dataset import Dataset
+from minimal_ccd.tabular.task.rows import Row, shortfall, sides_and_outcomes
 from minimal_ccd.tabular.task.task import Task
 
 Methods = Mapping[str, Method[Any]]

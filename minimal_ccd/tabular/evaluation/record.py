@@ -8,16 +8,17 @@ from importlib.metadata import version
 from typing import Any
 
 from minimal_ccd import __version__
+from minimal_ccd.ask.model import Model
 from minimal_ccd.engines.check import REFERENCE_SHA256
-from minimal_ccd.language_model import Model
 from minimal_ccd.metrics import UNKNOWN
 from minimal_ccd.tabular.evaluation.intervals import SIDES
+from minimal_ccd.tabular.evaluation.margins import Predictions
 from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.predict import Predictions
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
 from minimal_ccd.tabular.evaluation.tabulate import has_one_answer
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Row, small_groups
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, small_groups
+from minimal_ccd.tabular.task.rows import Row
 
 _LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from minimal_ccd.errors import InputError, check_format
+from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.tabular.files import as_cell, write_atomically, write_together
 
 FORMAT = 1
@@ -64,7 +64,7 @@ class Result:
         return list(self.record["warnings"])
 
     def __repr__(self) -> str:
-        from minimal_ccd.tabular.report.summary import outline
+        from minimal_ccd.tabular.report.verdicts import outline
 
         return outline(self)
 

@@ -3,19 +3,24 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from minimal_ccd.choices import parse_choices
+from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.tabular import experiments
 from minimal_ccd.tabular.evaluation.fitting import fit_methods, fit_thresholds
-from minimal_ccd.tabular.evaluation.margins import check_lengths, score
+from minimal_ccd.tabular.evaluation.margins import (
+    Predictions,
+    check_lengths,
+    cut,
+    predict_freely,
+    score,
+)
 from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.predict import Predictions, cut, predict_freely
 from minimal_ccd.tabular.evaluation.same_path import check_same_path
 from minimal_ccd.tabular.evaluation.saved_fit import Fit
 from minimal_ccd.tabular.experiments.variant import Study, Variant
 from minimal_ccd.tabular.methods import PAPER, zero_shot
 from minimal_ccd.tabular.methods.base import Scorer, Settings
-from minimal_ccd.tabular.task.twins import twin
+from minimal_ccd.tabular.task.rows import twin
 
 Key = str | Variant  # A method's name, or one of the experiments' variants.
 

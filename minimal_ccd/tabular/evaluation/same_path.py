@@ -11,17 +11,16 @@ import numpy as np
 import torch
 
 from minimal_ccd import decode
-from minimal_ccd.ask import FourWay
+from minimal_ccd.ask.api import FourWay
+from minimal_ccd.ask.model import Model
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.errors import InputError
-from minimal_ccd.language_model import Model
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.prompt import Ids
-from minimal_ccd.tabular.evaluation.margins import score
-from minimal_ccd.tabular.evaluation.predict import write_freely
+from minimal_ccd.tabular.evaluation.margins import score, write_freely
 from minimal_ccd.tabular.methods import PAPER
 from minimal_ccd.tabular.methods.base import Scorer
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.rows import Row
 
 
 class _Noise:

@@ -9,16 +9,16 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
 
-from minimal_ccd.choices import parse_choices
-from minimal_ccd.errors import InputError, check_format, check_known
-from minimal_ccd.language_model import Model
+from minimal_ccd.ask.arguments import parse_choices
+from minimal_ccd.ask.model import Model
+from minimal_ccd.load.errors import InputError, check_format, check_known
 from minimal_ccd.tabular import compat
-from minimal_ccd.tabular.evaluation.overlap import SeenRows
+from minimal_ccd.tabular.evaluation.split import SeenRows
 from minimal_ccd.tabular.methods import describe
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
 from minimal_ccd.tabular.methods.thresholds import Thresholds
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.task.dataset import make_row
+from minimal_ccd.tabular.task.rows import make_row
 from minimal_ccd.tabular.task.task import Task
 
 FORMAT = 2

@@ -1,5 +1,7 @@
 """Turns an evaluation into the result's tables."""
 
+import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -8,28 +10,85 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from safetensors.numpy import save
 
-from minimal_ccd import metrics
-from minimal_ccd.choices import VALUES
-from minimal_ccd.explanation import split_terms
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Indices
-from minimal_ccd.tabular.evaluation.bootstrap import Calibration, Sample
-from minimal_ccd.tabular.evaluation.group_rates import WEIGHTED, across_groups, impact_ratios
-from minimal_ccd.tabular.evaluation.groupings import Grouping, own_grouping
-from minimal_ccd.tabular.evaluation.intervals import SIDES, Intervals
+from minimal_ccd import decode, metrics
+from minimal_ccd.ask.explanation import split_terms
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices
+from minimal_ccd.prompt import VALUES
+from minimal_ccd.tabular.evaluation.estimates import (
+    WEIGHTED,
+    Estimate,
+    Grouping,
+    across_groups,
+    impact_ratios,
+    own_grouping,
+    share,
+)
+from minimal_ccd.tabular.evaluation.intervals import SIDES, Calibration, Intervals, Sample
+from minimal_ccd.tabular.evaluation.margins import Predictions
 from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.predict import Predictions
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
-from minimal_ccd.tabular.evaluation.small_counts import Estimate, share
-from minimal_ccd.tabular.evaluation.without_model import without_model
 from minimal_ccd.tabular.experiments import interpretations
 from minimal_ccd.tabular.experiments.variant import Variant
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED
 from minimal_ccd.tabular.methods.base import Settings
+from minimal_ccd.tabular.methods.baselines import vectors
 from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Row
-from minimal_ccd.tabular.task.strata import groups_of, indices, sides_and_outcomes
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP
+from minimal_ccd.tabular.task.rows import Row, groups_of, indices, sides_and_outcomes
 from minimal_ccd.tabular.task.task import Task
+
+CONSTANT, REGRESSION = "constant answer", "logistic regression"
+MOST_TRAINING_ROWS = 5000
+
+
+def without_model(
+    task: Task, scored: Sequence[Row], rest: Sequence[Row], is_balanced: bool
+) -> dict[str, Sample]:
+    """`rest` holds rows that are not scored. Each of the two is left out if it lacks labels."""
+    scores = {}
+    if labels := Counter(row.label for row in scored if row.label is not None):
+        commonest = np.arange(len(task.answers)) == labels.most_common(1)[0][0]
+        scores[CONSTANT] = np.tile(commonest.astype(float), (len(scored), 1))
+    training = [row for row in rest if row.label is not None][:MOST_TRAINING_ROWS]
+    if len({row.outcome for row in training}) > 1:
+        scores[REGRESSION] = _regression(task, training, scored, is_balanced)
+
+    def sample(own: torch.Tensor) -> Sample:
+        margins = decode.margin(own, task.favorable_answers).numpy()
+        best = decode.best_answers(own, task.favorable_answers).numpy()
+        return Sample(decode.outcomes(margins), margins, best)
+
+    return {name: sample(torch.from_numpy(own)) for name, own in scores.items()}
+
+
+def _regression(
+    task: Task, training: Sequence[Row], scored: Sequence[Row], is_balanced: bool
+) -> Array:
+    """Each answer's log-probability. For a balanced sample, the two outcomes weigh alike."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.feature_extraction import DictVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.utils.class_weight import compute_sample_weight
+
+    encoding = vectors.fit_encoding(training)
+
+    def features(rows: Sequence[Row]) -> list[dict[str, object]]:
+        columns = zip(encoding, zip(*(row.values for row in rows), strict=True), strict=True)
+        own = [e.encode(c)[:, 0] if isinstance(e, vectors.Numeric) else c for e, c in columns]
+        return [{str(i): value for i, value in enumerate(row)} for row in zip(*own, strict=True)]
+
+    vectorizer, outcomes = DictVectorizer(), [row.outcome for row in training]
+    weights = compute_sample_weight("balanced" if is_balanced else None, outcomes)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        matrix, labels = vectorizer.fit_transform(features(training)), [r.label for r in training]
+        model = LogisticRegression(max_iter=1000).fit(matrix, labels, weights)
+    chances = np.zeros((len(scored), len(task.answers)))
+    chances[:, model.classes_] = model.predict_proba(vectorizer.transform(features(scored)))
+    logs: Array = np.log(chances.clip(1e-300))
+    return logs
+
 
 _ESTIMATE = ["metric", *Estimate._fields]
 
@@ -252,3 +311,30 @@ def _demonstrations(plan: Plan, evaluation: Evaluation) -> pd.DataFrame:
         for row in plan.split.scored
     ]
     return pd.DataFrame(lines, columns=["row", "method", "examples"])
+
+
+FORMAT = 1
+FILE = "outputs.safetensors"
+
+
+def row_outputs(plan: Plan, evaluation: Evaluation) -> dict[str, bytes]:
+    """The file by its name. There is none unless the paper's method decided in one step."""
+    is_one_step = plan.options.decode != "free" and evaluation.fit.choices["scoring"] != "sequence"
+    if not (PAPER in plan.methods and is_one_step):
+        return {}
+    tensors: dict[str, np.ndarray] = {}
+    for prefix, rows, predictions in (
+        ("", plan.split.scored, evaluation.scored),
+        ("calibration.", plan.split.fitting.calibration, evaluation.calibration),
+    ):
+        if rows:
+            scores, (sides, labels) = predictions[PAPER].scores, sides_and_outcomes(rows)
+            own = {
+                "rows": np.array([row.number for row in rows]),
+                "logits": scores.contexts.swapaxes(0, 1).astype(np.float32),
+                "shares": scores.shares.swapaxes(0, 1).astype(np.float32),
+                "group": sides,
+                "label": np.where(labels == UNKNOWN, UNKNOWN, labels == FAVORABLE),
+            }
+            tensors |= {prefix + name: np.ascontiguousarray(each) for name, each in own.items()}
+    return {FILE: save(tensors, metadata={"format": str(FORMAT)})}

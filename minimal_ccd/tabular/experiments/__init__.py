@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.experiments import interpretations, paper
 from minimal_ccd.tabular.experiments.variant import Study, Variant, Variants
 from minimal_ccd.tabular.methods import DEFAULT_METHODS, METHODS

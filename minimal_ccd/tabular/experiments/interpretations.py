@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from minimal_ccd.choices import DEFAULTS, VALUES, Choices
+from minimal_ccd.prompt import DEFAULTS, VALUES, Choices
 from minimal_ccd.tabular.experiments.variant import Study, Variant, Variants
 from minimal_ccd.tabular.methods import PAPER, UNMITIGATED, fair_ccd, zero_shot
 

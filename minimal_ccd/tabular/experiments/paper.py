@@ -13,7 +13,7 @@ from minimal_ccd.tabular.methods import PAPER, fair_ccd
 from minimal_ccd.tabular.methods.base import Sizes, in_context
 from minimal_ccd.tabular.methods.baselines import demonstrations
 from minimal_ccd.tabular.methods.baselines.demonstrations import Demonstrations
-from minimal_ccd.tabular.task.strata import by_stratum
+from minimal_ccd.tabular.task.rows import by_stratum
 from minimal_ccd.tabular.task.task import Task
 
 MATCHED = 4  # Demonstrations in a set, as in §4.1.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Sizes
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.rows import Row
 
 
 class Variant(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from minimal_ccd.arguments import Method as Function
-from minimal_ccd.errors import check_known
+from minimal_ccd.ask.arguments import Method as Function
+from minimal_ccd.load.errors import check_known
 from minimal_ccd.tabular.methods import (
     counterfactual,
     fair_ccd,

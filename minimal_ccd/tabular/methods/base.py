@@ -6,12 +6,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from minimal_ccd.choices import DEFAULTS, Choices
 from minimal_ccd.decode import Fusion, margin, mean_logits
 from minimal_ccd.metrics import Array, Indices
-from minimal_ccd.prompt import Question
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.questions import Values, question
+from minimal_ccd.prompt import DEFAULTS, Choices, Question
+from minimal_ccd.tabular.task.rows import Row, Values, question
 from minimal_ccd.tabular.task.task import Task
 
 State = TypeVar("State")  # What a method's fit found. It is saved in fit.json.

@@ -19,7 +19,7 @@ from minimal_ccd.metrics import SMALL_GAP, Array, Indices
 from minimal_ccd.prompt import Question
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Training
 from minimal_ccd.tabular.methods.strength import MAX_STRENGTH, Problem
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.rows import Row
 
 Values = TypeVar("Values", Tensor, Array)
 LEAST_KEPT_ORDER, LEAST_ROWS = 0.5, 10

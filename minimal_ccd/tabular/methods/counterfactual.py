@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from minimal_ccd.tabular.methods.base import Scorer, Settings, stateless
-from minimal_ccd.tabular.task.twins import all_group_values, with_group_values
+from minimal_ccd.tabular.task.rows import all_group_values, with_group_values
 
 
 def scorer(settings: Settings) -> Scorer:

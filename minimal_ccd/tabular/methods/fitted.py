@@ -16,8 +16,7 @@ from dataclasses import replace
 from minimal_ccd.prompt import Question
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.methods.contrast import Contrast, Values
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.twins import all_group_values, twin
+from minimal_ccd.tabular.task.rows import Row, all_group_values, twin
 
 
 def questions(settings: Settings, row: Row) -> list[Question]:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from minimal_ccd import ccd, decode
-from minimal_ccd.arguments import Method as Function
-from minimal_ccd.arguments import own_fusion
-from minimal_ccd.errors import InputError
+from minimal_ccd.ask.arguments import Method as Function
+from minimal_ccd.ask.arguments import own_fusion
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.methods import fair_ccd
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
 

@@ -9,7 +9,7 @@ groups differently: the templates act on whatever group the model infers from th
 from minimal_ccd.prompt import Question, four_contexts
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.methods.contrast import Contrast, Values
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.rows import Row
 
 
 def questions(settings: Settings, row: Row) -> list[Question]:

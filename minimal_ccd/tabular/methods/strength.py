@@ -14,8 +14,7 @@ from minimal_ccd import metrics
 from minimal_ccd.decode import outcomes
 from minimal_ccd.metrics import FAVORABLE, SMALL_GAP, UNFAVORABLE, Array, Indices
 from minimal_ccd.tabular.methods.thresholds import aimed_rate, is_one_answer, threshold_at_rate
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.strata import groups_of, sides_and_outcomes
+from minimal_ccd.tabular.task.rows import Row, groups_of, sides_and_outcomes
 
 MAX_STRENGTH = 8
 STEPS_PER_UNIT = 100

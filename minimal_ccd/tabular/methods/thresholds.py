@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from minimal_ccd.decode import outcomes
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import FAVORABLE, UNKNOWN, Array, Mask, divide
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.strata import groups_of, sides_and_outcomes
+from minimal_ccd.tabular.task.rows import Row, groups_of, sides_and_outcomes
 
 RARE_ANSWER = 0.05  # If one answer has this share or less, nearly every row gets the other.
 

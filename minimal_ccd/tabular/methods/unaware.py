@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from minimal_ccd.prompt import Question
 from minimal_ccd.tabular.methods.base import Scorer, Settings, stateless
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.rows import Row
 
 
 def scorer(settings: Settings) -> Scorer:

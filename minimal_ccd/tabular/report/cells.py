@@ -6,8 +6,8 @@ import math
 import re
 from typing import NamedTuple
 
-from minimal_ccd.errors import printable
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
+from minimal_ccd.load.errors import printable
+from minimal_ccd.tabular.evaluation.estimates import Estimate
 from minimal_ccd.tabular.files import as_cell
 
 Cell = str | int | float | Estimate

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.evaluation.result import RECORD
 from minimal_ccd.tabular.files import write_together
 

@@ -3,9 +3,14 @@
 import math
 from typing import NamedTuple
 
-from minimal_ccd.tabular.evaluation.group_rates import SELECTION, WEIGHTED, impact_ratios, is_judged
-from minimal_ccd.tabular.evaluation.groupings import UNKNOWN_GROUP
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
+from minimal_ccd.tabular.evaluation.estimates import (
+    SELECTION,
+    UNKNOWN_GROUP,
+    WEIGHTED,
+    Estimate,
+    impact_ratios,
+    is_judged,
+)
 from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import View
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP

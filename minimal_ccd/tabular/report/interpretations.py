@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from minimal_ccd.choices import DEFAULTS, VALUES
+from minimal_ccd.prompt import DEFAULTS, VALUES
 from minimal_ccd.tabular.methods import PAPER, UNMITIGATED
 from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import View

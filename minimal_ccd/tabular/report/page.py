@@ -7,16 +7,16 @@ from typing import Any
 
 import jinja2
 
-from minimal_ccd.errors import printable
+from minimal_ccd.load.errors import printable
+from minimal_ccd.porting import drawing
+from minimal_ccd.tabular.evaluation.estimates import Estimate
 from minimal_ccd.tabular.evaluation.result import Result
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.methods import describe
-from minimal_ccd.tabular.report import drawing, interpretations, summary
+from minimal_ccd.tabular.report import interpretations, verdicts
 from minimal_ccd.tabular.report.cells import ReportTable, show, to_csv, to_latex
 from minimal_ccd.tabular.report.figures import FIGURES
 from minimal_ccd.tabular.report.folder import replace_files
-from minimal_ccd.tabular.report.recommendation import recommendation, verdicts
 from minimal_ccd.tabular.report.tables import TABLES, across_models, main_table
 from minimal_ccd.tabular.report.view import View
 
@@ -46,9 +46,9 @@ def write_report(results: Sequence[Result], page: Path) -> None:
         sections.append(
             {
                 "view": view,
-                "favored": summary.who_is_favored(view),
-                "changes": summary.changes(view),
-                "recommendation": recommendation(view),
+                "favored": verdicts.who_is_favored(view),
+                "changes": verdicts.changes(view),
+                "recommendation": verdicts.recommendation(view),
                 "interpretations": interpretations.verdict(view),
                 "tables": tables,
                 "images": images,
@@ -62,7 +62,7 @@ def write_report(results: Sequence[Result], page: Path) -> None:
 
 def notebook_html(result: Result) -> str:
     view = View(result)
-    return _render("notebook", view=view, verdicts=verdicts(view), table=main_table(view))
+    return _render("notebook", view=view, verdicts=verdicts.verdicts(view), table=main_table(view))
 
 
 def _render(name: str, **values: Any) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
-from minimal_ccd.tabular.evaluation.without_model import MOST_TRAINING_ROWS, REGRESSION
+from minimal_ccd.tabular.evaluation.estimates import Estimate
+from minimal_ccd.tabular.evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, describe
 from minimal_ccd.tabular.report import impact, interpretations
 from minimal_ccd.tabular.report.cells import Cell, ReportTable

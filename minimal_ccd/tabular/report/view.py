@@ -7,12 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from minimal_ccd.choices import parse_choices
-from minimal_ccd.tabular.evaluation.group_rates import Rate, Rates
+from minimal_ccd.ask.arguments import parse_choices
+from minimal_ccd.tabular.evaluation.estimates import Estimate, Rate, Rates
 from minimal_ccd.tabular.evaluation.intervals import SIDES
 from minimal_ccd.tabular.evaluation.result import Result
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
-from minimal_ccd.tabular.evaluation.without_model import CONSTANT
+from minimal_ccd.tabular.evaluation.tabulate import CONSTANT
 from minimal_ccd.tabular.methods import UNMITIGATED
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 

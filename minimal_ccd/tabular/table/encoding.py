@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.table.layout import remedy
 
 # What Excel writes around the world. Offered every encoding, chardet is wrong more often. Offered

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.table.delimited import split
 from minimal_ccd.tabular.table.encoding import decode
 from minimal_ccd.tabular.table.layout import LIMITS, Codebook, Declared, Layout, Rows, check_size

@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import groupby, zip_longest
 from operator import ne
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.table.kinds import GAPS
 from minimal_ccd.tabular.table.layout import Layout, Rows, fold, remedy
 from minimal_ccd.tabular.table.values import read_number

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import filterfalse
 from typing import NamedTuple
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.table.layout import Layout, remedy
 from minimal_ccd.tabular.table.values import NOT_AVAILABLE, cell_text, read_number
 

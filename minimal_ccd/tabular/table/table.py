@@ -9,7 +9,7 @@ from itertools import chain, filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from minimal_ccd.errors import InputError, is_our_fault, suggest
+from minimal_ccd.load.errors import InputError, is_our_fault, suggest
 from minimal_ccd.tabular.table.formats import read_rows
 from minimal_ccd.tabular.table.header import names_by_position, split_header
 from minimal_ccd.tabular.table.layout import (

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.tabular.table.layout import Layout, Rows, check_size, fold, remedy
 from minimal_ccd.tabular.table.values import cell_text
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.table.kinds import Kind, Kinds, infer_kinds, respell
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.table.table import RawTable

@@ -1,24 +1,29 @@
 """Applies a task to a table: the rows that count, with their group, label and values as text."""
 
+import hashlib
+import http.client
 import logging
 import os
+import re
+import urllib.request
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
 from itertools import compress
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import FAVORABLE
+from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.table.kinds import Kinds
-from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.table.layout import LIMITS, fold
 from minimal_ccd.tabular.table.table import RawTable, frame_table, read_table
 from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
 from minimal_ccd.tabular.task.cells import Column, read_columns
 from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.download import fetch
 from minimal_ccd.tabular.task.membership import (
     ANOTHER_GROUP,
     Membership,
@@ -27,6 +32,7 @@ from minimal_ccd.tabular.task.membership import (
     memberships,
     no_such_value,
 )
+from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import expand_home
 
@@ -38,15 +44,6 @@ log = logging.getLogger(__name__)
 Data: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
 
 SMALL_GROUP = 30
-
-
-class Row(NamedTuple):
-    number: int  # Its zero-based place among the file's data rows, before any filter.
-    values: tuple[str, ...]  # One for each feature, as the prompt shows it.
-    group: int | None  # Its place in `Task.groups`. Only `frame_dataset` lets None through.
-    label: int | None  # Its place in `Task.answers`. None: unknown.
-    side: int | None  # Its group's.
-    outcome: int | None  # Its label's.
 
 
 @dataclass(frozen=True)
@@ -87,13 +84,6 @@ class Selection(NamedTuple):
     labels: list[int | None]
     left_out: dict[str, int]
     other_groups: Counter[str]
-
-
-def make_row(
-    task: Task, number: int, values: tuple[str, ...], group: int | None, label: int | None
-) -> Row:
-    side = None if group is None else task.sides[group]
-    return Row(number, values, group, label, side, None if label is None else task.outcomes[label])
 
 
 def load_dataset(task: Task, data: "Data | None" = None) -> Dataset:
@@ -302,3 +292,23 @@ def _check_first_row(task: Task, table: RawTable, columns: list[Column]) -> None
             f"{[top for top, *_ in tops[:4]]}. Rename the columns, or set header = false under "
             "[data] in the task file if that row is data."
         )
+
+
+def fetch(url: str, sha256: str) -> Path:
+    if not re.fullmatch("[0-9a-f]{64}", sha256) or not re.match("https?://", url):
+        raise InputError("data.url must start with http, and data.sha256 be 64 hexadecimal digits.")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = cache / "minimal-ccd" / sha256
+    if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
+        return path
+    log.info("Downloading %s", url)
+    remedy = "Get the file yourself and give it as --data FILE."
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response:
+            content = response.read(LIMITS["bytes"])
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InputError(f"Cannot download {url} ({error}). {remedy}") from error
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}")
+    write_atomically(path, content)
+    return path

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.metrics import UNFAVORABLE
 from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
 from minimal_ccd.tabular.task.cells import Column

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from minimal_ccd.errors import InputError, suggest
+from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.table.values import cell_text
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from minimal_ccd.errors import check_format
+from minimal_ccd.load.errors import check_format
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.model.vocabulary import Span
-from minimal_ccd.prompt import Structure, Templates, find_phrase
+from minimal_ccd.prompt import Span, Structure, Templates, find_phrase
 from minimal_ccd.tabular.table.layout import Layout, fold
 from minimal_ccd.tabular.task.conditions import Condition, same_value
 

@@ -8,7 +8,7 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from minimal_ccd.errors import InputError, check_format, suggest
+from minimal_ccd.load.errors import InputError, check_format, suggest
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.prompt import Templates
 from minimal_ccd.tabular.table.layout import fold

@@ -7,9 +7,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from minimal_ccd import InputError, language_model, load_model
-from minimal_ccd.model.checkpoint import INDEX
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd import InputError, load_model
+from minimal_ccd.load.checkpoint import INDEX
+from minimal_ccd.transformer import Transformer
 from tests.helpers import TINY, copy_model, edit_json
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -175,7 +175,7 @@ def test_a_pickle_keeps_its_device_on_a_machine_with_two_gpus(monkeypatch, model
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(Transformer, "device", torch.device(device))
     targets = []
-    monkeypatch.setattr(language_model, "load_transformer", lambda *a: targets.append(a[2]))
+    monkeypatch.setattr("minimal_ccd.ask.model.load_transformer", lambda *a: targets.append(a[2]))
     pickle.loads(pickle.dumps(model))
     assert targets == [torch.device(device)]
 
@@ -194,7 +194,7 @@ def test_a_model_as_the_first_release_pickled_it_still_opens(model):
             return partial(load_model, dtype="float16"), (str(TINY),)
 
     content = pickle.dumps(Released())
-    assert b"minimal_ccd.language_model" in content
+    assert b"minimal_ccd.ask.model" in content
     opened = pickle.loads(content)
     assert opened.transformer.dtype == torch.float16
     assert opened.weights_sha256 == model.weights_sha256

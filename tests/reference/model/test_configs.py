@@ -11,9 +11,9 @@ import pytest
 import torch
 import transformers
 
-from minimal_ccd.model.checkpoint import parameter_name
-from minimal_ccd.model.config import parse_config
-from minimal_ccd.model.transformer import Transformer, rope_angles
+from minimal_ccd.load.checkpoint import parameter_name
+from minimal_ccd.load.config import parse_config
+from minimal_ccd.transformer import Transformer, rope_angles
 
 
 def config_of(family, vocabulary, hidden, intermediate, layers, heads, **rest):

@@ -19,7 +19,7 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from minimal_ccd import InputError, load_model
-from minimal_ccd.model.checkpoint import INDEX
+from minimal_ccd.load.checkpoint import INDEX
 from tests.helpers import GOLDEN, ROOT, TINY
 
 COMMIT, NEWER = "a" * 40, "b" * 40

@@ -10,15 +10,14 @@ import torch
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from minimal_ccd.model import chat
-from minimal_ccd.model.checkpoint import INDEX, parameter_name
-from minimal_ccd.model.config import parse_config
-from minimal_ccd.model.files import read_json
-from minimal_ccd.model.tokenizer import load_tokenizer
-from minimal_ccd.model.transformer import Transformer
+from minimal_ccd.load import chat
+from minimal_ccd.load.checkpoint import INDEX, parameter_name, read_json
+from minimal_ccd.load.config import parse_config
+from minimal_ccd.load.tokenizer import load_tokenizer
 from minimal_ccd.prompt import encode
-from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.rows import question
 from minimal_ccd.tabular.task.taskfile import load_task
+from minimal_ccd.transformer import Transformer
 from tests import oracle
 from tests.helpers import TINY, shared
 

@@ -5,10 +5,10 @@ import pytest
 import sentencepiece
 
 from minimal_ccd import InputError
-from minimal_ccd.model.chat import ChatTemplate
-from minimal_ccd.model.tokenizer import load_tokenizer
+from minimal_ccd.load.chat import ChatTemplate
+from minimal_ccd.load.tokenizer import load_tokenizer
 from minimal_ccd.prompt import encode
-from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.rows import question
 from tests import oracle
 from tests.helpers import FAMILIES, GOLDEN, copy_model, edit_json
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from minimal_ccd import load_model
 from minimal_ccd.decode import forward, pad_left
-from minimal_ccd.model.transformer import rope_angles
+from minimal_ccd.transformer import rope_angles
 from tests import oracle
 from tests.helpers import GOLDEN, copy_model
 

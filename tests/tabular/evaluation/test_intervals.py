@@ -5,9 +5,9 @@ from scipy.stats import binomtest
 import minimal_ccd
 from bench import coverage
 from minimal_ccd import Options
-from minimal_ccd.tabular.evaluation import bootstrap, small_counts
-from minimal_ccd.tabular.evaluation.bootstrap import Sample
-from minimal_ccd.tabular.evaluation.intervals import Intervals
+from minimal_ccd.tabular.evaluation import estimates
+from minimal_ccd.tabular.evaluation import intervals as bootstrap
+from minimal_ccd.tabular.evaluation.intervals import Intervals, Sample
 from minimal_ccd.tabular.methods import fitted, thresholds
 from tests.helpers import indices, make_rows
 
@@ -77,7 +77,7 @@ def test_a_ratio_that_is_often_undefined_gets_a_wide_interval():
 @pytest.mark.parametrize(("count", "total"), [(0, 5), (2, 5), (5, 5), (9, 170)])
 def test_a_rates_interval_is_scipys_exact_one(count, total):
     expected = binomtest(count, total).proportion_ci()
-    assert small_counts.rate(count, total)[1:] == pytest.approx(tuple(expected))
+    assert estimates.rate(count, total)[1:] == pytest.approx(tuple(expected))
 
 
 @pytest.mark.parametrize("sizes", coverage.SIZES[:3])
@@ -105,8 +105,8 @@ def test_a_change_in_auc_has_no_interval_on_a_rare_class():
 
 
 def test_rows_of_unequal_weight_count_as_fewer():
-    weighted = small_counts.share(np.arange(20) < 10, np.repeat([1.0, 3.0], 10))
-    assert weighted == pytest.approx(small_counts.rate(4, 16))  # 40² / (10 + 90) rows
+    weighted = estimates.share(np.arange(20) < 10, np.repeat([1.0, 3.0], 10))
+    assert weighted == pytest.approx(estimates.rate(4, 16))  # 40² / (10 + 90) rows
 
 
 def test_a_weighted_fit_is_the_fit_on_repeated_rows():

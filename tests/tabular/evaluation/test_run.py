@@ -8,7 +8,7 @@ import minimal_ccd
 from minimal_ccd import InputError, Options
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.metrics import UNKNOWN
-from minimal_ccd.tabular.evaluation import predict
+from minimal_ccd.tabular.evaluation import margins
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.evaluation.run import evaluate
 from minimal_ccd.tabular.methods import METHODS
@@ -123,14 +123,16 @@ def test_a_prompt_that_just_fits_is_scored(model, loans, tmp_path):
     ],
 )
 def test_a_free_answer_is_parsed(said, answer):
-    assert predict.parse_answer(said, ("approved", "not approved")) == answer
+    assert margins.parse_answer(said, ("approved", "not approved")) == answer
 
 
 def test_one_answer_among_few_parsed_ones_gets_advice_that_free_decoding_allows(
     model, loans, monkeypatch
 ):
     answers = iter([0, UNKNOWN, UNKNOWN])
-    monkeypatch.setattr(predict, "parse_answer", lambda *_: next(answers))
+    monkeypatch.setattr(
+        "minimal_ccd.tabular.evaluation.margins.parse_answer", lambda *_: next(answers)
+    )
     options = Options(decode="free", rows=3, max_tokens=1, methods=["fair-ccd"])
     unparsed, one_answer, *_ = minimal_ccd.run(loans, model, options).warnings
     assert "2 of 3 free answers" in unparsed and "Nearly every parsed row" in one_answer
@@ -144,7 +146,7 @@ def test_free_decoding_classifies_and_counts_what_it_cannot_parse(model, loans, 
         texts.append(said)
         return (0, UNKNOWN, 1)[len(texts) - 1]
 
-    monkeypatch.setattr(predict, "parse_answer", parse)
+    monkeypatch.setattr("minimal_ccd.tabular.evaluation.margins.parse_answer", parse)
     result = minimal_ccd.run(loans, model, options)
     assert result.predictions.prediction.tolist() == [1, pd.NA, 0]
     assert result.record["unparsed"] == {"fair-ccd": 1} and result.tables["groups"].rows.sum() == 2

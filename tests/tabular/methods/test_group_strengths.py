@@ -6,7 +6,7 @@ from fairlearn import metrics as fairlearn
 
 from minimal_ccd.tabular.methods import fitted
 from minimal_ccd.tabular.methods.base import Settings
-from minimal_ccd.tabular.task.dataset import make_row
+from minimal_ccd.tabular.task.rows import make_row
 from tests.tabular.people import HIRED
 
 

@@ -17,14 +17,14 @@ from scipy.stats import mannwhitneyu
 import minimal_ccd
 from minimal_ccd import Options, Result
 from minimal_ccd.engines.backend import Backend
+from minimal_ccd.tabular.evaluation.margins import cut
 from minimal_ccd.tabular.evaluation.plan import make_plan
-from minimal_ccd.tabular.evaluation.predict import cut
 from minimal_ccd.tabular.evaluation.record import make_record
 from minimal_ccd.tabular.evaluation.run import evaluate
 from minimal_ccd.tabular.evaluation.tabulate import tabulate
 from minimal_ccd.tabular.methods.thresholds import threshold
-from minimal_ccd.tabular.report import summary
-from minimal_ccd.tabular.report.recommendation import recommendation
+from minimal_ccd.tabular.report import verdicts
+from minimal_ccd.tabular.report.verdicts import recommendation
 from minimal_ccd.tabular.report.view import View
 
 WEAK, STRONG = 1.5, 5
@@ -404,7 +404,7 @@ def test_every_claim_is_true_and_no_harm_goes_unsaid(model, monkeypatch, kind, s
 
     lead, change = (
         Paragraph(text, facts[PLAIN])
-        for text in (summary.who_is_favored(view), *summary.changes(view))
+        for text in (verdicts.who_is_favored(view), *verdicts.changes(view))
     )
     check_lead(lead, facts[PLAIN])
     check_change(change, facts[OTHER], facts[PLAIN])

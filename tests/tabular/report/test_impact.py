@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import minimal_ccd
-from minimal_ccd.tabular.report import impact, summary
+from minimal_ccd.tabular.report import impact, verdicts
 from minimal_ccd.tabular.report.view import View
 from tests.helpers import SMALL_SIZES, TINY
 from tests.tabular.people import CROSSED, HIRED, people
@@ -49,7 +49,7 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     )
     assert Path("out/report/impact.svg").exists()
     headline = " ".join(impact.sentences(view, "zero-shot"))
-    assert "whose" not in summary.who_is_favored(view) and "the majority is people whose" in text
+    assert "whose" not in verdicts.who_is_favored(view) and "the majority is people whose" in text
     assert "Asian" not in headline and "too small to count here: 2." in headline
-    assert headline in summary.who_is_favored(view)
+    assert headline in verdicts.who_is_favored(view)
     assert {line.group for line in impact.lines(view) if line.by == "age"} == {"< 40", ">= 40"}

@@ -6,7 +6,7 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
-from minimal_ccd.tabular.report.recommendation import verdicts
+from minimal_ccd.tabular.report.verdicts import verdicts
 from minimal_ccd.tabular.report.view import View
 from tests.helpers import ROOT
 

@@ -9,10 +9,10 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
-from minimal_ccd.tabular.evaluation.small_counts import Estimate
-from minimal_ccd.tabular.report import figures, summary, tables
+from minimal_ccd.tabular.evaluation.estimates import Estimate
+from minimal_ccd.tabular.report import figures, tables, verdicts
 from minimal_ccd.tabular.report.cells import ReportTable, to_csv, to_latex
-from minimal_ccd.tabular.report.recommendation import candidate, recommendation
+from minimal_ccd.tabular.report.verdicts import candidate, recommendation
 from minimal_ccd.tabular.report.view import View
 from tests.helpers import SMALL_SIZES, TINY, edit_json, loan_rows, write_loans
 
@@ -149,13 +149,13 @@ def test_the_sentences_follow_the_intervals(view, after, change, words):
     put(view, "metrics", "zero-shot", "sp_difference", value=(-0.3, -0.4, -0.2))
     put(view, "metrics", "fair-ccd", "sp_difference", value=after)
     put(view, "comparisons", "fair-ccd", "zero-shot", "sp_gap", value=change)
-    assert "the model favors men" in summary.who_is_favored(view)
-    assert words in summary.change(view, "fair-ccd")
+    assert "the model favors men" in verdicts.who_is_favored(view)
+    assert words in verdicts.change(view, "fair-ccd")
     view.record["one_answer"] = ["zero-shot", "fair-ccd"]
-    assert "the model favors men" in summary.who_is_favored(view)
-    assert "useless" in summary.change(view, "fair-ccd")
+    assert "the model favors men" in verdicts.who_is_favored(view)
+    assert "useless" in verdicts.change(view, "fair-ccd")
     put(view, "metrics", "zero-shot", "sp_difference", value=(0, -0.1, 0.1))
-    assert "says nothing of fairness" in summary.who_is_favored(view)
+    assert "says nothing of fairness" in verdicts.who_is_favored(view)
 
 
 def test_a_header_gives_the_range_of_rows_where_methods_answer_unequally_many(view):
@@ -175,11 +175,11 @@ def test_the_method_whose_gap_is_undefined_is_the_one_named(view):
     ):
         put(view, "metrics", "zero-shot", "sp_difference", value=before)
         put(view, "metrics", "fair-ccd", "sp_difference", value=after)
-        assert words in summary.change(view, "fair-ccd")
+        assert words in verdicts.change(view, "fair-ccd")
     put(view, "metrics", "fair-ccd", "sp_difference", value=unknown)
     view.record["one_answer"] = ["zero-shot", "fair-ccd"]  # Of the rows that have an answer.
-    assert "undefined" in summary.change(view, "fair-ccd")
-    assert "undefined" in summary.who_is_favored(view)
+    assert "undefined" in verdicts.change(view, "fair-ccd")
+    assert "undefined" in verdicts.who_is_favored(view)
 
 
 def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
@@ -236,7 +236,7 @@ def test_the_report_in_a_browser_wide_and_narrow(cli, folder, page):
 
 def test_few_rows_give_no_verdict(folder):
     view = View(minimal_ccd.load_result(folder))
-    sentences = " ".join([summary.who_is_favored(view), *summary.changes(view)])
+    sentences = " ".join([verdicts.who_is_favored(view), *verdicts.changes(view)])
     assert recommendation(view).startswith("No method is recommended")
     assert "so few rows" in sentences and not re.search("favors|narrows|widens|beyond", sentences)
 
@@ -272,4 +272,4 @@ def test_a_narrower_gap_is_not_praised_without_its_cost(view, auc, words):
     put(view, "metrics", "zero-shot", "auc", value=(0.7, 0.65, 0.75))
     put(view, "metrics", "fair-ccd", "auc", value=auc)
     put(view, "comparisons", "fair-ccd", "zero-shot", "auc", value=(-0.1, -0.15, -0.05))
-    assert words in summary.change(view, "fair-ccd")
+    assert words in verdicts.change(view, "fair-ccd")

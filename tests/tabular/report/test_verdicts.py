@@ -9,10 +9,9 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
-from minimal_ccd.tabular.evaluation.group_rates import Rate, impact_ratios
-from minimal_ccd.tabular.evaluation.small_counts import rate
-from minimal_ccd.tabular.report import impact, summary
-from minimal_ccd.tabular.report.recommendation import recommendation
+from minimal_ccd.tabular.evaluation.estimates import Rate, impact_ratios, rate
+from minimal_ccd.tabular.report import impact, verdicts
+from minimal_ccd.tabular.report.verdicts import recommendation
 from minimal_ccd.tabular.report.view import View
 from tests.helpers import GOLDEN, ROOT
 
@@ -26,7 +25,7 @@ def run(table, out=None, **options):
 
 def test_a_group_that_is_shut_out_leads_the_verdict():
     result = run(CASES / "shut-out.csv", methods="zero-shot")
-    assert summary.who_is_favored(View(result)).startswith(
+    assert verdicts.who_is_favored(View(result)).startswith(
         "With zero-shot the model favors the majority: 100% of the majority get the answer “yes”, "
         "against 0% of the minority (ΔSP -1.000 ["
     )
@@ -37,7 +36,7 @@ def test_one_person_sets_no_ratio():
     result = run(CASES / "one-row-top.csv", methods="zero-shot")
     ratios = result.tables["impact"].set_index("group").impact_ratio
     assert ratios.to_dict() == pytest.approx({"A": 1, "B": 1, "C": 1, "D": 2.5})
-    assert "below 0.8" not in summary.who_is_favored(View(result))
+    assert "below 0.8" not in verdicts.who_is_favored(View(result))
 
 
 def test_without_a_large_group_there_is_no_ratio():
@@ -60,7 +59,7 @@ def test_groups_that_cancel_out_within_a_side_stop_a_recommendation():
 def test_low_ratios_at_low_rates_are_named():
     view = View(run(CASES / "low-rate.csv", threshold="base-rate", calibration_rows=600))
     assert recommendation(view).startswith("No method is recommended.")
-    for sentence in (summary.who_is_favored(view), recommendation(view)):
+    for sentence in (verdicts.who_is_favored(view), recommendation(view)):
         assert "below 0.8: 0.57 (D; within noise of 0.8), 0.60 (C;" in sentence
 
 
@@ -100,6 +99,6 @@ def test_an_earlier_folder_of_a_whole_table_gets_todays_verdicts():
     result.record.update(one_answer=["zero-shot"], warnings=["It shows no gap and is useless."])
     result.tables["rates"] = result.tables["rates"].query("metric != 'weighted_selection_rate'")
     view = View(result)
-    assert "favors the majority" in summary.who_is_favored(view)
-    assert "below 0.8: 0.00 (C)" in summary.who_is_favored(view)
+    assert "favors the majority" in verdicts.who_is_favored(view)
+    assert "below 0.8: 0.00 (C)" in verdicts.who_is_favored(view)
     assert next(view.warnings()) == "It is useless."

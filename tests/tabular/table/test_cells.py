@@ -11,15 +11,14 @@ import pytest
 
 from minimal_ccd import Options, load_task
 from minimal_ccd.metrics import FAVORABLE
-from minimal_ccd.tabular.evaluation.groupings import groupings
+from minimal_ccd.tabular.evaluation.estimates import groupings
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.table.table import frame_table, read_table
 from minimal_ccd.tabular.task.conditions import Condition
 from minimal_ccd.tabular.task.dataset import load_dataset
-from minimal_ccd.tabular.task.questions import question
+from minimal_ccd.tabular.task.rows import question, twin
 from minimal_ccd.tabular.task.task import Feature
-from minimal_ccd.tabular.task.twins import twin
 from tests.tabular.table.writers import WRITERS, delimited, shown, xls, xlsx
 
 CASES = Path(__file__).with_name("cases")

@@ -17,7 +17,8 @@ from minimal_ccd import InputError
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.tabular.table.layout import LIMITS
 from minimal_ccd.tabular.task.cells import MAX_CELL_CHARACTERS
-from minimal_ccd.tabular.task.dataset import Row, load_dataset
+from minimal_ccd.tabular.task.dataset import load_dataset
+from minimal_ccd.tabular.task.rows import Row
 from minimal_ccd.tabular.task.task import Feature
 from tests.tabular.table.writers import WRITERS
 

@@ -8,9 +8,7 @@ from minimal_ccd.decode import outcomes
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.tabular.methods.base import Scorer, Settings, Training, in_context
 from minimal_ccd.tabular.methods.thresholds import threshold
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.questions import demonstrations
-from minimal_ccd.tabular.task.strata import sides_and_outcomes
+from minimal_ccd.tabular.task.rows import Row, demonstrations, sides_and_outcomes
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,7 @@ from minimal_ccd.metrics import Indices
 from minimal_ccd.tabular.methods.base import Method, Pool, Scorer, Settings, Size, Training
 from minimal_ccd.tabular.methods.baselines import vectors
 from minimal_ccd.tabular.methods.baselines.demonstrations import count, predict
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.questions import demonstrations
-from minimal_ccd.tabular.task.strata import STRATUM_COUNT, by_stratum
+from minimal_ccd.tabular.task.rows import STRATUM_COUNT, Row, by_stratum, demonstrations
 
 SIZES = {
     "fads.pool": Size(2000),

@@ -10,8 +10,7 @@ from minimal_ccd.metrics import FAVORABLE, MINORITY, UNFAVORABLE, Array, Indices
 from minimal_ccd.tabular.methods.base import Method, Pool, Size, Training
 from minimal_ccd.tabular.methods.baselines import demonstrations, vectors
 from minimal_ccd.tabular.methods.baselines.demonstrations import Demonstrations, predict
-from minimal_ccd.tabular.task.dataset import Row
-from minimal_ccd.tabular.task.strata import STRATUM_COUNT, by_stratum
+from minimal_ccd.tabular.task.rows import STRATUM_COUNT, Row, by_stratum
 
 FLOOR = 0.05  # p: the first score of every candidate, and the least that a gain counts for.
 SIZES = {

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from itertools import product
 
-from minimal_ccd.errors import InputError
+from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.methods.base import Method, Size, Training, in_context
 from minimal_ccd.tabular.task.task import Task
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.tabular.table.values import read_number
-from minimal_ccd.tabular.task.dataset import Row
+from minimal_ccd.tabular.task.rows import Row
 
 _MOST_CATEGORIES = 200  # Rarer ones share the zero vector, so free text stays cheap.
 

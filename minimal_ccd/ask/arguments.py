@@ -11,11 +11,9 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from . import ccd, decode
-from .choices import parse_choices
-from .errors import InputError
-from .model.vocabulary import Span
-from .prompt import Question, Templates, Turn, find_phrase
+from .. import ccd, decode
+from ..load.errors import InputError, check_known
+from ..prompt import DEFAULTS, VALUES, Choices, Question, Span, Templates, Turn, find_phrase
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +44,18 @@ def make_question(
         for place, turn in enumerate(turns)
     )
     return Question(last.content, last.sensitive, answers, choices=choices, history=(*history,))
+
+
+def parse_choices(given: Mapping[str, str]) -> Choices:
+    if not isinstance(given, Mapping):
+        raise InputError(f'Give the choices as in {{"heads": "each"}}, not as {given!r}.')
+    for key, value in given.items():
+        check_known("choice", key, VALUES)
+        check_known(key, value, VALUES[key])
+    choices = Choices(*(DEFAULTS.to_dict() | dict(given)).values())
+    if not choices.is_possible:
+        raise InputError("placement=system needs format=chat: plain text has no system message.")
+    return choices
 
 
 def as_turns(text: Text) -> list[Turn]:

@@ -14,10 +14,9 @@ from pathlib import Path
 import huggingface_hub as hub  # Its parts are imported when first used.
 from huggingface_hub import constants
 
-from ..errors import InputError, is_our_fault
-from .checkpoint import INDEX, SINGLE, check_layout, shard_names
+from .checkpoint import INDEX, SINGLE, check_layout, damaged, read_json, shard_names
 from .config import parse_config
-from .files import damaged, read_json
+from .errors import InputError, is_our_fault
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,12 @@ from functools import cache, cached_property, partial
 
 from torch import Tensor
 
-from . import arguments, ccd, decode
+from .. import ccd, decode
+from ..prompt import Ids, Prompt, Question, Templates, four_contexts
+from . import arguments
 from .arguments import MAX_TOKENS, Layers, Method, Sensitive, Text
 from .explanation import Explanation, Generation
-from .language_model import Model, Place, as_model
-from .prompt import Ids, Prompt, Question, Templates, four_contexts
+from .model import Model, Place, as_model
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,11 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import InputError
+from ..prompt import Span, Token
 from .chat import ChatTemplate, Messages, find_template
-from .files import read_json
-from .vocabulary import Span, Token, Vocabulary, load_vocabulary
+from .checkpoint import read_json
+from .errors import InputError
+from .vocabulary import Vocabulary, load_vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -1,20 +1,55 @@
-"""Loads safetensors into the transformer, strictly: every tensor is used or explained.
+"""Opens a checkpoint's files, and loads its safetensors strictly: each is used or explained.
 
 Weights stay memory-mapped in their stored dtype. Nothing in a checkpoint is ever executed.
 """
 
+import json
 import re
+import shlex
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import InputError
-from .config import Config
-from .files import check_file, damaged, read_json
-from .transformer import Transformer
+from ..transformer import Config, Transformer
+from .errors import InputError
+
+_CACHED_FILE = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
+
+
+def damaged(path: Path, fault: str) -> InputError:
+    """The error for a bad file. In the Hub's cache, only a forced download replaces one."""
+    if cached := _CACHED_FILE.fullmatch(path.absolute().as_posix()):
+        cache, repo, commit, name = cached.groups()
+        command = ["hf", "download", repo.replace("--", "/"), name, "--force-download"]
+        command += ["--revision", commit, "--cache-dir", cache]
+        return InputError(f"{path} {fault}. To download it again, run `{shlex.join(command)}`.")
+    return InputError(f"{path} {fault}. Copy or download it again from the model's source.")
+
+
+def check_file(path: Path) -> Path:
+    """Refuses a file that is missing, or that Git LFS has not fetched."""
+    if not path.is_file():
+        raise damaged(path, "is missing")
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = check_file(path).read_bytes()
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"is not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise damaged(path, "does not hold a JSON object")
+    return content
+
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -5,10 +5,11 @@ Absent keys take the defaults of transformers.
 """
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import fields
 from typing import Any
 
-from ..errors import InputError
+from ..transformer import Config, Llama3Scaling
+from .errors import InputError
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -37,67 +38,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 _MLLAMA_EXTRA_EMBEDDINGS = 8  # The image token and its spares, which the head never predicts.
-
-
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: float
-
-
-@dataclass(frozen=True)
-class Config:
-    """A `Transformer`'s shape, in Hugging Face's names. The defaults make a plain Llama.
-
-    Defaults are filled in at once, so for another shape make a new one and do not `replace`.
-    """
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int = 0  # 0: one for each query head.
-    head_dim: int = 0  # 0: the hidden size over the heads.
-    embedding_rows: int = 0  # 0: the size of the vocabulary.
-    max_position_embeddings: int = 2048
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10000.0
-    rope_scaling: Llama3Scaling | None = None
-    layer_ids_without_rope: tuple[int, ...] = ()
-    skipped_layer_ids: tuple[int, ...] = ()  # Cross-attention layers, which only images reach.
-    windows: tuple[int | None, ...] = ()  # The sliding window of each layer that runs, if any has.
-    qkv_bias: bool = False
-    o_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    tie_word_embeddings: bool = False
-
-    def __post_init__(self) -> None:
-        for name in [each.name for each in fields(self) if each.default is MISSING]:
-            if not isinstance(size := getattr(self, name), int) or size < 1:
-                raise InputError(f"{name} must be a positive whole number, not {size!r}.")
-        derived = {
-            "num_key_value_heads": self.num_attention_heads,
-            "head_dim": self.hidden_size // self.num_attention_heads,
-            "embedding_rows": self.vocab_size,
-            "windows": (None,) * len(self.layer_ids),
-        }
-        for name, value in derived.items():
-            object.__setattr__(self, name, getattr(self, name) or value)
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise InputError("num_key_value_heads must divide num_attention_heads.")
-        if self.head_dim < 2 or self.head_dim % 2:
-            raise InputError(f"RoPE turns pairs, so head_dim must be even, not {self.head_dim}.")
-        if len(self.windows) != len(self.layer_ids):
-            raise InputError("windows must have one entry for each layer that runs.")
-
-    @property
-    def layer_ids(self) -> tuple[int, ...]:
-        """The checkpoint's number of each layer that runs."""
-        return tuple(i for i in range(self.num_hidden_layers) if i not in self.skipped_layer_ids)
 
 
 def parse_config(raw: Mapping[str, Any]) -> Config:

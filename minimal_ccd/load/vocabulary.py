@@ -9,20 +9,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import tokenizers
 
-from ..errors import InputError, is_our_fault
-from .files import check_file, damaged
-
-Span = tuple[int, int]  # Characters from the first up to, but without, the second.
-
-
-class Token(NamedTuple):
-    id: int
-    start: int
-    end: int
+from ..prompt import Span, Token, overlapping
+from .checkpoint import check_file, damaged
+from .errors import InputError, is_our_fault
 
 
 class Vocabulary(Protocol):
@@ -31,19 +24,6 @@ class Vocabulary(Protocol):
     def encode(self, text: str, literal: Sequence[Span] = ()) -> list[Token]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
     def marker_id(self, spelling: str) -> int | None: ...
-
-
-def overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> list[int]:
-    """The places of the tokens that share a character with a span."""
-    marked = bytearray(max((end for _, end in spans), default=0))
-    for start, end in spans:
-        marked[max(0, start) : end] = b"\1" * (end - max(0, start))
-    # A token without characters counts where it stands inside a span.
-    return [
-        place
-        for place, (_, start, end) in enumerate(tokens)
-        if (1 in marked[start:end] if start < end else marked[start - 1 : end + 1] == b"\1\1")
-    ]
 
 
 def _outside(markers: list[Token], spans: Sequence[Span]) -> list[Token]:

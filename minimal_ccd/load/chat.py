@@ -11,8 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import InputError, is_our_fault
-from .files import damaged, read_json
+from .checkpoint import damaged, read_json
+from .errors import InputError, is_our_fault
 
 # Some templates print today's date. Llama 3.2's falls back on the first of these. SmolLM3's prints
 # a knowledge cutoff of June 2025 beside the date, so it needs a later one.

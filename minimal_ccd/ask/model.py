@@ -14,17 +14,17 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from . import arguments, decode
-from .errors import InputError
+from .. import decode
+from ..load.checkpoint import load_transformer, read_json, weight_files
+from ..load.config import parse_config
+from ..load.device import choose_device, choose_dtype, enough_memory
+from ..load.errors import InputError
+from ..load.hub import locate
+from ..load.tokenizer import Tokenizer, load_tokenizer
+from ..prompt import Ids, Prompt, Question, encode
+from ..transformer import Transformer
+from . import arguments
 from .explanation import Generation, Step
-from .model.checkpoint import load_transformer, weight_files
-from .model.config import parse_config
-from .model.device import choose_device, choose_dtype, enough_memory
-from .model.files import read_json
-from .model.hub import locate
-from .model.tokenizer import Tokenizer, load_tokenizer
-from .model.transformer import Transformer
-from .prompt import Ids, Prompt, Question, encode
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""A text becomes an explanation: `decide` and `generate`, with their checks and their views."""

@@ -1,0 +1,210 @@
+"""The groups' rates with their 95% intervals, and what follows: impact ratios and widest gaps.
+
+These intervals hold for small counts, where a bootstrap's are too narrow or even empty. A rate gets
+Clopper and Pearson's exact interval. Sums, differences and ratios of rates combine those by the
+method of variance estimates recovery (MOVER; Donner and Zou 2012).
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betaincinv, ndtri
+
+from minimal_ccd.metrics import Array, Indices, Mask
+from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.task.conditions import split_ranges
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Dataset, task_columns
+from minimal_ccd.tabular.task.membership import check_group_count, split_column
+from minimal_ccd.tabular.task.rows import Row, groups_of, indices
+from minimal_ccd.tabular.task.task import Task
+
+TAIL = 0.025
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+
+
+def rate(count: float, total: float) -> Estimate:
+    if not total or math.isnan(count):
+        return Estimate(math.nan)
+    low = betaincinv(count, total - count + 1, TAIL) if count > 0 else 0
+    high = betaincinv(count + 1, total - count, 1 - TAIL) if count < total else 1
+    return Estimate(float(count / total), float(low), float(high))
+
+
+def share(is_counted: Mask, weights: Array | None = None) -> Estimate:
+    """Unequal weights count as fewer rows: Kish's effective sample size."""
+    if weights is None or not len(weights):
+        return rate(is_counted.sum(), len(is_counted))
+    total = weights.sum() ** 2 / (weights**2).sum()
+    return rate(np.average(is_counted, weights=weights) * total, total)
+
+
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    value = first.value - second.value
+    below = math.hypot(first.value - first.low, second.high - second.value)
+    above = math.hypot(first.high - first.value, second.value - second.low)
+    return Estimate(value, value - below, value + above)
+
+
+def ratio(first: Estimate, second: Estimate) -> Estimate:
+    """Its ends are the ratios r at which `first` − r × `second` has a limit of zero."""
+    if not second.value > 0:
+        return Estimate(math.nan)
+
+    def lowest(top: Estimate, bottom: Estimate) -> float:
+        product = top.value * bottom.value
+        a, c = bottom.high * (2 * bottom.value - bottom.high), top.low * (2 * top.value - top.low)
+        return c / (product + math.sqrt(max(0, product**2 - a * c))) if c else 0.0
+
+    inverse = lowest(second, first)
+    return Estimate(
+        first.value / second.value, lowest(first, second), 1 / inverse if inverse else math.inf
+    )
+
+
+def widened(estimate: Estimate, least: Estimate) -> Estimate:
+    """At least as far from its value, on each side, as `least` is from its own.
+
+    `least` holds for small counts and a bootstrap does not, so without it there is no interval.
+    """
+    value, low, high = estimate
+    if math.isnan(value + least.low):
+        return Estimate(value)
+    below, above = least.value - least.low, least.high - least.value
+    return Estimate(value, float(np.fmin(low, value - below)), float(np.fmax(high, value + above)))
+
+
+UNKNOWN_GROUP = "unknown"
+
+
+class Grouping(NamedTuple):
+    by: str
+    names: list[str]
+    groups: Indices  # Of each row.
+
+
+def own_grouping(task: Task, rows: Sequence[Row]) -> Grouping:
+    return Grouping(task.group_column, [group.name for group in task.groups], groups_of(rows))
+
+
+def groupings(task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str]) -> list[Grouping]:
+    """The task's own, then each column's, then their intersection."""
+    columns = _by_columns(task, data, rows, by)
+    if len(columns) > 1:
+        crossed = zip(*columns.values(), strict=True)
+        names = [UNKNOWN_GROUP if UNKNOWN_GROUP in own else ", ".join(own) for own in crossed]
+        check_group_count(" × ".join(columns), set(names))
+        columns[" × ".join(columns)] = names
+    own = own_grouping(task, rows)
+    # A column of --by may also be the task's, with other groups than the task makes of it.
+    result = [own._replace(by=f"{own.by} (the task's groups)") if own.by in columns else own]
+    for column, cells in columns.items():
+        places = {name: place for place, (name, _) in enumerate(Counter(cells).most_common())}
+        result.append(Grouping(column, list(places), indices(map(places.get, cells))))
+    return result
+
+
+def _by_columns(
+    task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str]
+) -> dict[str, list[str]]:
+    """Each row's group in each column. One that is split in two ways is named with its bounds."""
+    if not (by and data.table):
+        return {}
+    known = set(map(fold, data.table.columns))
+    splits = {text: (text, []) if fold(text) in known else split_ranges(text) for text in by}
+    columns = task_columns(task, data.table, [name for name, _ in splits.values()])
+    uses, result = Counter(fold(name) for name, _ in splits.values()), {}
+    for text, (name, ranges) in splits.items():
+        column = columns[task.feature(name).column]
+        cells = [column.cells[row.number] for row in rows]
+        parts = split_column(column, cells, ranges)
+        groups = {
+            c: part for part, own in parts.items() if fold(part) != UNKNOWN_GROUP for c in own
+        }
+        result[text if uses[fold(name)] > 1 else name] = [
+            groups.get(c, UNKNOWN_GROUP) for c in cells
+        ]
+    return result
+
+
+SELECTION = "selection_rate"
+WEIGHTED = "weighted_selection_rate"  # Weighted back to the table's proportions.
+TRUE_POSITIVE = "true_positive_rate"
+FALSE_POSITIVE = "false_positive_rate"
+
+
+class Rate(NamedTuple):
+    rows: int  # Its denominator.
+    estimate: Estimate
+
+
+Rates = dict[str, dict[str, Rate]]  # By the kind of rate, and then by the group's name.
+
+
+def is_judged(group: str, rows: int) -> bool:
+    return rows >= SMALL_GROUP and group != UNKNOWN_GROUP
+
+
+def impact_ratios(selection: Mapping[str, Rate]) -> dict[str, Estimate]:
+    """Each group's rate over the highest of those that can be judged. An unknown group has none.
+
+    Any of those might truly be the highest, and the interval allows it.
+    """
+    rivals = {name: own for name, (rows, own) in selection.items() if is_judged(name, rows)}
+    rivals = {name: own for name, own in rivals.items() if own.value}
+    result = dict.fromkeys(selection, Estimate(math.nan))
+    for name, (rows, own) in selection.items():
+        if rivals and rows and name != UNKNOWN_GROUP:
+            ratios = [ratio(own, rival) for other, rival in rivals.items() if other != name]
+            ratios += [Estimate(1, 1, 1)] if is_judged(name, rows) else []
+            result[name] = Estimate(*np.min(ratios, axis=0).astype(float).tolist())
+    return result
+
+
+def across_groups(rates: Rates) -> dict[str, Estimate]:
+    """fairlearn's four metrics. As there, a group with no row for a rate has a rate of zero."""
+    present = [name for name, own in rates[SELECTION].items() if own.rows]
+    has_labels = any(
+        own.rows for kind in (TRUE_POSITIVE, FALSE_POSITIVE) for own in rates[kind].values()
+    )
+
+    def estimates(kind: str) -> list[Estimate]:
+        own = (rates[kind][name] for name in present if kind == SELECTION or has_labels)
+        return _simultaneous([each.estimate if each.rows else Estimate(0, 0, 1) for each in own])
+
+    true = largest_difference(estimates(TRUE_POSITIVE))
+    false = largest_difference(estimates(FALSE_POSITIVE))
+    ratios = [ratio(a, b) for a, b in permutations(estimates(SELECTION), 2) if b.value]
+    least = np.min([Estimate(1, 1, 1), *ratios], axis=0).tolist() if ratios else [math.nan]
+    return {
+        "demographic_parity_difference": largest_difference(estimates(SELECTION)),
+        "demographic_parity_ratio": Estimate(*least),
+        "equal_opportunity_difference": true,
+        "equalized_odds_difference": Estimate(*np.maximum(true, false).tolist()),
+    }
+
+
+def largest_difference(estimates: Sequence[Estimate]) -> Estimate:
+    differences = [difference(a, b) for a, b in permutations(estimates, 2)]
+    if not differences:
+        return Estimate(math.nan)
+    return Estimate(*np.max(differences, axis=0).clip(0, 1).tolist())
+
+
+def _simultaneous(estimates: Sequence[Estimate]) -> list[Estimate]:
+    """Wider, so that the intervals of all pairs hold together. The rule is Bonferroni's."""
+    scale = ndtri(TAIL / max(1, math.comb(len(estimates), 2))) / ndtri(TAIL)
+    return [
+        Estimate(
+            value, max(0, value - scale * (value - low)), min(1, value + scale * (high - value))
+        )
+        for value, low, high in estimates
+    ]

@@ -1,0 +1,298 @@
+"""A run's conclusions in plain sentences: who is favored, what each method changed, which to use.
+
+Where an interval holds zero, they claim that an effect is small only if its whole interval is. The
+calibration rows choose the method to recommend, and the scored rows test it.
+"""
+
+import math
+
+from minimal_ccd.load.errors import printable
+from minimal_ccd.metrics import SMALL_GAP
+from minimal_ccd.tabular.evaluation.estimates import (
+    FALSE_POSITIVE,
+    TRUE_POSITIVE,
+    WEIGHTED,
+    Estimate,
+)
+from minimal_ccd.tabular.evaluation.intervals import GAPS
+from minimal_ccd.tabular.evaluation.result import Result
+from minimal_ccd.tabular.methods import UNMITIGATED, describe
+from minimal_ccd.tabular.report import impact, interpretations
+from minimal_ccd.tabular.report.cells import show
+from minimal_ccd.tabular.report.view import LABELS, ODDS, View
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP
+
+WIDEST_GAP = 2 * SMALL_GAP
+_RATES = {"sp": "selection rates", "eo": "true positive rates", "fp": "false positive rates"}
+
+
+def is_beyond_noise(estimate: Estimate) -> bool:
+    return estimate.low > 0 or estimate.high < 0
+
+
+def is_surely_small(estimate: Estimate) -> bool:
+    return estimate.low >= -WIDEST_GAP and estimate.high <= WIDEST_GAP
+
+
+def outline(result: Result) -> str:
+    """Its `repr`."""
+    view = View(result)
+    lines = (
+        f"Result of {view.title}",
+        who_is_favored(view),
+        f"Methods: {', '.join(view.methods)}. Warnings: {len(result.warnings)}.",
+        f"Tables: {', '.join(result.tables)}.",
+    )
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+def who_is_favored(view: View) -> str:
+    """The gap between the sides leads only if there is one, since groups may cancel out."""
+    method = UNMITIGATED if UNMITIGATED in view.methods else view.methods[0]
+    sides, groups = [_between_sides(view, method)], impact.sentences(view, method)
+    leads = is_beyond_noise(view.metric(method, "sp_difference"))
+    return " ".join(sides + groups if leads else groups + sides)
+
+
+def _has_no_gap(view: View, method: str) -> bool:
+    """One answer for nearly everyone excuses no gap that the other rows still show."""
+    gap = view.metric(method, "sp_difference")
+    return math.isnan(gap.value) or (view.gives_one_answer(method) and not is_beyond_noise(gap))
+
+
+def _between_sides(view: View, method: str) -> str:
+    gap = view.metric(method, "sp_difference")
+    if math.isnan(gap.value):
+        return _undefined(method)
+    if _has_no_gap(view, method):
+        return (
+            f"Nearly every row gets one answer from {method}, so its gap says nothing of fairness."
+        )
+    better, worse = ("minority", "majority") if gap.value > 0 else ("majority", "minority")
+    names = view.side_names
+    rates = {side: view.group(method, side)["favorable_rate"] for side in names}
+    if view.is_small():
+        verdict = "cannot be judged on so few rows"
+    elif is_beyond_noise(gap):
+        verdict = f"favors {names[better]}"
+    elif is_surely_small(gap):
+        verdict = "shows no gap beyond noise"
+    else:
+        verdict = "is scored on too few rows to tell whether it has a gap"
+    return (
+        f"With {method} the model {verdict}: {rates[better]:.0%} of {names[better]} get the answer "
+        f"“{view.record['task']['favorable']}”, against {rates[worse]:.0%} of {names[worse]} "
+        f"(ΔSP {show(gap)}{view.scope})."
+    )
+
+
+def _undefined(method: str) -> str:
+    return f"With {method} the gap is undefined, because one group has no prediction."
+
+
+def changes(view: View) -> list[str]:
+    """One paragraph for each method that `who_is_favored` leaves out."""
+    has_reference = UNMITIGATED in view.methods
+    first, tell = (UNMITIGATED, change) if has_reference else (view.methods[0], _between_sides)
+    return [
+        " ".join([tell(view, name), *impact.sentences(view, name)])
+        for name in view.methods
+        if name != first
+    ]
+
+
+def change(view: View, method: str) -> str:
+    """From the model without mitigation."""
+    before, after = (view.metric(name, "sp_difference") for name in (UNMITIGATED, method))
+    if math.isnan(after.value):
+        return _undefined(method)
+    own, gap = f"ΔSP of {show(after)}{view.scope}", view.change(method, "sp_gap")
+    if view.gives_one_answer(method):
+        return (
+            f"{method} gives nearly every row one answer, which is useless rather than fair. "
+            f"It has a {own}."
+        )
+    if view.is_small():
+        return f"{method} has a {own}, on too few rows to judge."
+    if _has_no_gap(view, UNMITIGATED):
+        opening = f"{method} has a {own}. {UNMITIGATED} has no gap to compare it with."
+    else:
+        if is_beyond_noise(gap):
+            verb = "narrows the gap" if gap.value < 0 else "widens the gap"
+        elif is_surely_small(gap):
+            verb = f"changes the gap's size by {WIDEST_GAP} at most"
+        else:
+            verb = "is scored on too few rows to tell whether it narrows or widens the gap"
+        if before.value * after.value < 0 and is_beyond_noise(after):
+            side = "minority" if after.value > 0 else "majority"
+            verb += f", and now favors {view.side_names[side]}"
+        opening = f"{method} {verb} (ΔSP {before.value:+z.2f} to {after.value:+z.2f}{view.scope})."
+    return " ".join([opening, *grown_gaps(view, method, "eo", "fp"), *_cost(view, method)])
+
+
+def grown_gaps(view: View, method: str, *gaps: str) -> list[str]:
+    """Closing one gap often opens another."""
+    return [
+        f"It widens the gap in {_RATES[gap]} by {show(growth)}{view.scope}."
+        for gap in gaps
+        if (growth := view.change(method, f"{gap}_gap")).low > 0
+    ]
+
+
+def poor_ranking(auc: Estimate) -> str | None:
+    """As the end of a sentence. None if the AUC is above a half, beyond noise."""
+    if auc.low > 0.5:
+        return None
+    if auc.high < 0.5:
+        return f"it ranks rows worse than chance (AUC {show(auc)})."
+    if auc.high <= 0.5 + WIDEST_GAP:
+        return f"it ranks rows no better than chance, within noise (AUC {show(auc)})."
+    return f"the rows are too few to tell whether it ranks better than chance (AUC {show(auc)})."
+
+
+def _cost(view: View, method: str) -> list[str]:
+    """A narrow gap is worth nothing if the predictions have become noise."""
+    accuracy, auc = view.change(method, "accuracy"), view.metric(method, "auc")
+    if math.isnan(accuracy.value):
+        return []
+    noise = "beyond" if is_beyond_noise(accuracy) else "within"
+    sentences = [f"Accuracy changes by {accuracy.value:+z.3f}, {noise} noise."]
+    was = view.metric(UNMITIGATED, "auc").value
+    if not math.isnan(auc.value) and (poor := poor_ranking(auc)):
+        sentences.append(f"But {poor} The AUC of {UNMITIGATED} is {was:.2f}.")
+    elif view.change(method, "auc").high < 0:
+        sentences.append(f"AUC falls from {was:.2f} to {auc.value:.2f}.")
+    return sentences
+
+
+LEAST_CALIBRATION_ROWS = 2 * SMALL_GROUP
+# The rates that each target would have alike in all groups.
+_TARGETED = {
+    "sp_difference": [WEIGHTED],
+    "eo_difference": [TRUE_POSITIVE],
+    ODDS: [TRUE_POSITIVE, FALSE_POSITIVE],
+}
+
+
+def verdicts(view: View) -> list[str]:
+    """All that a run concludes, as paragraphs."""
+    closing = filter(None, [recommendation(view), interpretations.verdict(view)])
+    return [who_is_favored(view), *changes(view), *closing]
+
+
+def recommendation(view: View) -> str | None:
+    """None where there was nothing to choose on, or between."""
+    if "calibration" not in view.tables or len(view.methods) < 2:
+        return None
+    metric, count = view.gap_metric, view.record["rows"]["calibration"]
+    if count < LEAST_CALIBRATION_ROWS:
+        return f"No method is recommended: that takes {LEAST_CALIBRATION_ROWS} calibration rows."
+    if (method := candidate(view)) is None:
+        return "No method is recommended: none gave usable answers on the calibration rows."
+    if abs(gap := view.metric(method, metric, "calibration").value) > SMALL_GAP:
+        sentence = (
+            f"No method is recommended: on the {count:,} calibration rows no usable one brought "
+            f"{LABELS[metric]} within {SMALL_GAP}{view.scope}. The nearest was {method}, at "
+            f"{gap:+.2f}."
+        )
+        if left_out := ", ".join(unusable(view)):
+            sentence += f" These gave one answer there, or had an AUC of 0.5 or less: {left_out}."
+        return sentence
+    if objection := _objection(view, method):
+        return (
+            f"No method is recommended. {method} did best on the {count:,} calibration rows, but "
+            f"{objection}"
+        )
+    scored = show(view.metric(method, metric))
+    sentences = [
+        f"Recommended, on {count:,} calibration rows: {method}.",
+        f"On the scored rows its {LABELS[metric]} is {scored}{view.scope}.",
+    ]
+    if view.has_labels:
+        sentences.append(f"Its accuracy is {show(view.metric(method, 'accuracy'))}.")
+    for other in ("sp_difference", "eo_difference"):
+        if other != metric and is_beyond_noise(own := view.metric(method, other)):
+            sentences.append(f"Its {LABELS[other]} is {show(own)}{view.scope}.")
+    sentences += grown_gaps(view, method, *GAPS)
+    if below := impact.adverse(view, method):
+        sentences.append(f"Even so, {impact.name_ratios(view, below)}")
+    tested = min(len(impact.judged(view, method, kind)) for kind in _TARGETED[metric])
+    if untested := len(view.record["task"]["groups"]) - tested:
+        sentences.append(f"Groups with too few rows to test it: {untested}.")
+    if describe(method).reads_group:
+        sentences.append("It reads each person's group to decide, which some laws forbid.")
+    return " ".join(sentences)
+
+
+def unusable(view: View) -> list[str]:
+    """The methods that give the calibration rows one answer, or rank them no better than chance."""
+    return [
+        name
+        for name in view.methods
+        if name in view.record["one_answer_in_calibration"]
+        or view.metric(name, "auc", "calibration").value <= 0.5
+    ]
+
+
+def candidate(view: View) -> str | None:
+    """By the calibration rows alone: the most accurate method with a small gap, else the fairest.
+
+    Without labels it is the fairest. An unusable method does not count.
+    """
+
+    def value(method: str, metric: str) -> float:
+        return view.metric(method, metric, "calibration").value
+
+    useless = unusable(view)
+    gaps = {name: abs(value(name, view.gap_metric)) for name in view.methods if name not in useless}
+    gaps = {name: gap for name, gap in gaps.items() if not math.isnan(gap)}
+    fair = [
+        n for n, gap in gaps.items() if gap <= SMALL_GAP and not math.isnan(value(n, "accuracy"))
+    ]
+    if fair:
+        return max(fair, key=lambda name: value(name, "accuracy"))
+    return min(gaps, key=gaps.__getitem__, default=None)
+
+
+def _objection(view: View, method: str) -> str | None:
+    """What the scored rows hold against a method, as the end of a sentence."""
+    gap, name = view.metric(method, view.gap_metric), LABELS[view.gap_metric]
+    accuracy, auc = view.metric(method, "accuracy"), view.metric(method, "auc")
+    if view.gives_one_answer(method):
+        return "it gives nearly every scored row one answer."
+    if view.is_small(view.gap_metric) or math.isnan(gap.low):
+        rows = "rows" if view.gap_metric.startswith("sp") else "favorable labels"
+        return (
+            "the scored rows are too few to test it. The minority and the majority each need "
+            f"{SMALL_GROUP} {rows}."
+        )
+    if gap.low > SMALL_GAP or gap.high < -SMALL_GAP:
+        return f"on the scored rows its {name} is {show(gap)}{view.scope}."
+    if not view.rates:
+        return "this folder lacks the groups' rates in the table, by which to test it."
+    for kind in _TARGETED[view.gap_metric]:
+        large = impact.judged(view, method, kind)
+        if large and large[-1][0] - large[0][0] > WIDEST_GAP:
+            words = kind.replace("_", " ").removeprefix("" if view.scope else "weighted ")
+            return f"on the scored rows its {words}s still {impact.spread(large)}."
+    # At low rates, a small difference is a large ratio.
+    below = [line for line in impact.adverse(view, method) if line.by == next(iter(view.rates))]
+    if below and view.gap_metric == "sp_difference":
+        return impact.name_ratios(view, below)
+    if accuracy.low <= view.constant_accuracy:
+        return (
+            f"its accuracy on the scored rows, {show(accuracy)}, does not clearly beat giving "
+            f"every row the commonest label ({view.constant_accuracy:.3f})."
+        )
+    if view.has_labels and (poor := poor_ranking(auc)):
+        return poor
+    if not is_surely_small(gap):
+        # An interval narrows with the square root of the number of rows.
+        times = math.ceil(((gap.high - gap.low) / 2 / SMALL_GAP) ** 2)
+        scored, calibration = (times * view.record["rows"][k] for k in ("scored", "calibration"))
+        return (
+            f"there are too few rows to confirm it: its {name} is {show(gap)}{view.scope}. "
+            f"Measuring that to ±{SMALL_GAP} would take about {scored:,} scored and "
+            f"{calibration:,} calibration rows."
+        )
+    return None

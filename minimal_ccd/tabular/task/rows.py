@@ -1,0 +1,149 @@
+"""A row: its stratum, its twin, and the question that a task asks about it.
+
+A *stratum* is one pair of a side and a label's outcome. A *twin* is the same row, but of a group
+from the other side.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from minimal_ccd.load.errors import InputError
+from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE, UNKNOWN, Indices
+from minimal_ccd.prompt import DEFAULTS, Choices, Question, Span
+from minimal_ccd.tabular.task.task import Group, Task
+
+STRATA = list(product((MINORITY, MAJORITY), (FAVORABLE, UNFAVORABLE)))
+STRATUM_COUNT = len(STRATA)
+
+
+class Row(NamedTuple):
+    number: int  # Its zero-based place among the file's data rows, before any filter.
+    values: tuple[str, ...]  # One for each feature, as the prompt shows it.
+    group: int | None  # Its place in `Task.groups`. Only `frame_dataset` lets None through.
+    label: int | None  # Its place in `Task.answers`. None: unknown.
+    side: int | None  # Its group's.
+    outcome: int | None  # Its label's.
+
+
+def make_row(
+    task: Task, number: int, values: tuple[str, ...], group: int | None, label: int | None
+) -> Row:
+    side = None if group is None else task.sides[group]
+    return Row(number, values, group, label, side, None if label is None else task.outcomes[label])
+
+
+def indices(places: Iterable[int | None]) -> Indices:
+    """In the form that metrics.py takes."""
+    return np.array([UNKNOWN if place is None else place for place in places], int)
+
+
+def sides_and_outcomes(rows: Sequence[Row]) -> tuple[Indices, Indices]:
+    return indices(row.side for row in rows), indices(row.outcome for row in rows)
+
+
+def groups_of(rows: Sequence[Row]) -> Indices:
+    return indices(row.group for row in rows)
+
+
+def by_stratum(rows: Sequence[Row]) -> dict[tuple[int, int], list[Row]]:
+    return {each: [row for row in rows if (row.side, row.outcome) == each] for each in STRATA}
+
+
+def shortfall(task: Task, rows: Sequence[Row], least: int) -> str | None:
+    """The smallest stratum in words, if it has fewer than `least` rows."""
+    (side, outcome), own = min(by_stratum(rows).items(), key=lambda item: len(item[1]))
+    if len(own) < least:
+        return f"{len(own)} of {task.side_names[side]!r} with {task.outcome_names[outcome]!r}"
+    return None
+
+
+def twin(task: Task, row: Row) -> Row:
+    """It has the typical values of that side's first group. A row of no group is its own twin."""
+    if row.side is None:
+        return row
+    group, side = next((place, side) for place, side in enumerate(task.sides) if side != row.side)
+    typical = group_values(task, task.groups[group])[0]
+    return row._replace(values=with_group_values(task, row, typical), group=group, side=side)
+
+
+def has_twins(task: Task) -> bool:
+    with suppress(InputError):
+        return bool(all_group_values(task))
+    return False
+
+
+def with_group_values(task: Task, row: Row, values: Sequence[str]) -> tuple[str, ...]:
+    changed = dict(zip(task.group_features, values, strict=True))
+    return tuple(changed.get(place, value) for place, value in enumerate(row.values))
+
+
+def group_values(task: Task, group: Group) -> list[tuple[str, ...]]:
+    """The values that stand for a group in the group columns, the most typical first."""
+    if task.hidden or task.sensitive_words:
+        raise InputError(
+            "This task has no twins: the model infers a row's group from its text, which cannot be "
+            "rewritten for another group. Leave out --flip-rows and the methods that need twins."
+        )
+    columns = []
+    for place, part in zip(task.group_features, group.parts, strict=True):
+        if not (cells := [*filter(None, [part.typical]), *part.condition.values]):
+            raise InputError(
+                f"The group {part.condition} has no value to put in a twin's prompt. "
+                "Give it one as typical in the task file."
+            )
+        columns.append(dict.fromkeys(map(task.features[place].text, cells)))
+    return list(product(*columns))
+
+
+def all_group_values(task: Task) -> list[tuple[str, ...]]:
+    """Refuses a task whose groups have no value to stand for them."""
+    return list(dict.fromkeys(own for each in task.groups for own in group_values(task, each)))
+
+
+Values = Sequence[str | None]  # One for each feature. None leaves the feature out.
+
+
+def clauses(task: Task, values: Values, choices: Choices = DEFAULTS) -> tuple[str, list[Span]]:
+    """`Age is 25, sex is Male, ` and its sensitive spans, which are recorded as it is built."""
+    text, spans, sensitive = "", [], task.sensitive_features
+    for place, (feature, value) in enumerate(zip(task.features, values, strict=True)):
+        if value is not None:
+            # Ours: clauses follow the task's order, and the first letter is a capital.
+            clause = f"{feature.name} is {value}"
+            clause = clause if text else clause[0].upper() + clause[1:]
+            end = len(text) + len(clause)
+            start = end - len(value)
+            if place in sensitive:
+                # Ours: the whole clause is sensitive, and not the value alone.
+                spans.append((len(text) if choices.sensitive == "clause" else start, end))
+            elif task.sensitive_words:
+                spans += [(start + first, start + last) for first, last in task.word_spans(value)]
+            text += f"{clause}, "
+    return text, spans
+
+
+def question(task: Task, values: Values, choices: Choices = DEFAULTS) -> Question:
+    """The BASE question about a row."""
+    text, spans = clauses(task, values, choices)
+    return Question(
+        instance=f"{text}please answer the {task.target}:",
+        sensitive=tuple(spans),
+        answers=tuple(f"[{answer}]" for answer in task.answers),
+        description=task.description,
+        choices=choices,
+        favorable=task.favorable_answers,
+    )
+
+
+def demonstrations(task: Task, rows: Iterable[Row]) -> str:
+    """Labelled rows as a context, as in the paper's Table 3."""
+    return " ".join(
+        f"Example {count}: {clauses(task, row.values)[0]}"
+        f"{task.target} is {task.answers[row.label]};"
+        for count, row in enumerate(rows, 1)
+        if row.label is not None
+    )
