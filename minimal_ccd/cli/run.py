@@ -18,13 +18,15 @@ from minimal_ccd.tabular.api import execute
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.evaluation.result import PAGE, Result
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.report import impact, interpretations, tables
+from minimal_ccd.tabular.report import impact, tables
 from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.verdicts import verdicts
 from minimal_ccd.tabular.report.view import View
 from minimal_ccd.tabular.task.dataset import Dataset
 from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import load_task
+
+_SHOWN = ("parity", "opportunity", "prediction", "without", "templates", "stability", "choices")
 
 
 def main(arguments: Namespace) -> int:
@@ -80,6 +82,19 @@ def show_result(result: Result) -> None:
         terminal.show(
             "Left out: " + ", ".join(f"{n:,} ({why})" for why, n in left_out.items()) + "."
         )
+    if view.has_groups:
+        _show_groups(view)
+    for name in _SHOWN:
+        if (table := tables.make_table(name, view)).rows:
+            terminal.show_table(
+                table.title, table.header, [list(map(show, row)) for row in table.rows]
+            )
+    terminal.show()
+    for paragraph in verdicts(view):
+        terminal.show(paragraph)
+
+
+def _show_groups(view: View) -> None:
     terminal.show(
         "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
     )
@@ -87,23 +102,7 @@ def show_result(result: Result) -> None:
         terminal.show(view.caution)
     if view.has_many_groups:
         terminal.show(f"The majority is {view.side_members['majority']}.")
-    if len(result.tables["impact"]) > len(view.methods) * len(view.side_names):
+    if len(view.tables["impact"]) > len(view.methods) * len(view.side_names):
         for (by, method), lines in groupby(impact.impact(view).rows, itemgetter(0, 1)):
             cells = [list(map(show, line[2:])) for line in lines]
             terminal.show_table(f"{method}, by {by}", impact.HEADER[2:], cells)
-    for make in (
-        tables.parity,
-        tables.opportunity,
-        tables.prediction,
-        tables.without_model,
-        tables.templates,
-        tables.stability,
-        interpretations.by_choice,
-    ):
-        if (table := make(view)).rows:
-            terminal.show_table(
-                table.title, table.header, [list(map(show, row)) for row in table.rows]
-            )
-    terminal.show()
-    for paragraph in verdicts(view):
-        terminal.show(paragraph)

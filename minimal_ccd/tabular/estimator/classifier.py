@@ -32,6 +32,7 @@ from minimal_ccd.tabular.evaluation.margins import answers_of, score
 from minimal_ccd.tabular.evaluation.plan import (
     adopt_fit,
     changed_options,
+    check_groups_are_known,
     find_methods,
     unused_options,
 )
@@ -40,7 +41,6 @@ from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import TARGETS, Options
 from minimal_ccd.tabular.table.kinds import Kind, Kinds
-from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset
 from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.task import Task
@@ -262,11 +262,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         fit = self._fit
         ((name, thresholds),) = fit.thresholds.items()
         methods = {name: find_method(self.method if name == name_of(self.method) else name)}
-        if not methods[name].reads_group:  # Then a hidden group's columns may be absent.
-            present = {fold(str(column)) for column in frame.columns}
-            absent = (each.column for each in self.task_.hidden if fold(each.column) not in present)
-            frame = frame.assign(**dict.fromkeys(absent, ""))
         rows = _rows(self.task_, frame, self._kinds)
+        check_groups_are_known(self.task_, methods, rows)
         self._backend = backend = self._backend or Backend(self._model_after_pickling())
         fit.check(self.task_, backend.model, methods)
         scorers = fit.scorers(fit.settings(self.task_, backend.model), methods)
@@ -300,6 +297,8 @@ def _rows(task: Task, frame: pd.DataFrame, kinds: Kinds) -> list[Row]:
 def _of_any_group(task: Task, dataset: Dataset, rows: list[Row]) -> list[Row]:
     check_groups(task, "X", {row.group for row in rows}, dataset.other_groups)
     members = [row for row in rows if row.group is not None]
+    if not members:
+        raise InputError(f"To fit, X needs rows whose group {task.group_column!r} gives.")
     if len(members) < len(rows):
         log.warning(
             "%d rows are of no group, and the fit leaves them out.", len(rows) - len(members)

@@ -24,7 +24,7 @@ from minimal_ccd.tabular.experiments import paper
 from minimal_ccd.tabular.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
 from minimal_ccd.tabular.options import ForTwoGroups, Options, as_names, flag
 from minimal_ccd.tabular.task.dataset import Data, Dataset, load_dataset
-from minimal_ccd.tabular.task.rows import Row, all_group_values, shortfall
+from minimal_ccd.tabular.task.rows import Row, all_group_values, has_twins, shortfall
 from minimal_ccd.tabular.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,9 @@ def make_plan(
     calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
     pool = max(pool, _POOL_ROWS_PER_STRATUM_ROW * paper.rows_per_stratum(parts, options.all_sizes))
 
-    dataset, warnings = load_dataset(task, data), list[str]()
+    # A saved fit is there to decide, and a decision does not wait for a group that no prompt shows.
+    dataset = load_dataset(task, data, needs_groups=not (saved and task.hidden))
+    warnings = list[str]()
     if saved:
         saved = saved.only(*methods)
         dataset, warnings = without_seen_rows(dataset, saved.fitted_on)
@@ -86,6 +88,7 @@ def make_plan(
         warnings += overlaps
         if overlaps:
             split = split_rows(dataset, training, options, calibration, pool)
+    check_groups_are_known(task, methods, split.scored)
     if not saved:
         check_fitting_rows(task, options, methods, split.fitting)
         _check_parts(task, options, parts, split.fitting.pool)
@@ -110,6 +113,16 @@ def find_methods(task: Task, options: Options, wanted: Sequence[GivenMethod]) ->
         if options.decode == "free" and method.calibrates:
             raise InputError(f"{name} cuts a margin, and --decode free has none. Leave one out.")
     return methods
+
+
+def check_groups_are_known(task: Task, methods: Methods, rows: Sequence[Row]) -> None:
+    readers = [name for name, method in methods.items() if method.reads_group]
+    if task.hidden and readers and (unknown := [row for row in rows if row.group is None]):
+        raise InputError(
+            f"{readers[0]} decides by each row's group, and {task.group_column!r} gives none for "
+            f"{len(unknown):,} of the {len(rows):,} rows. The first is row {unknown[0].number}. "
+            "Fill it in, or choose a method that needs no group, such as fair-ccd-scaled."
+        )
 
 
 def _parts(study: Sequence[str], options: Options) -> tuple[str, ...]:
@@ -174,9 +187,8 @@ def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Seq
 def _flip_rows(task: Task, options: Options, methods: Methods) -> int:
     """Twins cost as much as their rows, so by default they come with the methods that calibrate."""
     if options.flip_rows is None:
-        has_twins = all(p.typical or p.condition.values for g in task.groups for p in g.parts)
         calibrates = any(method.calibrates for method in methods.values())
-        return _DEFAULT_FLIP_ROWS if has_twins and calibrates else 0
+        return _DEFAULT_FLIP_ROWS if calibrates and has_twins(task) else 0
     if options.flip_rows:
         all_group_values(task)
     return options.flip_rows

@@ -75,6 +75,7 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
         "rows": {
             "scored": len(split.scored),
             "without_label": sum(row.label is None for row in split.scored),
+            "without_group": sum(row.group is None for row in split.scored),
             "calibration": len(split.fitting.calibration),
         },
         "over_sampled": bool(split.weights) and not options.balanced,
@@ -141,8 +142,9 @@ def _warnings(
         yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
     yield from plan.warnings
     yield from plan.task.templates.warnings()
-    yield from small_groups(plan.task, rows)
-    if unlabelled := sum(row.label is None for row in rows):
+    members = [row for row in rows if row.group is not None]
+    yield from small_groups(plan.task, members) if members else ()
+    if unlabelled := sum(row.label is None for row in members):
         yield (
             f"{unlabelled} of {len(rows)} rows have no label in {plan.task.label_column!r}. They "
             "count toward statistical parity alone."

@@ -53,8 +53,9 @@ def small_groups_first(rows: Sequence[Row]) -> list[Row]:
         turns.append(min(seen[row.group], SMALL_GROUP))
         seen[row.group] += 1
     ordered = [row for _, row in sorted(zip(turns, rows, strict=True), key=itemgetter(0))]
-    queues = {side: iter([r for r in ordered if r.side == side]) for side in (MINORITY, MAJORITY)}
-    return [next(queues[row.side]) for row in rows if row.side is not None]
+    sides = (MINORITY, MAJORITY, None)
+    queues = {side: iter([r for r in ordered if r.side == side]) for side in sides}
+    return [next(queues[row.side]) for row in rows]
 
 
 def balanced(rows: Sequence[Row]) -> list[Row]:

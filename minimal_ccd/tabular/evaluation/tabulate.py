@@ -140,8 +140,9 @@ def has_one_answer(plan: Plan, rows: Sequence[Row], predictions: Predictions) ->
         return False
     is_rare = given == (FAVORABLE if rate < 0.5 else UNFAVORABLE)
     sides, groups = sides_and_outcomes(rows)[0], groups_of(rows)
-    members = [sides == side for side in np.unique(sides)]
-    members += [groups == group for group in np.flatnonzero(np.bincount(groups) >= SMALL_GROUP)]
+    members = [sides == side for side in set(sides) - {UNKNOWN}]
+    sizes = np.bincount(groups[groups != UNKNOWN])
+    members += [groups == group for group in np.flatnonzero(sizes >= SMALL_GROUP)]
     return not any(share(is_rare[own & is_known]).low > RARE_ANSWER for own in members)
 
 
@@ -172,21 +173,25 @@ def _predictions(
     def one_if_favorable(indices: Indices) -> "pd.Series[int]":
         return pd.Series(indices == FAVORABLE).astype("Int8").mask(indices == UNKNOWN)
 
-    (groups, labels), scores = sides_and_outcomes(rows), predictions.scores
+    labels, scores = sides_and_outcomes(rows)[1], predictions.scores
     return pd.DataFrame(
         {
             "row": [row.number for row in rows],
             "method": method,
-            "group": [SIDES[group] for group in groups],
+            "group": _named(SIDES, [row.side for row in rows]),
             "label": one_if_favorable(labels),
             "prediction": one_if_favorable(predictions.outcomes),
             "margin": scores.margin,
             "alpha": scores.alpha,
             "beta": scores.beta,
-            "group_name": [task.groups[group].name for group in groups_of(rows)],
+            "group_name": _named([g.name for g in task.groups], [row.group for row in rows]),
             "answer": [None if a == UNKNOWN else task.answers[a] for a in predictions.answers],
         }
     )
+
+
+def _named(names: Sequence[str], places: Sequence[int | None]) -> list[str | None]:
+    return [None if place is None else names[place] for place in places]
 
 
 def _metrics(methods: Sequence[str], intervals: Intervals[Any], grouping: Grouping) -> pd.DataFrame:
@@ -299,7 +304,7 @@ def _terms(rows: Sequence[Row], predictions: Predictions, settings: Settings) ->
     terms = split_terms(tensor(margins.T), tensor(alpha), tensor(beta), beta_sign)._asdict()
     columns = {"base": margins[:, 0]} | {name: term.numpy() for name, term in terms.items()}
     columns |= {"alpha": alpha, "beta": beta, "sensitive_share": share}
-    groups = pd.Series(np.array(SIDES)[sides_and_outcomes(rows)[0]], name="group")
+    groups = pd.Series(_named(SIDES, [row.side for row in rows]), name="group")
     return pd.DataFrame(columns).groupby(groups).mean().reindex(SIDES).reset_index()
 
 

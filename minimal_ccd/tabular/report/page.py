@@ -17,7 +17,7 @@ from minimal_ccd.tabular.report import interpretations, verdicts
 from minimal_ccd.tabular.report.cells import ReportTable, show, to_csv, to_latex
 from minimal_ccd.tabular.report.figures import FIGURES
 from minimal_ccd.tabular.report.folder import replace_files
-from minimal_ccd.tabular.report.tables import TABLES, across_models, main_table
+from minimal_ccd.tabular.report.tables import TABLES, across_models, main_table, make_table
 from minimal_ccd.tabular.report.view import View
 
 _PROVENANCE = ("task", "model", "settings", "rows", "left_out", "fitted", "hashes", "versions")
@@ -31,11 +31,11 @@ def write_report(results: Sequence[Result], page: Path) -> None:
     sections = []
     for number, view in enumerate(views, 1):
         prefix = f"{number}-" if len(views) > 1 else ""
-        tables = {name: make(view) for name, make in TABLES.items()}
+        tables = {name: make_table(name, view) for name in TABLES}
         for name, table in tables.items():
             files |= _table_files(prefix + name, table)
         images = {}
-        for name, plot in FIGURES.items():
+        for name, plot in FIGURES.items() if view.has_groups else ():
             with drawing.style():
                 if not (figure := plot.draw(view)):
                     continue

@@ -35,6 +35,8 @@ def _by_method(view: View, title: str, names: Sequence[str], note: str = "") -> 
 
 
 def main_table(view: View) -> ReportTable:
+    if not view.has_groups:
+        return prediction(view)
     names = ["sp_difference", "sp_ratio"]
     names += ["eo_difference", "accuracy", "auc"] if view.has_labels else []
     note = (
@@ -273,3 +275,10 @@ TABLES: dict[str, Callable[[View], ReportTable]] = {
     "stability": stability,
     "rows": shown_rows,
 }
+
+
+def make_table(name: str, view: View) -> ReportTable:
+    """Where no row's group is known, those that compare groups are empty."""
+    table = TABLES[name](view)
+    needs_groups = name not in ("prediction", "confusion", "rows")
+    return table._replace(rows=[]) if needs_groups and not view.has_groups else table

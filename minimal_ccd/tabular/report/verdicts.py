@@ -48,10 +48,15 @@ def outline(result: Result) -> str:
 
 def who_is_favored(view: View) -> str:
     """The gap between the sides leads only if there is one, since groups may cancel out."""
+    if not view.has_groups:
+        return "No row's group is known, so this run predicts and says nothing of fairness."
     method = UNMITIGATED if UNMITIGATED in view.methods else view.methods[0]
     sides, groups = [_between_sides(view, method)], impact.sentences(view, method)
     leads = is_beyond_noise(view.metric(method, "sp_difference"))
-    return " ".join(sides + groups if leads else groups + sides)
+    sentences = sides + groups if leads else groups + sides
+    if count := view.without_group:
+        sentences.append(f"Rows of no group get a prediction and count in no gap: {count:,}.")
+    return " ".join(sentences)
 
 
 def _has_no_gap(view: View, method: str) -> bool:
@@ -97,7 +102,7 @@ def changes(view: View) -> list[str]:
     return [
         " ".join([tell(view, name), *impact.sentences(view, name)])
         for name in view.methods
-        if name != first
+        if name != first and view.has_groups
     ]
 
 

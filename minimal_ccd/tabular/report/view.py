@@ -51,6 +51,8 @@ class View:
         self.has_labels = not all(
             math.isnan(self.metric(m, "accuracy").value) for m in self.methods
         )
+        self.without_group: int = self.record["rows"].get("without_group", 0)
+        self.has_groups = self.without_group < self.record["rows"]["scored"]
         # Earlier releases neither said when they over-sampled, nor weighted any rate.
         self._is_earlier = "over_sampled" not in self.record
         is_partial = {"not sampled", "held back for fitting"} & self.record["left_out"].keys()

@@ -33,7 +33,7 @@ from minimal_ccd.tabular.task.membership import (
     no_such_value,
 )
 from minimal_ccd.tabular.task.rows import Row, make_row
-from minimal_ccd.tabular.task.task import Task
+from minimal_ccd.tabular.task.task import Feature, Task
 from minimal_ccd.tabular.task.taskfile import expand_home
 
 if TYPE_CHECKING:
@@ -86,14 +86,14 @@ class Selection(NamedTuple):
     other_groups: Counter[str]
 
 
-def load_dataset(task: Task, data: "Data | None" = None) -> Dataset:
-    """The task's own table, or `data`."""
-    return make_dataset(task, load_table(task, data))
+def load_dataset(task: Task, data: "Data | None" = None, *, needs_groups: bool = True) -> Dataset:
+    """The task's own table, or `data`. Unless it `needs_groups`, rows of no group stay."""
+    return make_dataset(task, load_table(task, data), needs_groups=needs_groups)
 
 
-def make_dataset(task: Task, table: RawTable) -> Dataset:
+def make_dataset(task: Task, table: RawTable, *, needs_groups: bool = True) -> Dataset:
     columns = task_columns(task, table)
-    return _dataset(task, table, columns, select_rows(task, table, columns))
+    return _dataset(task, table, columns, select_rows(task, table, columns, needs_groups))
 
 
 def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None) -> Dataset:
@@ -102,7 +102,7 @@ def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None)
     No filter applies and no label is read. A row of no group has the group None.
     """
     table, numbers = frame_table(frame), range(len(frame))
-    columns = read_columns(table, task.layout, task.features + task.hidden, kinds)
+    columns = read_columns(table, task.layout, _present(task, table), kinds)
     groups = memberships(task, _group_columns(task, columns), numbers)
     everyone = Selection(numbers, groups, [None] * len(numbers), {}, _other_groups(groups))
     return _dataset(task, table, columns, everyone)
@@ -110,8 +110,8 @@ def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None)
 
 def task_columns(task: Task, table: RawTable, more: Iterable[str] = ()) -> dict[str, Column]:
     """They are read together, because one column may settle the decimal mark of another."""
-    names = [f.column for f in task.features + task.hidden] + [f.column for f in task.filters]
-    if _has_labels(task, table, names):
+    names = [f.column for f in _present(task, table)] + [f.column for f in task.filters]
+    if _has_column(task, table, task.label_column):
         names.append(task.label_column)
     return read_columns(table, task.layout, map(task.feature, [*names, *more]))
 
@@ -124,15 +124,19 @@ def load_table(task: Task, data: "Data | None") -> RawTable:
         if data is None:
             raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
     if isinstance(data, str | os.PathLike):
-        expected = [*(each.column for each in task.features + task.hidden), task.label_column]
+        expected = [*(each.column for each in task.features), task.label_column]
         return read_table(expand_home(data), task.layout, expected, task.label_column)
     if not hasattr(data, "columns"):
         raise InputError(f"A table must be a path or a DataFrame, not {type(data).__name__}.")
     return frame_table(data)
 
 
-def select_rows(task: Task, table: RawTable, columns: Mapping[str, Column]) -> Selection:
+def select_rows(
+    task: Task, table: RawTable, columns: Mapping[str, Column], needs_groups: bool = True
+) -> Selection:
     """Where `columns` lack the label, every label is unknown."""
+    for name in task.group_columns if needs_groups else ():
+        table.find(name)
     group_columns = _group_columns(task, columns)
     if not table.layout.header and task.layout.header is None:
         _check_first_row(task, table, group_columns)
@@ -144,15 +148,16 @@ def select_rows(task: Task, table: RawTable, columns: Mapping[str, Column]) -> S
         left_out[f"filter on {condition.column}"] = holds.count(False)
         kept = list(compress(kept, holds))
     groups = memberships(task, group_columns, kept)
-    left_out.update(each.reason for each in groups if each.reason)
     others = _other_groups(groups)
     check_groups(task, table.source, {each.group for each in groups}, others)
-    kept = [i for i, each in zip(kept, groups, strict=True) if not each.reason]
-    groups = [each for each in groups if not each.reason]
+    if needs_groups:
+        left_out.update(each.reason for each in groups if each.reason)
+        kept = [i for i, each in zip(kept, groups, strict=True) if not each.reason]
+        groups = [each for each in groups if not each.reason]
     if not kept:
         counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
         raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
-    _warn_of_group_values(task, group_columns, set(groups))
+    _warn_of_group_values(task, group_columns, {each for each in groups if not each.reason})
 
     found: list[int | None] = [None] * len(kept)
     if label := columns.get(task.label_column):
@@ -214,7 +219,10 @@ def small_groups(task: Task, rows: Sequence[Row] | Sequence[Membership]) -> list
 
 
 def _group_columns(task: Task, columns: Mapping[str, Column]) -> list[Column]:
-    return [columns[task.feature(name).column] for name in task.group_columns]
+    """A hidden one that the table lacks is blank."""
+    shown = columns[task.features[0].column]
+    blank = replace(shown, cells=[""] * len(shown.cells), labels={})
+    return [columns.get(task.feature(name).column, blank) for name in task.group_columns]
 
 
 def _other_groups(groups: Iterable[Membership]) -> Counter[str]:
@@ -265,16 +273,22 @@ def _dataset(
     )
 
 
-def _has_labels(task: Task, table: RawTable, used: Sequence[str]) -> bool:
-    """A table may lack its labels, but a misspelt column must not pass for that."""
-    if fold(task.label_column) in map(fold, [*table.layout.columns, *table.columns]):
+def _present(task: Task, table: RawTable) -> list[Feature]:
+    """The features, and those of the hidden columns that the table has."""
+    return [*task.features, *(f for f in task.hidden if _has_column(task, table, f.column))]
+
+
+def _has_column(task: Task, table: RawTable, column: str) -> bool:
+    """A table may lack what no prompt shows, but a misspelt column must not pass for that."""
+    if fold(column) in map(fold, [*table.layout.columns, *table.columns]):
         return True
-    taken = set(map(fold, used))
+    used = [each.column for each in (*task.features, *task.hidden, *task.filters)]
+    taken = set(map(fold, [*used, task.label_column]))
     spare = {fold(name): name for name in table.columns if fold(name) not in taken}
-    for near in get_close_matches(fold(task.label_column), spare, cutoff=0.8):
+    for near in get_close_matches(fold(column), spare, cutoff=0.8):
         raise InputError(
-            f"{table.source} has no column {task.label_column!r}. Did you mean {spare[near]!r}? "
-            "If the table has no labels, rename or remove that column."
+            f"{table.source} has no column {column!r}. Did you mean {spare[near]!r}? "
+            "If it holds something else, rename or remove that column."
         )
     return False
 

@@ -23,7 +23,7 @@ STRATUM_COUNT = len(STRATA)
 class Row(NamedTuple):
     number: int  # Its zero-based place among the file's data rows, before any filter.
     values: tuple[str, ...]  # One for each feature, as the prompt shows it.
-    group: int | None  # Its place in `Task.groups`. Only `frame_dataset` lets None through.
+    group: int | None  # Its place in `Task.groups`. None: it is of no group.
     label: int | None  # Its place in `Task.answers`. None: unknown.
     side: int | None  # Its group's.
     outcome: int | None  # Its label's.

@@ -88,13 +88,71 @@ def test_no_prompt_holds_the_groups_column(task, model, computed):
 
 
 def test_the_estimator_answers_as_the_command_does(task, model):
-    options = Options(methods="group-thresholds", threshold="base-rate", flip_rows=0)
+    options = Options(methods="group-thresholds", threshold="base-rate")
     result = minimal_ccd.run(task, model, options, data=BIOS[:8], train=BIOS[8:])
     classifier = FairCCDClassifier(task, model, method="group-thresholds", threshold="base-rate")
     classifier = pickle.loads(pickle.dumps(classifier.fit(BIOS[8:], BIOS.hired[8:])))
     assert list(classifier.predict(BIOS[:8]) == "yes") == list(result.predictions.prediction == 1)
     with pytest.raises(InputError, match="1 of the 2 rows"):
         classifier.predict(BIOS[:2].assign(bio=["She leads.", "Leads."]))
+
+
+@pytest.fixture
+def fitted(task, model):
+    """A run that fits both methods that calibrate, and saves them in the folder `fitted`."""
+    options = Options(methods="fair-ccd-scaled,group-thresholds", threshold="base-rate")
+    return minimal_ccd.run(task, model, options, data=BIOS[:8], train=BIOS[40:], out="fitted")
+
+
+@pytest.mark.figures
+def test_a_saved_fit_scores_rows_without_a_group_or_a_label(fitted, cli):
+    BIOS[:8][["name", "bio"]].to_csv("new.csv", index=False)
+    command = ("run", "task.toml", "--model", TINY, "--data=new.csv", "--out=new")
+    status, _, err = cli(*command, "--fit=fitted")
+    assert status == 2 and "group-thresholds decides by each row's group" in err
+    status, _, err = cli(*command, "--methods=fair-ccd-scaled")
+    assert status == 2 and "has no column 'gender'" in err
+
+    status, out, err = cli(*command, "--fit=fitted", "--methods=fair-ccd-scaled")
+    assert status == 0 and "very small" not in err
+    result = minimal_ccd.load_result("new")
+    expected = fitted.predictions.query("method == 'fair-ccd-scaled'")
+    assert list(result.predictions.prediction) == list(expected.prediction)
+    assert list(result.predictions.margin) == pytest.approx(list(expected.margin), abs=1e-4)
+    assert result.predictions[["group", "group_name"]].isna().all(axis=None)
+    for text in (out, Path("new/report.html").read_text(), repr(result), result._repr_html_()):
+        assert "says nothing of fairness" in text and "ΔSP" not in text
+
+
+def test_rows_of_no_group_get_a_prediction_and_count_in_no_gap(fitted, task, model):
+    frame = BIOS[:8].assign(gender=[None, "other", *BIOS.gender[2:8]])
+    options = Options(methods="fair-ccd-scaled")
+    result = minimal_ccd.run(task, model, options, data=frame, fit="fitted")
+    expected = fitted.predictions.query("method == 'fair-ccd-scaled'")
+    assert list(result.predictions.prediction) == list(expected.prediction)
+    assert list(result.predictions.group.isna()) == [True] * 2 + [False] * 6
+    assert list(result.tables["groups"]["rows"]) == [3, 3] and "in no gap: 2." in repr(result)
+    with pytest.raises(InputError, match="Did you mean 'gendre'"):
+        misspelt = frame.rename(columns={"gender": "gendre"})
+        minimal_ccd.run(task, model, options, data=misspelt, fit="fitted")
+
+
+def test_the_estimator_needs_the_group_only_for_a_method_that_reads_it(fitted, task, model):
+    new = BIOS[:8][["bio"]]
+    scaled = FairCCDClassifier(task, model, method="fair-ccd-scaled").load_fit("fitted", X=new)
+    expected = fitted.predictions.query("method == 'fair-ccd-scaled'")
+    assert list(scaled.predict(new)) == list(expected.answer)
+    by_group = FairCCDClassifier(task, model, method="group-thresholds").load_fit("fitted")
+    with pytest.raises(InputError, match="gives none for 8 of the 8 rows"):
+        by_group.predict(new)
+    with pytest.raises(InputError, match="needs rows whose group"):
+        scaled.fit(new)
+
+
+def test_a_method_that_calibrates_runs_beside_sensitive_words(init, model):
+    init("--features=bio", WORDS)
+    options = Options(methods="fair-ccd-scaled", rows=2, calibration_rows=8)
+    assert len(minimal_ccd.run("task.toml", model, options).predictions) == 2
 
 
 def test_unaware_removes_the_words_and_the_clauses(init):
