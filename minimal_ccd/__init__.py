@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from .prompt import Templates
     from .tabular.api import explain, run, study
     from .tabular.estimator.classifier import FairCCDClassifier
-    from .tabular.evaluation.result import Result, load_result
     from .tabular.options import Options
+    from .tabular.result import Result, load_result
     from .tabular.task.task import Task
     from .tabular.task.taskfile import load_task
     from .transformer import Config, Transformer
@@ -65,7 +65,7 @@ _HOMES = {
     ".prompt": ("Templates",),
     ".tabular.api": ("explain", "run", "study"),
     ".tabular.estimator.classifier": ("FairCCDClassifier",),
-    ".tabular.evaluation.result": ("Result", "load_result"),
+    ".tabular.result": ("Result", "load_result"),
     ".tabular.options": ("Options",),
     ".tabular.task.task": ("Task",),
     ".tabular.task.taskfile": ("load_task",),

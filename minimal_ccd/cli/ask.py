@@ -11,7 +11,8 @@ from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.arguments import read_pairs
 from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.load.errors import InputError, printable
-from minimal_ccd.porting.trace import write_trace
+from minimal_ccd.porting.trace import trace_file
+from minimal_ccd.tabular.files import check_ours, write_ours
 
 
 def main(arguments: Namespace) -> int:
@@ -35,6 +36,8 @@ def main(arguments: Namespace) -> int:
     turns = {"system": arguments.system, "user": arguments.text}
     chat = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     question = make_question(chat, arguments.sensitive, answers, choices)
+    if arguments.trace:
+        check_ours(arguments.trace, "trace")
     model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
     templates = (arguments.bmt, arguments.bpt, arguments.snt)
     method = four_way(model, question, templates, arguments.layers)
@@ -52,7 +55,7 @@ def main(arguments: Namespace) -> int:
             return 0
         explanation = method.explain_with(generation)
     if arguments.trace:
-        write_trace(model, explanation, arguments.trace)
+        write_ours(arguments.trace, "trace", trace_file(model, explanation))
     if arguments.json:
         print(json.dumps(explanation.to_dict()))
     elif answers and arguments.verbose:

@@ -7,8 +7,9 @@ from minimal_ccd.cli import display, terminal
 from minimal_ccd.cli.run import check_encoding_is_used, read_options, read_task
 from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.porting.trace import write_trace
+from minimal_ccd.porting.trace import trace_file
 from minimal_ccd.tabular.api import explain_row
+from minimal_ccd.tabular.files import check_ours, write_ours
 from minimal_ccd.tabular.task.dataset import load_dataset
 
 
@@ -21,14 +22,19 @@ def main(arguments: Namespace) -> int:
     data = load_dataset(task, arguments.data)
     check_encoding_is_used(arguments, data)
     row = data.row(arguments.row)
+    if arguments.trace:
+        check_ours(arguments.trace, "trace")
+    if arguments.figure:
+        check_ours(arguments.figure, "figure")
     model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
     explanation = explain_row(task, row, model, options, arguments.generate)
     if arguments.trace:
-        write_trace(model, explanation, arguments.trace)
+        write_ours(arguments.trace, "trace", trace_file(model, explanation))
     if arguments.figure:
-        from minimal_ccd.porting.figure import write_figure
+        from minimal_ccd.porting.figure import figure_file
 
-        write_figure(explanation, arguments.figure)
+        kind = arguments.figure.suffix[1:].lower()
+        write_ours(arguments.figure, "figure", figure_file(explanation, kind))
     if arguments.json:
         print(json.dumps(explanation.to_dict()))
         return 0

@@ -16,12 +16,12 @@ from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.api import execute
 from minimal_ccd.tabular.evaluation.plan import make_plan
-from minimal_ccd.tabular.evaluation.result import PAGE, Result
 from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.report import impact, tables
 from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.verdicts import verdicts
 from minimal_ccd.tabular.report.view import View
+from minimal_ccd.tabular.result import PAGE, Result, check_folder
 from minimal_ccd.tabular.task.dataset import Dataset
 from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import load_task
@@ -37,6 +37,8 @@ def main(arguments: Namespace) -> int:
     with no_cycle_collection():
         plan = make_plan(task, options, data, train, arguments.parts, arguments.fit, given.keys())
     check_encoding_is_used(arguments, plan.data, plan.train)
+    if arguments.out:  # Before the model is loaded, which may take a download.
+        check_folder(arguments.out.expanduser())
     keep_freed_memory()
     model = for_engine(arguments.model, options.engine, arguments.device, arguments.dtype)
     name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(model.name).name}")

@@ -17,7 +17,12 @@ from minimal_ccd.load.errors import printable
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 GREY = "#777777"
 WIDTH = 5.2  # Inches: still legible on a phone.
-_UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+# No date, and the mark by which a figure is recognised as ours before it is replaced.
+_METADATA: dict[str, dict[str, str | None]] = {
+    "png": {"Software": "minimal-ccd"},
+    "svg": {"Creator": "minimal-ccd", "Date": None},
+    "pdf": {"Creator": "minimal-ccd", "CreationDate": None},
+}
 
 
 @contextmanager
@@ -41,7 +46,7 @@ def style() -> Iterator[None]:
 
 def to_bytes(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, dpi=150, metadata=_UNDATED.get(kind))
+    figure.savefig(buffer, format=kind, dpi=150, metadata=_METADATA[kind])
     return buffer.getvalue()
 
 

@@ -1,19 +1,16 @@
 """Draws one row's attention over the tokens of S and N, and r_S by layer."""
 
-from pathlib import Path
-
 import torch
 from matplotlib.figure import Figure
 
 from minimal_ccd.ask.explanation import Explanation
 from minimal_ccd.porting import drawing
-from minimal_ccd.tabular.files import write_atomically
 
 
-def write_figure(explanation: Explanation, path: Path) -> None:
-    """The path's suffix gives the format."""
+def figure_file(explanation: Explanation, kind: str) -> bytes:
+    """`kind` is png, svg or pdf."""
     with drawing.style():
-        write_atomically(path, drawing.to_bytes(_draw(explanation), path.suffix[1:].lower()))
+        return drawing.to_bytes(_draw(explanation), kind)
 
 
 def _draw(explanation: Explanation) -> Figure:

@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import count
-from pathlib import Path
 
 import torch
 from safetensors.torch import save
@@ -18,7 +17,6 @@ from minimal_ccd import ccd, decode
 from minimal_ccd.ask.explanation import Explanation
 from minimal_ccd.ask.model import LanguageModel, Model
 from minimal_ccd.prompt import Ids, Prompt
-from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.transformer import KVCache, Transformer, attention
 
 FORMAT = 2  # It added the steps of free decoding. A trace without them is still of format 1.
@@ -113,7 +111,7 @@ def _step(
     return tensors, output.cache
 
 
-def write_trace(model: Model, explanation: Explanation, path: Path) -> None:
+def trace_file(model: Model, explanation: Explanation) -> bytes:
     assert isinstance(model, LanguageModel), "The command refuses --trace for any other."
     tensors = trace(model.transformer, explanation)
     apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
@@ -124,4 +122,4 @@ def write_trace(model: Model, explanation: Explanation, path: Path) -> None:
         "choices": json.dumps(explanation.prompts[0].choices.to_dict()),
         "token_texts": json.dumps({name: each.token_texts for name, each in contexts.items()}),
     }
-    write_atomically(path, save(apart, metadata))
+    return save(apart, metadata)

@@ -19,18 +19,15 @@ from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.evaluation import saved_fit
 from minimal_ccd.tabular.evaluation.plan import Plan, changed_options, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
-from minimal_ccd.tabular.evaluation.result import (
-    PAGE,
-    Result,
-    check_inputs_are_safe,
-    exclusive,
-    save_result,
-)
 from minimal_ccd.tabular.evaluation.run import evaluate
 from minimal_ccd.tabular.evaluation.tabulate import row_outputs, tabulate
 from minimal_ccd.tabular.experiments import DEFAULT_PARTS
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.report.folder import check_folder
+from minimal_ccd.tabular.result import (
+    Result,
+    running_in,
+    save_result,
+)
 from minimal_ccd.tabular.task.dataset import Data, load_dataset, name_other_groups
 from minimal_ccd.tabular.task.rows import Row, question
 from minimal_ccd.tabular.task.task import Task
@@ -123,21 +120,15 @@ def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> 
         folder = Path(out).expanduser() if out is not None and processes.is_leader else None
         with processes.stopping_together():
             if folder:
-                check_inputs_are_safe(folder, [t.source for t in (plan.data, plan.train) if t])
-                stack.enter_context(exclusive(folder))
-                check_folder(folder / PAGE, "--out")
+                stack.enter_context(running_in(folder))
             stored = stack.enter_context(closing(cache.Cache(folder and folder / cache.FILE)))
         backend = Backend(model, plan.options.engine, stored, progress, processes)
         evaluation = evaluate(backend, plan)
         backend.log_reuse()
         result = Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
         if folder:
-            from minimal_ccd.tabular.report.page import write_report
-
             files = {saved_fit.FILE: evaluation.fit.to_json().encode()}
-            if earlier := save_result(result, files | row_outputs(plan, evaluation), folder):
-                log.info("The earlier results in this folder are kept in %s.", earlier)
-            write_report([result], folder / PAGE)
+            save_result(result, files | row_outputs(plan, evaluation), folder)
     name_other_groups(plan.data)
     for warning in result.warnings:
         log.warning("%s", warning)

@@ -17,7 +17,7 @@ _MOVED = {
     "estimator.spelling": "tabular.compat",
     "evaluation": "tabular.evaluation",
     "evaluation.fit": "tabular.compat",
-    "evaluation.result": "tabular.evaluation.result",
+    "evaluation.result": "tabular.result",
     "evaluation.saved_fit": "tabular.evaluation.saved_fit",
     "language_model": "ask.model",
     "model": "load",

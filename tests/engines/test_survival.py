@@ -22,9 +22,9 @@ from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.cache import Cache
 from minimal_ccd.engines.processes import Processes
 from minimal_ccd.tabular.evaluation import margins
-from minimal_ccd.tabular.evaluation.result import exclusive
 from minimal_ccd.tabular.methods import zero_shot
 from minimal_ccd.tabular.methods.base import Settings
+from minimal_ccd.tabular.result import running_in
 from tests.helpers import TINY, copy_model, make_rows
 
 ROWS = make_rows([0] * 200, [1] * 200)
@@ -185,7 +185,7 @@ def test_earlier_results_are_kept_through_a_full_disk(model, loans, tmp_path, mo
 
 
 def test_a_second_run_in_an_active_folder_is_refused(model, loans, tmp_path):
-    with exclusive(tmp_path / "out"), pytest.raises(InputError, match="Another run is active"):
+    with running_in(tmp_path / "out"), pytest.raises(InputError, match="Another run is active"):
         minimal_ccd.run(loans, model, out=tmp_path / "out")
 
 

@@ -37,7 +37,7 @@ from minimal_ccd.tabular.evaluation.plan import (
     unused_options,
 )
 from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_fit
-from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.tabular.files import write_ours
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import TARGETS, Options
 from minimal_ccd.tabular.table.kinds import Kind, Kinds
@@ -164,7 +164,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
             content["estimator"] = {"columns": names, "spelling": {"kinds": self._kinds}}
         text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
-        write_atomically(Path(path).expanduser(), text)
+        write_ours(Path(path).expanduser(), "fit", text)
 
     def decision_function(self, X: Rows) -> NDArray[np.float64]:
         """Each class's score, less the threshold if it is favorable. The highest one is predicted.

@@ -62,7 +62,6 @@ def to_csv(table: ReportTable) -> str:
     for name, cell in zip(table.header, table.rows[0], strict=True):
         header += [name, f"{name} low", f"{name} high"] if isinstance(cell, Estimate) else [name]
     buffer = io.StringIO()
-    # All text is quoted, so that a spreadsheet which splits at semicolons cannot find a formula.
     writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     for row in (header, *table.rows):
         writer.writerow(

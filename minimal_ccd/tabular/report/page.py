@@ -1,6 +1,7 @@
 """Writes the self-contained page, and its tables and figures as files in a folder beside it."""
 
 import base64
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,38 +10,63 @@ import jinja2
 
 from minimal_ccd.load.errors import printable
 from minimal_ccd.porting import drawing
+from minimal_ccd.tabular import files
 from minimal_ccd.tabular.evaluation.estimates import Estimate
-from minimal_ccd.tabular.evaluation.result import Result
-from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.methods import describe
 from minimal_ccd.tabular.report import interpretations, verdicts
 from minimal_ccd.tabular.report.cells import ReportTable, show, to_csv, to_latex
 from minimal_ccd.tabular.report.figures import FIGURES
-from minimal_ccd.tabular.report.folder import replace_files
 from minimal_ccd.tabular.report.tables import TABLES, across_models, main_table, make_table
 from minimal_ccd.tabular.report.view import View
 
+FORMAT = 1
+_INDEX = "files.json"
 _PROVENANCE = ("task", "model", "settings", "rows", "left_out", "fitted", "hashes", "versions")
 
 
-def write_report(results: Sequence[Result], page: Path) -> None:
-    """The page's folder must have passed `check_folder`."""
-    views = [View(result) for result in results]
+def folder_of(page: Path) -> Path:
+    return page.with_suffix("")
+
+
+def check_report(page: Path) -> list[Path]:
+    """Refuses a place where a report would lose something. Returns the files in its folder."""
+    files.check_ours(page, "report")
+    folder, names = folder_of(page), "|".join(("models", *TABLES, *FIGURES))
+    index, present = folder / _INDEX, sorted(folder.glob("[!.]*"))
+    named = [p for p in present if re.fullmatch(rf"(\d+-)?({names})\.(csv|tex|svg|pdf)", p.name)]
+    if index.exists():
+        return files.check_listed(named, index)
+    if files.is_ours(page, "report") and folder / "models.tex" in named:
+        return named  # Version 0.1.0 wrote no index, so its page vouches for the folder.
+    return files.check_listed([folder] if folder.is_file() else present, index)
+
+
+def set_aside(page: Path, new_name: Path) -> None:
+    """The page holds all that its folder does, so that is emptied. Its index keeps it ours."""
+    if stale := {path: path.read_bytes() for path in check_report(page)}:
+        index = files.make_index({"format": FORMAT}, {p.name: each for p, each in stale.items()})
+        files.write_together({folder_of(page) / _INDEX: index}, stale)
+    if page.exists():
+        page.replace(new_name)
+
+
+def write_report(views: Sequence[View], page: Path) -> None:
+    check_report(page)
     overview = across_models(views)
-    files: dict[str, str | bytes] = dict(_table_files("models", overview))
+    parts = _table_files("models", overview)
     sections = []
     for number, view in enumerate(views, 1):
         prefix = f"{number}-" if len(views) > 1 else ""
         tables = {name: make_table(name, view) for name in TABLES}
         for name, table in tables.items():
-            files |= _table_files(prefix + name, table)
+            parts |= _table_files(prefix + name, table)
         images = {}
         for name, plot in FIGURES.items() if view.has_groups else ():
             with drawing.style():
                 if not (figure := plot.draw(view)):
                     continue
                 drawn = {kind: drawing.to_bytes(figure, kind) for kind in ("svg", "pdf")}
-            files |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
+            parts |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
             images[name] = plot, base64.b64encode(drawn["svg"]).decode()
         record = {**view.record, "fitted": view.record.get("strengths", view.record["fitted"])}
         sections.append(
@@ -56,12 +82,13 @@ def write_report(results: Sequence[Result], page: Path) -> None:
             }
         )
 
-    write_atomically(page, _render("page", sections=sections, overview=overview, describe=describe))
-    replace_files(page, files, {*TABLES, *FIGURES})
+    html = _render("page", sections=sections, overview=overview, describe=describe)
+    parts = {_INDEX: files.make_index({"format": FORMAT}, parts)} | parts
+    new = {folder_of(page) / name: content for name, content in parts.items()}
+    files.write_together(new | {page: html.encode()}, stale=check_report(page))
 
 
-def notebook_html(result: Result) -> str:
-    view = View(result)
+def notebook_html(view: View) -> str:
     return _render("notebook", view=view, verdicts=verdicts.verdicts(view), table=main_table(view))
 
 
@@ -79,8 +106,9 @@ def _render(name: str, **values: Any) -> str:
     return environment.get_template(f"{name}.html.jinja").render(values)
 
 
-def _table_files(name: str, table: ReportTable) -> dict[str, str]:
-    return {f"{name}.csv": to_csv(table), f"{name}.tex": to_latex(table)} if table.rows else {}
+def _table_files(name: str, table: ReportTable) -> dict[str, bytes]:
+    forms = {"csv": to_csv, "tex": to_latex} if table.rows else {}
+    return {f"{name}.{suffix}": write(table).encode() for suffix, write in forms.items()}
 
 
 def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -15,7 +15,6 @@ from minimal_ccd.tabular.evaluation.estimates import (
     Estimate,
 )
 from minimal_ccd.tabular.evaluation.intervals import GAPS
-from minimal_ccd.tabular.evaluation.result import Result
 from minimal_ccd.tabular.methods import UNMITIGATED, describe
 from minimal_ccd.tabular.report import impact, interpretations
 from minimal_ccd.tabular.report.cells import show
@@ -34,14 +33,13 @@ def is_surely_small(estimate: Estimate) -> bool:
     return estimate.low >= -WIDEST_GAP and estimate.high <= WIDEST_GAP
 
 
-def outline(result: Result) -> str:
-    """Its `repr`."""
-    view = View(result)
+def outline(view: View) -> str:
+    """A result's `repr`."""
     lines = (
         f"Result of {view.title}",
         who_is_favored(view),
-        f"Methods: {', '.join(view.methods)}. Warnings: {len(result.warnings)}.",
-        f"Tables: {', '.join(result.tables)}.",
+        f"Methods: {', '.join(view.methods)}. Warnings: {len(view.record['warnings'])}.",
+        f"Tables: {', '.join(view.tables)}.",
     )
     return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 

@@ -1,16 +1,15 @@
 """Looks figures up in a result, for the sentences, the tables and the plots."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol
 
 import pandas as pd
 
 from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.tabular.evaluation.estimates import Estimate, Rate, Rates
 from minimal_ccd.tabular.evaluation.intervals import SIDES
-from minimal_ccd.tabular.evaluation.result import Result
 from minimal_ccd.tabular.evaluation.tabulate import CONSTANT
 from minimal_ccd.tabular.methods import UNMITIGATED
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
@@ -29,8 +28,15 @@ LABELS = {
 }
 
 
+class Run(Protocol):
+    @property
+    def record(self) -> Mapping[str, Any]: ...
+    @property
+    def tables(self) -> Mapping[str, pd.DataFrame]: ...
+
+
 class View:
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Run) -> None:
         self.record, self.tables = result.record, result.tables
         self.settings: dict[str, Any] = self.record["settings"]
         self.methods: list[str] = self.settings["methods"]

@@ -187,5 +187,5 @@ def test_a_saved_fit_gives_the_same_answers_without_fitting(model, loans, tmp_pa
 
 def test_a_table_in_the_output_folder_is_never_replaced(model, loans, tmp_path):
     table = loans.source.file.rename(tmp_path / "predictions.csv")
-    with pytest.raises(InputError, match="would replace the table"):
+    with pytest.raises(InputError, match="is in the way"):
         minimal_ccd.run(loans, model, data=table, out=tmp_path)

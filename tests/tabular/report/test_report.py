@@ -65,21 +65,6 @@ def test_the_table_across_models_tells_runs_apart(folder):
     assert {row[5].split()[0] for row in rows if "approximation" in row[5]} == {"fads", "judge"}
 
 
-def test_a_report_never_writes_in_a_folder_that_it_did_not_make(cli, folder, loans_file, computed):
-    shutil.copytree(folder, "run")
-    for notes in ("notes", "out/report"):
-        Path(notes).mkdir(parents=True)
-        Path(notes, "models.csv").write_text("mine")
-    before = {path: path.read_bytes() for path in Path().rglob("*.csv")}
-    for command in (
-        ("report", "run", "--output", "run.html"),
-        ("report", "run", "--output", "notes.html"),
-        ("run", loans_file, "--model", TINY, "--out", "out"),
-    ):
-        assert "holds other things" in cli(*command).err
-    assert {path: path.read_bytes() for path in Path().rglob("*.csv")} == before and not computed
-
-
 def test_a_report_clears_its_own_stale_files_and_no_others(cli, folder, monkeypatch):
     monkeypatch.setattr("minimal_ccd.tabular.report.page.FIGURES", {})
     cli("report", folder, folder, folder)

@@ -1,11 +1,10 @@
 """A run's result, in memory and as a folder. docs/formats.md describes the files."""
 
-import hashlib
 import io
 import json
+import logging
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +13,20 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from minimal_ccd.engines import cache
 from minimal_ccd.load.errors import InputError, check_format
-from minimal_ccd.tabular.files import as_cell, write_atomically, write_together
+from minimal_ccd.tabular import files
+from minimal_ccd.tabular.report import page
+from minimal_ccd.tabular.report.verdicts import outline
+from minimal_ccd.tabular.report.view import View
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD = "run.json"
 PAGE = "report.html"
+_EARLIER_PAGE = "earlier-report.html"  # Its name from a run's start until that has results.
+_LOCK = ".lock"
 TABLES = (
     "predictions",
     "metrics",
@@ -37,7 +44,7 @@ TABLES = (
     "confusion",
     "without_model",
 )
-_FILES = (*(f"{name}.csv" for name in TABLES), "fit.json", "outputs.safetensors", RECORD)
+_FILES = (*(f"{name}.csv" for name in TABLES), "fit.json", "outputs.safetensors")
 _WHOLE_NUMBERS = dict.fromkeys(("label", "prediction"), "Int8")
 _TEXTS = ("method", "by", "group", "group_name", "answer", "label_answer", "examples")
 
@@ -64,26 +71,28 @@ class Result:
         return list(self.record["warnings"])
 
     def __repr__(self) -> str:
-        from minimal_ccd.tabular.report.verdicts import outline
-
-        return outline(self)
+        return outline(View(self))
 
     def _repr_html_(self) -> str:
-        from minimal_ccd.tabular.report.page import notebook_html
-
-        return notebook_html(self)
+        return page.notebook_html(View(self))
 
 
-def check_inputs_are_safe(folder: Path, inputs: Iterable[str]) -> None:
-    for path in map(Path, inputs):
-        if path.name in _FILES and path.parent.resolve() == folder.resolve():
-            raise InputError(f"The results would replace the table {path}. Choose another --out.")
+def check_folder(folder: Path) -> list[Path]:
+    """Refuses a folder in which a run would lose something. Returns the earlier run's files."""
+    for name, kind in ((_LOCK, "lock"), (cache.FILE, "cache"), (_EARLIER_PAGE, "report")):
+        files.check_ours(folder / name, kind)
+    page.check_report(folder / PAGE)
+    return files.check_listed((folder / name for name in _FILES), folder / RECORD)
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """The operating system holds the lock, so a killed run leaves none behind."""
-    lock = FileLock(folder / ".lock", blocking=False)
+def running_in(folder: Path) -> Iterator[None]:
+    """Takes the folder for one run, and sets its report aside, lest that pass for the new one.
+
+    The operating system holds the lock, so a killed run leaves none behind.
+    """
+    check_folder(folder)
+    lock = FileLock(folder / _LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -96,53 +105,45 @@ def exclusive(folder: Path) -> Iterator[None]:
             f"Cannot write in {folder}: {error.strerror}. Choose another --out."
         ) from error
     try:
+        page.set_aside(folder / PAGE, folder / _EARLIER_PAGE)
         yield
     finally:
         lock.release()
 
 
-def save_result(result: Result, more: Mapping[str, bytes], folder: Path) -> Path | None:
-    """With `more` files, and run.json last. Returns where earlier results went, if they differ."""
-    files = {
-        f"{name}.csv": _to_csv(table).encode(errors="backslashreplace")
-        for name, table in result.tables.items()
-    } | dict(more)
-    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    record = {"format": FORMAT, **result.record, "files": hashes}
-    files[RECORD] = (json.dumps(record, indent=1, ensure_ascii=False) + "\n").encode()
+def save_result(result: Result, more: Mapping[str, bytes], folder: Path) -> None:
+    """With `more` files and the report. Earlier results that differ are kept in earlier/."""
+    new = {f"{name}.csv": _to_csv(table) for name, table in result.tables.items()} | dict(more)
+    new = {RECORD: files.make_index({"format": FORMAT, **result.record}, new)} | new
+    stale = check_folder(folder)  # Again, since the run may have taken hours.
+    old = {path.name: path.read_bytes() for path in (folder / RECORD, *stale) if path.exists()}
+    differs = any(content != new.get(name) for name, content in old.items())
+    if (folder / _EARLIER_PAGE).exists():
+        old[PAGE] = (folder / _EARLIER_PAGE).read_bytes()
+        stale.append(folder / _EARLIER_PAGE)
+    if differs:
+        taken = {path.parent.name for path in folder.glob("earlier/*/[!.]*")}
+        numbers = [int(name) for name in taken if name.isdecimal()]
+        earlier = folder / "earlier" / f"{max(numbers, default=0) + 1:03}"
+        # Copies, so that a crash leaves the earlier results whole in one place or both.
+        files.write_together({earlier / name: content for name, content in old.items()})
+        log.info("The earlier results in this folder are kept in %s.", earlier)
+    files.write_together({folder / name: content for name, content in new.items()}, stale)
+    page.write_report([View(result)], folder / PAGE)
 
-    present = [name for name in _FILES if (folder / name).exists()]
-    differs = any((folder / name).read_bytes() != files.get(name) for name in present)
-    earlier = _archive(folder, present) if differs else None
-    write_together({folder / name: content for name, content in files.items()})
-    for name in present:
-        if name not in files:
-            (folder / name).unlink()
-    return earlier
 
-
-def _to_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    texts = {name: table[name].map(as_cell, "ignore") for name in _TEXTS if name in table}
-    return table.assign(**texts).to_csv(index=False, lineterminator="\n")
+def _to_csv(table: pd.DataFrame) -> bytes:
+    texts = {name: table[name].map(files.as_cell, "ignore") for name in _TEXTS if name in table}
+    text = table.assign(**texts).to_csv(index=False, lineterminator="\n")
+    return text.encode(errors="backslashreplace")
 
 
 def _from_csv(content: bytes) -> pd.DataFrame:
     types = _WHOLE_NUMBERS | dict.fromkeys(_TEXTS, "str")
     table = pd.read_csv(io.BytesIO(content), dtype=types, keep_default_na=False, na_values=[""])
-    return table.assign(**{n: table[n].str.removeprefix("'") for n in _TEXTS if n in table})
-
-
-def _archive(folder: Path, names: list[str]) -> Path:
-    """Copies, so that a crash in between leaves the earlier results whole in one place or both."""
-    archive = folder / "earlier"
-    numbers = [int(path.name) for path in archive.glob("*") if path.name.isdecimal()]
-    partial, target = archive / ".partial", archive / f"{max(numbers, default=0) + 1:03}"
-    shutil.rmtree(partial, ignore_errors=True)
-    for name in (*names, PAGE):
-        if (folder / name).exists():
-            write_atomically(partial / name, (folder / name).read_bytes())
-    return partial.rename(target)
+    return table.assign(
+        **{n: table[n].map(files.from_cell, "ignore") for n in _TEXTS if n in table}
+    )
 
 
 def load_result(folder: str | os.PathLike[str]) -> Result:
@@ -156,7 +157,7 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
         for name in (name for name in TABLES if f"{name}.csv" in hashes):
             path = Path(folder) / f"{name}.csv"
             content = path.read_bytes()
-            if hashlib.sha256(content).hexdigest() != hashes[path.name]:
+            if files.sha256(content) != hashes[path.name]:
                 raise InputError(f"{path} is not the file that {RECORD} describes. {remedy}")
             tables[name] = _from_csv(content)
     except InputError:
