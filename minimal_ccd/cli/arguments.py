@@ -56,9 +56,7 @@ def _model(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name (%(default)s)")
     add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N (auto)")
-    add(
-        "--dtype", default="float32", help="of the arithmetic: float32 (default), bfloat16, float16"
-    )
+    add("--dtype", default="float32", help="float32 (default), float64, bfloat16 or float16")
 
 
 def _task(parser: ArgumentParser) -> None:
@@ -69,7 +67,7 @@ def _table(parser: ArgumentParser) -> None:
     _task(parser)
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="a table in place of the task's own")
-    add("--encoding", help="of the tables, as in cp1250 (the task's, or else detected)")
+    add("--encoding", help="of the tables, as in cp1250 (the task's, or else Unicode)")
 
 
 def _decoding(parser: ArgumentParser) -> None:
@@ -189,7 +187,7 @@ def _init(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("where the file leaves it open").add_argument
     add("--columns", default="", metavar="A,B", help="the names for a table without a header")
     add("--separator", help='one character, "tab" or "space"')
-    add("--encoding", help="as in cp1250 (detected)")
+    add("--encoding", help="of text that is not Unicode, as in cp1252")
     add("--missing", action="append", default=[], metavar="V", help="a cell that means missing")
     add("--verbatim", default="", metavar="A,B", help="columns never to read as numbers or dates")
     add("--sheet", help="of a workbook")

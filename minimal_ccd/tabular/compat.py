@@ -79,15 +79,14 @@ class Spelling:
 
 def upgrade_kinds(task: Any, spelling: dict[str, Any]) -> Any:
     """The kinds of an estimator's columns, from a record of any release. It may be empty."""
-    from minimal_ccd.tabular.table.kinds import infer_kinds
+    from minimal_ccd.tabular.table.values import infer_kind
 
     if "kinds" in spelling:
         return spelling["kinds"]
     layout = replace(task.layout, decimal=spelling.get("decimal") or task.layout.decimal)
     cells = spelling.get("companies", {})
-    return infer_kinds(
-        {f.column: cells.get(f.column, ()) for f in task.features + task.hidden}, layout
-    )
+    names = [feature.column for feature in task.features + task.hidden]
+    return {name: infer_kind(name, cells.get(name, ()), layout, None) for name in names}
 
 
 def upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_
 from minimal_ccd.tabular.files import write_ours
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import TARGETS, Options
-from minimal_ccd.tabular.table.kinds import Kind, Kinds
+from minimal_ccd.tabular.table.values import Kind, Kinds
 from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset
 from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.task import Task

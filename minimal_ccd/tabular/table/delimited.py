@@ -1,7 +1,8 @@
-"""Splits delimited text into rows of cells."""
+"""Turns bytes into text, and delimited text into rows of cells."""
 
 import csv
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,25 @@ from itertools import islice
 
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.table.layout import LIMITS, Layout, Rows, fold, remedy
+
+NOT_UNICODE = (
+    f"{remedy('encoding')} Likely values are cp1252 (Western), cp1250 (Central European), cp1251 "
+    "(Cyrillic), gb18030 (Chinese), cp932 (Japanese) and, from an old Mac, mac-roman."
+)
+
+
+def decode(content: bytes, encoding: str | None) -> tuple[str, str]:
+    """The text, and its encoding: the one stated, or the form of Unicode that its start shows."""
+    name = (encoding or json.detect_encoding(content)).removesuffix("-sig")
+    if content.startswith(b"%PDF") or (b"\0" in content and not re.match("(?i)utf.?[13]", name)):
+        raise InputError("It is a binary file, and not text. Save the table as CSV or xlsx.")
+    try:
+        return content.decode(name).removeprefix("\ufeff"), name
+    except LookupError as error:
+        raise InputError(f"There is no encoding {name!r}. {NOT_UNICODE}") from error
+    except UnicodeDecodeError as error:
+        line, rest = content.count(b"\n", 0, error.start) + 1, content[error.start :][:12]
+        raise InputError(f"Line {line} is not text in {name}: {rest!r}. {NOT_UNICODE}") from error
 
 
 def split(text: str, layout: Layout, wanted: set[str]) -> tuple[Rows, str]:

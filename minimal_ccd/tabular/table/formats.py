@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.table.delimited import split
-from minimal_ccd.tabular.table.encoding import decode
+from minimal_ccd.tabular.table.delimited import NOT_UNICODE, decode, split
 from minimal_ccd.tabular.table.layout import LIMITS, Codebook, Declared, Layout, Rows, check_size
 from minimal_ccd.tabular.table.values import cell_text
 from minimal_ccd.tabular.table.workbook import read_workbook
@@ -73,25 +72,27 @@ def _parquet(content: bytes) -> Rows:
 
 
 def _spss_or_stata(content: bytes, encoding: str | None) -> tuple[Rows, Layout, Codebook]:
+    if re.match(rb"[h-s]|.{28}117", content):  # Before version 14, Stata states no encoding.
+        encoding = encoding or "utf-8"
     request = pickle.dumps((content, encoding, LIMITS["cells"]))
     done = subprocess.run([sys.executable, "-Pc", _READSTAT], input=request, capture_output=True)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().split("\n")[-1] or "a crash"
-        is_our_call = re.match("(Type|Attribute|Import|ModuleNotFound)Error", cause)
-        raise TypeError(cause) if is_our_call else ValueError(cause)
+        if re.search("encoding|character set|Unicode", cause):
+            raise InputError(f"Its text cannot be read ({cause}). {NOT_UNICODE}")
+        raise ImportError(cause) if cause.startswith("ModuleNotFound") else ValueError(cause)
     columns, about = pickle.loads(done.stdout)
     codebook = {}
     for name, values in columns.items():
-        labels = about.variable_value_labels.get(name, {}).items()
-        title = cell_text(about.column_names_to_labels[name])
-        codebook[name] = Declared(title, {cell_text(c): cell_text(label) for c, label in labels})
+        pairs = (map(cell_text, pair) for pair in about.variable_value_labels.get(name, {}).items())
+        labels = {code: label for code, label in pairs if label}  # A blank one leaves the number.
+        codebook[name] = Declared(cell_text(about.column_names_to_labels[name]), labels)
         if period := re.match("%-?t([wmqh])", about.original_variable_types[name] or ""):
             columns[name] = [_period(value, *_PERIODS[period[1]]) for value in values]
         elif about.readstat_variable_types[name] == "float":
             # A whole number is exact as it is, and float32's spelling would round a large one.
             columns[name] = [np.float32(v) if isinstance(v, float) and v % 1 else v for v in values]
-    usual = "cp1252" if re.match(rb"[h-s]|.{28}117", content) else "utf-8"  # Stata 14 changed it.
-    found = Layout(header=True, encoding=(encoding or about.file_encoding or usual).lower())
+    found = Layout(header=True, encoding=(encoding or about.file_encoding or "utf-8").lower())
     return _rows(columns, zip(*columns.values(), strict=True)), found, codebook
 
 

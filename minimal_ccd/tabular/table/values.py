@@ -1,13 +1,27 @@
-"""One cell by itself: a typed value as text, and a number in its canonical spelling."""
+"""Gives numbers, dates and truth values one spelling, whichever program saved them.
+
+`infer_kind` looks at one whole column, and never at another: `NA` is missing among numbers, and
+01/02/2020 follows the dates around it. Given the kind, `respell` reads each cell by itself.
+"""
 
 import re
-from datetime import date
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime
 from decimal import Decimal
+from functools import partial
+from itertools import filterfalse, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from minimal_ccd.load.errors import InputError
+from minimal_ccd.tabular.table.layout import Layout, remedy
+
 # Missing among numbers, dates, truth values and labels. Among words, NA may be Namibia.
 NOT_AVAILABLE = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "nat", "null"})
+# What spreadsheets write for a formula that fails, in any language. Missing in every column.
+ERROR_VALUE = re.compile(r"#[¡¿]?[^\W\da-z]+(/0)?[!?]|#N/[ABD]|#NV|#GETTING_DATA|Err:\d{3}|####+")
 
 _THOUSANDS = {".": "[, \u00a0\u202f'\u2019]", ",": "[. \u00a0\u202f'\u2019]"}  # By decimal mark.
 _FORM = r"(?a)[+-]?(?=[{0}]?\d)(0|[1-9]\d*|[1-9]\d?\d?({1}\d\d\d)+)?([{0}]\d+)?([eE][+-]?\d\d?)?"
@@ -54,3 +68,117 @@ def read_number(cell: str, mark: str = ".") -> str | None:
     if not _NUMBER[mark].fullmatch(text):
         return None
     return str(cell_text(Decimal(re.sub(_THOUSANDS[mark], "", text).replace(mark, "."))))
+
+
+_GAPS = NOT_AVAILABLE | {"", "unknown"}
+_MARKS, _TRUTH = (".", ","), "true or false"
+# Most numbers are canonical already. One with three decimals may be thousands, and is not here.
+_CANONICAL = re.compile(r"(?a)0|-?[1-9]\d*|-?(?:0|[1-9]\d*)\.(?!\d{3}$)\d*[1-9]")
+_CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%H:%M:%S%z", "%H:%M:%S.%f%z", "%I:%M %p")
+_TIMES = ("", *(gap + clock for gap in " T" for clock in (*_CLOCKS, "%I:%M:%S %p")))
+_PLAIN_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d-%b-%Y")
+_WORDED_DATES = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y")
+_ORDERS = {"day-first": ("%d/%m/%Y", "%d-%m-%Y"), "month-first": ("%m/%d/%Y", "%m-%d-%Y")}
+
+
+class Kind(NamedTuple):
+    """The ways in which a column's cells may be read. A column of text has none."""
+
+    ways: tuple[str, ...] = ()  # Decimal marks, orders or a pattern of dates, or "true or false".
+    preferred: str | None = None  # Without it, a cell that two ways read differently is refused.
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the column had no values, so that every way is still possible."""
+        return _TRUTH in self.ways and len(self.ways) > 1
+
+
+Kinds = Mapping[str, Kind]
+
+
+def infer_kind(name: str, cells: Sequence[str], layout: Layout, separator: str | None) -> Kind:
+    """`cells` are the column's distinct ones, without those that the layout calls missing."""
+    present = list(filterfalse(is_gap, cells))
+    mark = layout.decimal or ("." if separator in (",", None) else None)
+    if not present:
+        return Kind((*_MARKS, _TRUTH, *([layout.dates] if layout.dates else _ORDERS)), mark)
+    if marks := _best_marks(present):
+        return Kind() if mark == "." and _holds_lists(present) else Kind(marks, mark)
+    if all(map(_reader(_TRUTH), present)):
+        return Kind((_TRUTH,))
+    if layout.dates and all(map(_reader(layout.dates), present)):
+        return Kind((layout.dates,))
+    orders = tuple(order for order in _ORDERS if all(map(_reader(order), present)))
+    if orders and layout.dates in _ORDERS:
+        advice = remedy("dates")
+        raise InputError(f"Dates in {name!r} are {orders[0]}, not {layout.dates}. {advice}")
+    return Kind(orders)
+
+
+def is_gap(cell: str) -> bool:
+    """Whether it means missing, unless its column is one of text."""
+    return cell.casefold() in _GAPS or bool(ERROR_VALUE.fullmatch(cell))
+
+
+def respell(name: str, cells: Sequence[str], kind: Kind) -> dict[str, str]:
+    """The canonical form of each cell that may lack it. A missing value's is the empty string."""
+    if not kind.ways:
+        return {cell: _text(cell) for cell in filterfalse(str.isascii, cells)}
+    readers = {way: _reader(way) for way in kind.ways}
+
+    def read(cell: str) -> str:
+        found = {way: text for way, reader in readers.items() if (text := reader(cell))}
+        first, *others = dict.fromkeys(found.values()) or [_text(cell)]
+        if others and not kind.preferred:
+            advice = remedy("decimal" if kind.ways == _MARKS else "dates")
+            raise InputError(
+                f"In the column {name!r}, {cell!r} may be {first} or {others[0]}. {advice}"
+            )
+        return found.get(str(kind.preferred), _text(cell)) if others else first
+
+    odd = filterfalse(_CANONICAL.fullmatch, cells) if kind.ways[0] in _MARKS else cells
+    return {cell: "" if is_gap(cell) else read(cell) for cell in odd}
+
+
+def _text(cell: str) -> str:
+    """What looks the same is the same: accents are composed, and a no-break space is a space."""
+    return unicodedata.normalize("NFC", cell).replace("\u00a0", " ")
+
+
+def _best_marks(cells: list[str]) -> tuple[str, ...]:
+    """The decimal marks that read the most cells, if that is over half of them."""
+    odd = set(filterfalse(_CANONICAL.fullmatch, cells))  # Such as 2,5 or 90+.
+    unread = {mark: [read_number(cell, mark) for cell in odd].count(None) for mark in _MARKS}
+    unread[","] += len([c for c in cells if "." in c and type(c) is str and c not in odd])
+    return tuple(mark for mark in _MARKS if unread[mark] == min(unread.values()) < len(cells) / 2)
+
+
+def _holds_lists(cells: list[str]) -> bool:
+    """Whether its commas stand only between small rising numbers, as in 1,3 and 2,4,10."""
+    lists = [cell for cell in cells if "," in cell]
+    if not lists or not all(re.fullmatch(r"[1-9]\d?(,[1-9]\d?)+", cell) for cell in lists):
+        return False
+    return all(int(a) < int(b) for cell in lists for a, b in pairwise(cell.split(",")))
+
+
+def _reader(way: str) -> Callable[[str], str | None]:
+    """It gives a cell's canonical form, or None if the cell cannot be read this way."""
+    if way in _MARKS:
+        return partial(read_number, mark=way)
+    if way == _TRUTH:
+        return lambda cell: cell.lower() if cell.lower() in ("true", "false") else None
+    dates = (*_PLAIN_DATES, *_ORDERS[way], *_WORDED_DATES) if way in _ORDERS else (way,)
+    patterns = [pattern + time for pattern in dates for time in _TIMES]
+
+    def read_date(cell: str) -> str | None:
+        for place, pattern in enumerate(patterns if re.search(r"\d{4}", cell) else ()):
+            try:
+                moment = datetime.strptime(cell, pattern)
+            except (ValueError, re.error):
+                continue
+            patterns.insert(0, patterns.pop(place))  # The next cell is likely to match it too.
+            # strptime makes up a century, or a year, that the cell lacks.
+            return cell_text(moment) if str(moment.year) in cell else None
+        return None
+
+    return read_date

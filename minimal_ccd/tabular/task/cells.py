@@ -7,10 +7,16 @@ from functools import cached_property
 from itertools import filterfalse
 
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.table.kinds import Kind, Kinds, infer_kinds, respell
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.table.table import RawTable
-from minimal_ccd.tabular.table.values import read_number
+from minimal_ccd.tabular.table.values import (
+    ERROR_VALUE,
+    Kind,
+    Kinds,
+    infer_kind,
+    read_number,
+    respell,
+)
 from minimal_ccd.tabular.table.workbook import UNCALCULATED
 from minimal_ccd.tabular.task.conditions import Condition
 from minimal_ccd.tabular.task.task import Feature
@@ -66,35 +72,33 @@ class Column:
 def read_columns(
     table: RawTable, layout: Layout, features: Iterable[Feature], kinds: Kinds | None = None
 ) -> dict[str, Column]:
-    """Where `kinds` gives a column's kind, no cell's value depends on the cells beside it."""
-    wanted, missing = {f.column: f for f in features}, dict.fromkeys(("", *layout.missing), "")
-    distinct = {}
-    for name in wanted:
-        cells = table.shown(name)
-        distinct[name] = list(filterfalse(missing.__contains__, dict.fromkeys(cells)))
-        _check(f"{name!r} in {table.source}", cells, distinct[name])
-    spelt = {name: cells for name, cells in distinct.items() if not wanted[name].verbatim}
-    given = kinds or {}
-    open_columns = {name: cells for name, cells in spelt.items() if name not in given}
-    found = {**given, **infer_kinds(open_columns, layout, table.layout.separator)}
+    """By their names. Where `kinds` gives a column's, no cell depends on the cells beside it."""
+    return {f.column: read_column(table, layout, f, (kinds or {}).get(f.column)) for f in features}
 
-    def column(name: str) -> Column:
-        kind = found[name] if name in spelt else None
-        changes = respell(name, spelt[name], kind) if kind else {}
-        changes |= missing
-        declared, labels = table.declared(name).labels, {}
-        texts = {c: missing.get(c, changes.get(label, label)) for c, label in declared.items()}
-        taken = set(texts.values())
-        for code, text in texts.items():
-            # A number must mean one thing, so where the labels are numbers too, they count alone.
-            changes[code] = code if text and not read_number(text) and code not in taken else text
-            labels[changes[code]] = text
-        cells = table.columns[table.find(name)]
-        if not changes.keys().isdisjoint(cells):
-            cells = list(map(changes.get, cells, cells))
-        return Column(table.source, wanted[name], kind, cells, labels)
 
-    return {name: column(name) for name in wanted}
+def read_column(
+    table: RawTable, layout: Layout, feature: Feature, kind: Kind | None = None
+) -> Column:
+    name, shown = feature.column, table.shown(feature.column)
+    distinct = dict.fromkeys(shown)
+    missing = dict.fromkeys(("", *layout.missing, *filter(ERROR_VALUE.fullmatch, distinct)), "")
+    present = list(filterfalse(missing.__contains__, distinct))
+    _check(f"{name!r} in {table.source}", shown, present)
+    separator = table.layout.separator
+    kind = None if feature.verbatim else kind or infer_kind(name, present, layout, separator)
+    changes = (respell(name, present, kind) if kind else {}) | missing
+
+    declared, labels = table.declared(name).labels, {}
+    texts = {c: missing.get(c, changes.get(label, label)) for c, label in declared.items()}
+    taken = set(texts.values())
+    for code, text in texts.items():
+        # A number must mean one thing, so where the labels are numbers too, they count alone.
+        changes[code] = code if text and not read_number(text) and code not in taken else text
+        labels[changes[code]] = text
+    cells = table.columns[table.find(name)]
+    if not changes.keys().isdisjoint(cells):
+        cells = list(map(changes.get, cells, cells))
+    return Column(table.source, feature, kind, cells, labels)
 
 
 def _check(column: str, cells: list[str], distinct: list[str]) -> None:

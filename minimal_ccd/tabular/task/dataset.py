@@ -18,10 +18,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.files import write_atomically
-from minimal_ccd.tabular.table.kinds import Kinds
 from minimal_ccd.tabular.table.layout import LIMITS, fold
 from minimal_ccd.tabular.table.table import RawTable, frame_table, read_table
-from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
+from minimal_ccd.tabular.table.values import NOT_AVAILABLE, Kinds, read_number
 from minimal_ccd.tabular.task.cells import Column, read_columns
 from minimal_ccd.tabular.task.conditions import Condition
 from minimal_ccd.tabular.task.membership import (

@@ -3,7 +3,6 @@
 import io
 import re
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -57,13 +56,12 @@ def sizes(dataset):
 @pytest.mark.parametrize("name", ["rows.jsonl", "spss.sav", "stata-118.dta", "side-legend.xlsx"])
 def test_the_twelve_rows(cli, name):
     assert cells(CASES / name) == TEAMS
-    err, dataset = drafted(cli, CASES / name, *BY_TEAM)
+    _, dataset = drafted(cli, CASES / name, *BY_TEAM)
     assert dataset.rows[0] == (0, ("red", "31"), *(MINORITY, FAVORABLE) * 2) and sizes(dataset) == [
         4,
         8,
     ]
     assert dataset.encoding == (None if name.endswith("xlsx") else "utf-8")
-    assert "is read as" not in err
 
 
 @pytest.mark.parametrize("kind", ["Stata", "SPSS"])
@@ -76,11 +74,12 @@ def test_value_labels_stand_for_their_codes(cli, saved, kind):
     assert sizes(drafted(cli, path, *BY_TEAM, "--minority=pink")[1]) == [4, 8]
 
 
-def test_an_old_stata_file_names_its_encoding_and_takes_another(saved, caplog):
+def test_an_old_stata_file_is_unicode_or_in_the_stated_encoding(saved):
     buffer = io.BytesIO()
     job = "врач".encode("cp1251").decode("latin-1")
     pd.DataFrame({"job": [job]}).to_stata(buffer, version=114, write_index=False)
-    assert cells(saved(buffer.getvalue())) == {"job": [job]} and "read as cp1252" in caplog.text
+    with pytest.raises(InputError, match="--encoding.*cp1251"):
+        cells(saved(buffer.getvalue()))
     table = read_table(saved(buffer.getvalue()), Layout(encoding="cp1251"), [])
     assert table.columns == {"job": ["врач"]}
 
@@ -137,45 +136,14 @@ def test_a_term_is_a_range_only_where_the_column_lacks_it(cli, saved, first, min
         ("zh-gbk.csv", "gb18030", ["工程师", "医生", "教师"]),
     ],
 )
-@pytest.mark.parametrize("is_given", [False, True])
-def test_an_encoding_is_named_with_a_few_values(cli, name, encoding, jobs, is_given):
-    flags = [f"--encoding={encoding}"] if is_given else []
-    err, dataset = drafted(cli, CASES / name, *BY_SEX, *flags)
+def test_a_stated_encoding_is_used(cli, name, encoding, jobs):
+    _, dataset = drafted(cli, CASES / name, *BY_SEX, f"--encoding={encoding}")
     assert [row.values[1] for row in dataset.rows[:3]] == jobs and dataset.encoding == encoding
-    assert f"read as {encoding}, with values such as {', '.join(map(repr, jobs))}" in err
-
-
-def test_a_central_european_file_names_its_guess_and_takes_the_flag(cli):
-    assert "is read as cp125" in drafted(cli, CASES / "pl-cp1250.csv", *BY_SEX)[0]
-    _, dataset = drafted(cli, CASES / "pl-cp1250.csv", *BY_SEX, "--encoding=cp1250", "--force")
-    assert [row.values[1] for row in dataset.rows[:3]] == ["księgowa", "inżynier", "sprzątaczka"]
-
-
-@pytest.mark.parametrize("plain_rows", [0, 5000])
-@pytest.mark.parametrize(
-    ("encoding", "jobs"),
-    [
-        ("cp1252", "Bäcker Ärztin Schüler"),
-        ("cp1252", "ingénieur employé ouvrière"),
-        ("cp1252", "Administración Diseño Compañía"),
-        ("cp1252", "Bachelor\u2019s Master\u2019s €10"),
-        ("cp1252", "albañil niñera diseñador"),
-        ("cp1253", "μηχανικός γιατρός δάσκαλος"),
-        ("cp1254", "öğretmen mühendis işçi"),
-        ("cp932", "会社員 医者 教師"),
-        ("cp949", "엔지니어 의사 교사"),
-        ("cp950", "工程師 醫生 教師"),
-    ],
-)
-def test_excels_encodings_wherever_the_first_accent_falls(saved, encoding, jobs, plain_rows):
-    jobs = ["clerk"] * plain_rows + jobs.split() * 4
-    rows = [["job", "sex", "outcome"], *([job, "Female", "yes"] for job in jobs)]
-    assert cells(saved(delimited(rows).encode(encoding)), ["sex"])["job"] == jobs
 
 
 @pytest.mark.parametrize("cell", ["é", "\x1b[31m", '<meta charset="windows-1251">é'])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_utf8_needs_no_warning(saved, caplog, cell, encoding):
+def test_utf8_needs_no_flag(saved, caplog, cell, encoding):
     table = read_table(saved(delimited([["a", "b"], [cell, 1]]).encode(encoding)), Layout(), "ab")
     assert (table.columns["a"], table.layout.encoding, caplog.text) == ([cell], "utf-8", "")
 
@@ -206,18 +174,17 @@ def zipped(**members):
 
 
 @pytest.mark.parametrize(
-    ("content", "kind"),
+    "content",
     [
-        (b"\x89PNG\r\n\x1a\n" + bytes(40), "image/png"),
-        (b"%PDF-1.7\nteam,hired\n", "application/pdf"),
-        (b"SQLite format 3\0" + bytes(400), "application/x-sqlite3"),
-        (zipped(table="team,hired"), "application/zip"),
-        (bytes(range(256)) * 4, "application/octet-stream"),
+        b"\x89PNG\r\n\x1a\n" + bytes(40),
+        b"%PDF-1.7\nteam,hired\n",
+        b"SQLite format 3\0" + bytes(400),
+        zipped(table="team,hired"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["png", "pdf", "sqlite", "zip"],
 )
-def test_a_binary_file_is_named_as_one(saved, content, kind):
-    with pytest.raises(InputError, match=re.escape(f"It is a binary file ({kind})")):
+def test_a_binary_file_is_named_as_one(saved, content):
+    with pytest.raises(InputError, match="It is a binary file"):
         cells(saved(content))
 
 
@@ -325,9 +292,3 @@ def test_a_far_note_adds_no_cells(saved, monkeypatch, address):
 def test_init_refuses_a_setting_that_the_format_lacks(cli, saved, flag):
     status, _, err = cli("init", saved(WRITERS["Parquet"](ROWS)), *BY_TEAM, flag)
     assert status == 2 and f"Leave out {flag.split('=')[0]}." in err
-
-
-def test_a_given_encoding_overrules_the_detector(loans):
-    task = replace(loans, layout=replace(loans.layout, encoding="latin-1"))
-    dataset = load_dataset(task, CASES / "ru-cp1251.csv")
-    assert (dataset.rows[0].values[1], dataset.encoding) == ("èíæåíåð", "iso8859-1")

@@ -80,7 +80,7 @@ def test_na_is_a_region_in_every_role(init):
     regions, task = {"NA": 40, "EMEA": 40, "APAC": 40}, load_task(CASES / "by.toml")
     assert sizes(task, "region")["region"] == regions
     assert len(load_dataset(replace(task, filters=(Condition("region", ("!= EMEA",)),))).rows) == 80
-    flags = (CASES / "by.csv", *BY_TEAM[:2], "--sensitive=region")
+    flags = (CASES / "by.csv", *BY_TEAM[:2], "--sensitive=region", "--decimal=,")
     task, said = init(*flags)
     assert sizes(task)["region"] == regions and "'NA' counts as a group's value" in said
     assert "(!= EMEA): 80 rows" in init(*flags, "--minority=!= EMEA", "--majority=EMEA")[1]
@@ -164,11 +164,6 @@ def test_dates_in_any_display_format(read, kind, formats):
 def test_excels_escapes_are_undone(read):
     rows = [["a", "b"], ["one_x000D_\ntwo_x000D_", "_xD83D__xDE00_ max_x"]]
     assert read(xlsx(rows)) == {"a": ["one\ntwo"], "b": ["😀 max_x"]}
-
-
-def test_a_birth_in_the_future_is_warned_of(init):
-    _, said = init(CASES / "two-digit-birth-year.csv", *BY_TEAM, "--dates=%m/%d/%y")
-    assert "'born' has dates in the future" in said and "'started'" not in said
 
 
 def test_a_column_of_na_alone_and_rows_without_a_label(init):
@@ -267,6 +262,7 @@ def test_two_features_never_share_a_name(init, tmp_path):
 
 
 def test_a_header_among_the_rows_is_no_person(read, caplog):
+    caplog.set_level("INFO", "minimal_ccd")
     part = delimited([["a", "b"], ["red", 1], ["blue", 2]]).encode()
     assert read(part * 3)["a"] == ["red", "blue"] * 3 and "header are left out: 2" in caplog.text
 

@@ -98,10 +98,7 @@ ARFF = """% Loans
 """
 FORMS = {
     **{f"separator {s!r}": text(separator=s) for s in ",;\t| "},
-    **{
-        e: text().encode(e)
-        for e in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")
-    },
+    **{e: text().encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")},
     "old Mac line ends": text(lineterminator="\r"),
     "a sep= line": "sep=;\r\n" + text(separator=";"),
     "title rows": "Loans, 2020 to 2021\nExported by age\n\n" + text(),
@@ -211,7 +208,6 @@ def test_random_dialects_read_back(read, jobs, order, separator, encoding, quoti
         row._replace(values=(row.values[0], job, *row.values[2:]))
         for row, job in zip(EXPECTED, jobs, strict=True)
     ]
-    # No detector can tell the code page of random letters. test_cases.py has real words.
     given = {"encoding": encoding} if encoding == "cp1252" else {}
     assert read(gzip.compress(content) if "gzip" in habits else content, **given) == expected
 
@@ -228,6 +224,12 @@ def test_ambiguous_numbers_name_their_setting(read):
     assert values(read(content, decimal="."), "pay") == ["1234", "2345", "3456"]
 
 
+def test_another_column_never_settles_the_decimal_mark(read):
+    content = with_column("pay", ["2.877", "3.711", "2.339"], ";").replace("25;", "2,5;")
+    with pytest.raises(InputError, match=r"'2.877' may be 2\.877 or 2877\. Set decimal"):
+        read(content)
+
+
 def test_ambiguous_dates_name_their_setting(read):
     content = with_column("hired", ["01/02/2020", "03/04/2020", ""])
     with pytest.raises(InputError, match="may be 2020-02-01 or 2020-01-02. Set dates"):
@@ -238,9 +240,8 @@ def test_ambiguous_dates_name_their_setting(read):
         "unknown",
     ]
     content = with_column("hired", ["01/02/20", "03/04/20", ""])
-    with pytest.raises(InputError, match="no century"):
-        read(content)
-    assert values(read(content, dates="%d/%m/%y"), "hired")[0] == "2020-02-01"
+    for pattern in (None, "%d/%m/%y", "%x"):  # As a task file may give it.
+        assert values(read(content, dates=pattern), "hired") == ["01/02/20", "03/04/20", "unknown"]
 
 
 def test_ambiguous_sheets_name_their_setting(read):
@@ -270,7 +271,7 @@ BAD = {
     "damaged, or no table .Compressed file ended": FORMS["gzip"][:-12],
     "damaged, or no table .Parquet": FORMS["Parquet"][:-12],
     "damaged, or no table .Unsupported format": b"\xd0\xcf\x11\xe0" + bytes(20),
-    "not text": bytes(range(256)),
+    "not text": bytes(range(1, 256)),
     "no column 'job'. Did you mean 'jobs'": text().replace("job", "jobs"),
     "looks like a header": text([list("abcdefg"), *CLEAN]),
 }
@@ -331,12 +332,9 @@ def test_a_strange_header_over_text_does_not_pass_for_data(read):
     assert len(read(text(rows), header=False)) == 2
 
 
-def test_a_stray_byte_does_not_change_the_encoding_in_silence(read, caplog):
-    content = text().encode().replace(b"None", b"N\xf6ne")
-    with pytest.raises(InputError, match=r"not text in utf-8 .*0xf6.* Set encoding"):
-        read(content, encoding="utf-8")
-    shown = values(read(content), "job")[0]
-    assert f"with values such as {shown!r}" in caplog.text
+def test_a_stray_byte_is_refused_by_its_line(read):
+    with pytest.raises(InputError, match=r"Line 3 is not text in utf-8: b'\\xf6ne.* Set encoding"):
+        read(text().encode().replace(b"None", b"N\xf6ne"))
 
 
 def test_a_workbooks_padded_code_keeps_its_zeros(read):
