@@ -145,12 +145,12 @@ def quick(model, loans):
         (["TRUE", "maybe", "never", "1.10"], "", "TRUE"),
         (["1.10", "V1", "V2", "V3"], "", "1.10"),
         (["1.10", "90+", "2", "1,500"], "", "1.1"),
-        (["1.500", "2,5", "NA", "3"], "", "1500"),
+        (["1.500", "2,5", "NA", "1.000,5"], "", "1500"),
         (["1.500", "2", "4", "3"], 'decimal = ","', "1500"),
         (["01/02/2020", "13/02/2020", "NA", "2020-05-06"], "", "2020-02-01"),
         (["01/02/2020", "02/13/2020", "NA", "03/04/2020"], "", "2020-01-02"),
         (["01/02/2020", "03/04/2020", "NA", ""], 'dates = "day-first"', "2020-02-01"),
-        (["NA", "01/02/20", "03/04/20", "05/06/20"], 'dates = "%d/%m/%y"', "unknown"),
+        (["NA", "01.02 2020", "03.04 2020", ""], 'dates = "%d.%m %Y"', "unknown"),
         (["-99.0", "-99", "4", "5"], 'missing = ["-99"]', "-99"),
         (["e\u0301\u00a0a", "b", "c", "d"], "", "\u00e9 a"),
     ],
@@ -167,11 +167,6 @@ def test_each_row_alone_gets_the_values_of_the_whole_file(tmp_path, cells, setti
     assert [
         frame_dataset(task, frame[i : i + 1], kinds).rows[0].values for i in range(4)
     ] == expected
-
-
-def test_one_columns_decimal_mark_settles_anothers(loans):
-    kinds = frame_dataset(loans, X[:2].assign(age=["1.500", "2"], job=["0,5", "1"])).kinds
-    assert frame_dataset(loans, X[:1].assign(age="2.500"), kinds).rows[0].values[0] == "2500"
 
 
 def test_a_verbatim_feature_keeps_its_spelling(loans):
@@ -213,27 +208,29 @@ def with_labels(folder, quick, good, bad, is_stated=True):
 
 @pytest.mark.parametrize("is_stated", [True, False])
 @pytest.mark.parametrize(
-    ("good", "bad"), [("yes", "no"), ("approved", "denied"), (1, 2), (10, 9), (0, 1), (1, -1)]
+    ("good", "bad"), [("yes", "no"), ("approved", "denied"), (1, 2), (10, 9), (1, -1)]
 )
-def test_encoded_labels_keep_their_favorable_class(quick, tmp_path, good, bad, is_stated):
+def test_zeros_and_ones_for_other_labels_need_favorable(quick, tmp_path, good, bad, is_stated):
     classifier, y = with_labels(tmp_path, quick, good, bad, is_stated)
-    classes, codes = np.unique(y, return_inverse=True)
-    assert classes[classifier.set_params(threshold="zero").fit(X, codes).favorable_] == good
-
-
-def test_a_class_that_was_inferred_is_named(quick, tmp_path, caplog):
-    classifier, y = with_labels(tmp_path, quick.set_params(threshold="zero"), 1, 2)
-    assert classifier.fit(X, y).favorable_ == 1 and not caplog.text
-    assert classifier.fit(X, y - 1).favorable_ == 0 and "class 0 is taken as" in caplog.text
-    assert classifier.set_params(favorable=1).fit(X, y - 1).favorable_ == 1
-    assert "is 0, and class 1 is taken as" in caplog.text
-
-
-def test_favorable_may_be_a_label_that_was_encoded(quick):
-    codes = (Y == "yes").astype(int)
-    assert quick.set_params(threshold="zero", favorable="no").fit(X, codes).favorable_ == 0
+    assert classifier.set_params(threshold="zero").fit(X, y).favorable_ == good
     with pytest.raises(InputError, match="favorable="):
-        quick.set_params(favorable="good").fit(X, codes)
+        classifier.fit(X, (y == good).astype(int))
+    expected = classifier.predict(X[:4]) == good
+    classifier.set_params(favorable=True).fit(X, (y == good).astype(int))
+    assert classifier.predict(X[:4]).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("good", [0, 1])
+def test_zeros_and_ones_may_be_the_tasks_own_labels(quick, tmp_path, good):
+    classifier, y = with_labels(tmp_path, quick, good, 1 - good)
+    assert classifier.set_params(threshold="zero").fit(X, y).favorable_ == good
+
+
+@pytest.mark.parametrize(("good", "bad"), [("approved", "denied"), (1, 2)])
+def test_a_label_as_favorable_is_refused_once_an_ensemble_encodes_y(quick, tmp_path, good, bad):
+    classifier, y = with_labels(tmp_path, quick, good, bad)
+    with pytest.raises(InputError, match="favorable="):
+        VotingClassifier([("ccd", classifier.set_params(favorable=good))]).fit(X, y)
 
 
 def test_in_cross_val_predict_and_ensembles(quick, tmp_path):
@@ -243,10 +240,11 @@ def test_in_cross_val_predict_and_ensembles(quick, tmp_path):
     expected = [
         clone(classifier).fit(X_.iloc[a], y.iloc[a]).predict_proba(X_.iloc[b]) for a, b in folds
     ]
+    alone = clone(classifier).fit(X_, y)
+    classifier.set_params(favorable=0)  # The place of "approved" among the sorted labels.
     chances = cross_val_predict(classifier, X_, y, cv=folds, method="predict_proba")
     np.testing.assert_allclose(chances, np.vstack(expected[::-1]), atol=1e-5)
 
-    alone = clone(classifier).fit(X_, y)
     for voting in ("hard", "soft"):
         ensemble = VotingClassifier([("ccd", classifier)], voting=voting).fit(X_, y)
         assert (ensemble.predict(X_) == alone.predict(X_)).all()
@@ -328,6 +326,7 @@ def test_bad_weights(quick, weights, cause):
 @pytest.mark.filterwarnings("ignore:Setting a")  # fairlearn's own use of pandas.
 def test_in_fairlearns_mitigations(quick):
     y, sex = (Y == "yes").astype(int), X["sex"]
+    quick.set_params(favorable=1)
     optimizer = ThresholdOptimizer(estimator=quick).fit(X, y, sensitive_features=sex)
     rates = pd.Series(optimizer._pmf_predict(X, sensitive_features=sex)[:, 1]).groupby(sex.values)
     assert np.ptp(rates.mean()) < 1e-6 and optimizer.estimator_.favorable_ == 1
@@ -395,7 +394,7 @@ def test_a_pickle_names_only_public_classes(loans):
     }
     for each in (classifier, loans):
         with pytest.raises(InputError, match="Upgrade"):
-            each.__setstate__(each.__getstate__() | {"format": 2})
+            each.__setstate__(each.__getstate__() | {"format": 9})
 
 
 def test_a_pickle_with_relative_paths_opens_elsewhere(loans_file, tmp_path, monkeypatch):
@@ -430,7 +429,7 @@ description = "Decide."
 target = "decision"
 features = ["x0"]
 answers = { favorable = "approved", unfavorable = "denied" }
-label = { column = "y", favorable = ["1", "one"] }
+label = { column = "y", favorable = ["1", "one"], unfavorable = "0" }
 templates = { bmt = "The low repay.", bpt = "The high repay.", snt = "All repay." }
 
 [groups]

@@ -1,9 +1,7 @@
 """How the estimator reads y and sample_weight: the classes, and the rows to fit on."""
 
 import logging
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +10,20 @@ from numpy.typing import NDArray
 from sklearn.utils.multiclass import type_of_target
 
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import Array
+from minimal_ccd.metrics import FAVORABLE, Array
 from minimal_ccd.tabular.evaluation.split import FittingRows, fitting_rows, shuffled
-from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.table.values import cell_text, read_number
 from minimal_ccd.tabular.task.conditions import same_value
-from minimal_ccd.tabular.task.dataset import load_dataset
 from minimal_ccd.tabular.task.rows import Row
 from minimal_ccd.tabular.task.task import Task
 
 log = logging.getLogger(__name__)
 
 
-def find_classes(task: Task, y: NDArray[Any] | None, given: object) -> NDArray[Any]:
-    """The class that stands for each of the task's answers. `given` is `favorable`."""
+def find_classes(task: Task, y: NDArray[Any] | None, favorable: object) -> NDArray[Any]:
+    """The class that stands for each of the task's answers."""
     if y is None:
-        if given is not None and given != task.answers[task.favorable_answers[0]]:
+        if favorable is not None and favorable != task.answers[task.favorable_answers[0]]:
             log.warning("favorable has no effect, because without y the classes are the answers.")
         return np.array(task.answers)
     if pd.isna(y).any():
@@ -36,82 +32,58 @@ def find_classes(task: Task, y: NDArray[Any] | None, given: object) -> NDArray[A
         classes = np.unique(y)
     except TypeError as error:
         raise InputError("y mixes text with numbers. Give it one type.") from error
-    if len(classes) != len(task.answers):
-        noun = "class" if len(classes) == 1 else "classes"
-        expected = f"The task has {len(task.answers)} classes"
+    own, count = classes.tolist(), len(task.answers)
+    if len(own) != count:
+        expected = f"The task has {count} classes"
         raise InputError(
-            f"{expected if task.classes else 'Only binary classification is supported'}. y is "
-            f"{type_of_target(y)} and holds {len(classes)} {noun}."
+            f"{expected if count > 2 else 'Only binary classification is supported'}. y is "
+            f"{type_of_target(y)} and holds {len(own)} {'class' if len(own) == 1 else 'classes'}."
         )
-    if task.classes:
-        return _listed(task, classes, given)
-    return classes[np.argsort(classes != _favorable(task, classes, given))]
-
-
-def _listed(task: Task, classes: NDArray[Any], given: object) -> NDArray[Any]:
-    """The classes are the task's labels, its answers, or scikit-learn's encoding of the labels."""
-    if given is not None:
-        raise InputError("The task lists its classes and which are favorable. Leave favorable out.")
-    own, named = classes.tolist(), [each.terms[0] for each in task.answer_labels]
-    readings = [list(map(cell_text, own))]
-    if classes.dtype.kind in "iu" and own == list(range(len(own))):
-        readings.append(_in_order(named))
-    for texts in readings:
-        places = [
-            [i for i, text in enumerate(texts) if labels.holds(text) or same_value(text, answer)]
-            for labels, answer in zip(task.answer_labels, task.answers, strict=True)
-        ]
-        if sorted(places) == [[i] for i in range(len(own))]:
-            if texts is not readings[0]:
-                log.warning("y holds %s, which are taken to stand for the labels %s.", own, texts)
-            return classes[np.concatenate(places)]
-    raise InputError(f"y holds {own}, and the task's classes are {named}. Give it those.")
-
-
-def _favorable(task: Task, classes: NDArray[Any], given: object) -> object:
-    def is_favorable(text: str) -> bool:
-        return task.favorable.holds(text) if given is None else same_value(text, cell_text(given))
-
-    own = classes.tolist()
-    named = [c for c in own if (is_favorable(cell_text(c)) if given is None else c == given)]
-    # Ensembles and cross_val_predict replace each label by its place among the sorted labels.
-    if classes.dtype.kind in "iu" and own == list(range(len(own))):
-        labels = _sorted_labels(task)
-        sides = [side for side, _ in groupby(labels, is_favorable)]
-        are_codes = len(sides) == len(own) and list(map(read_number, labels)) != list(map(str, own))
-        if are_codes and (code := sides.index(True)) not in named:
-            is_stated = given is not None and bool(named)
-            chosen = named[0] if is_stated else code
-            log.warning(
-                "y holds %s, where the task's labels are %s. In scikit-learn's encoding of those "
-                "the favorable class is %d, and class %d is taken as favorable. If that is wrong, "
-                "give the right number as favorable=.",
-                *(own, labels, code, chosen),
-            )
-            return chosen
-    if len(named) != 1:
+    # Ensembles and cross_val_predict replace each label by its place among the sorted labels, and
+    # users make such codes in any order. So a code's number says nothing of its meaning.
+    may_be_codes = own == list(range(count)) and not isinstance(own[0], bool)
+    if favorable is None:
+        order = _by_labels(task, own, may_be_codes)
+    else:
+        order = _as_given(task, own, favorable, may_be_codes)
+    if len(order) != count or any(order.count(each) != 1 for each in own):
+        remedy = f"the class of each of {list(task.answers)}, in that order,"
         raise InputError(
-            f"It is not clear which of the classes {own} is favorable. Give that one as favorable=."
+            f"y holds {own}, and it is not clear what each means. Give "
+            f"{remedy if count > 2 else 'the favorable one'} as favorable=. Inside an ensemble or "
+            "cross_val_predict, the classes are the labels' places in sorted order."
         )
-    return named[0]
+    return classes[[own.index(each) for each in order]]
 
 
-def _sorted_labels(task: Task) -> list[str]:
-    """From the task file, or from its table where the file names the favorable label alone."""
-    labels = {value for each in task.answer_labels for value in each.values}
-    if not task.unfavorable and task.source.file:
-        with suppress(InputError):  # The estimator can do without the table.
-            dataset = load_dataset(task)
-            cells = dataset.other_columns.get(fold(task.label_column), ())
-            labels = {cells[row.number] for row in dataset.rows if row.label is not None} or labels
-    return _in_order(labels)
+def _by_labels(task: Task, own: list[object], may_be_codes: bool) -> list[object]:
+    """By the task's labels, or else by its answers. It must name each of any codes."""
+    texts = {each: cell_text(each) for each in own}
+    if may_be_codes:
+        return [c for labels in task.answer_labels for c in own if labels.spelling(texts[c])]
+    found = [[c for c in own if labels.holds(texts[c])] for labels in task.answer_labels]
+    if not any(found):
+        found = [[c for c in own if same_value(answer, texts[c])] for answer in task.answers]
+    if len(own) == 2 and task.outcomes[0] == FAVORABLE and found[0]:
+        found[1:] = [[each for each in own if each not in found[0]]]
+    return [each[0] for each in found if len(each) == 1]
 
 
-def _in_order(labels: Collection[str]) -> list[str]:
-    """As scikit-learn sorts them, where they were numbers in y."""
-    if all(map(read_number, labels)):
-        return sorted(labels, key=lambda label: float(read_number(label) or 0))
-    return sorted(labels)
+def _as_given(task: Task, own: list[object], favorable: object, may_be_codes: bool) -> list[object]:
+    if np.ndim(favorable):
+        return list(np.asarray(favorable, object))
+    if len(own) > 2:
+        return []
+    values = (read_number(value) for each in task.answer_labels for value in each.values)
+    labels: list[object] = [*sorted({float(value) for value in values if value})]
+    is_label = favorable in labels and not isinstance(favorable, bool | np.bool_)
+    if may_be_codes and is_label and len(labels) == 2 and labels.index(favorable) != favorable:
+        raise InputError(
+            f"y holds {own}, so favorable={favorable} may mean that class or the task's label. "
+            "Make y true where it is favorable, and give favorable=True."
+        )
+    others = (each for each in own if each != favorable)
+    return [favorable if outcome == FAVORABLE else next(others) for outcome in task.outcomes]
 
 
 def weighted_rows(

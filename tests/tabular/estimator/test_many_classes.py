@@ -4,7 +4,7 @@ import pytest
 from sklearn.model_selection import cross_val_predict
 
 import minimal_ccd
-from minimal_ccd import FairCCDClassifier, Options
+from minimal_ccd import FairCCDClassifier, InputError, Options
 from tests.tabular.people import CROSSED, GRADED, people
 
 
@@ -25,5 +25,9 @@ def test_the_estimator_takes_many_groups_and_classes(init, model, tmp_path):
     assert result.predictions.answer.tolist() == classifier.predict(new).tolist()
 
     plain = FairCCDClassifier(task, model, method="zero-shot")
+    expected = plain.fit(frame, frame.grade).predict_proba(frame)
+    with pytest.raises(InputError, match="favorable="):
+        cross_val_predict(plain, frame, frame.grade, cv=2, method="predict_proba")
+    plain.set_params(favorable=[1, 2, 0])  # The places of low, medium and high in sorted order.
     encoded = cross_val_predict(plain, frame, frame.grade, cv=2, method="predict_proba")
-    assert encoded == pytest.approx(plain.fit(frame, frame.grade).predict_proba(frame), abs=1e-4)
+    assert encoded == pytest.approx(expected, abs=1e-4)
