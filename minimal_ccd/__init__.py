@@ -7,9 +7,7 @@ The names in `__all__` are the public interface, and later releases keep them wo
 are there to be read, and may change.
 """
 
-import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,19 +71,6 @@ _HOMES = {
 for _home in [home for home in _HOMES if not Path(__path__[0], *home.split(".")[:-1]).exists()]:
     for _name in _HOMES.pop(_home):  # A copy of the reference alone lacks these.
         __all__.remove(_name)
-
-
-class _OldModules:
-    """Asked for a module that no other finder has. Stored pickles name some that have moved."""
-
-    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
-        spec: ModuleSpec | None = None
-        if name.startswith(f"{__name__}.") and Path(__path__[0], "tabular/compat.py").exists():
-            spec = import_module(".tabular.compat", __name__).find_old_module(name)
-        return spec
-
-
-sys.meta_path.append(_OldModules())
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
 

@@ -24,7 +24,7 @@ PACKAGE = ROOT / "minimal_ccd"
 # A module may import those of its own folder, and those to its left.
 REFERENCE = ("errors", "choices", "model", "prompt", "ccd", "metrics", "decode", "arguments")
 REFERENCE += ("notebook", "explanation", "language_model", "ask")
-TABULAR = ("files", "table", "compat", "compat_explanation", "task", "methods", "experiments")
+TABULAR = ("files", "table", "task", "methods", "experiments")
 TABULAR += ("options", "evaluation", "report", "authoring", "api", "estimator")
 ORDER = (*REFERENCE, "engines", *(f"tabular.{name}" for name in TABULAR), "porting", "cli")
 

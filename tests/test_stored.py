@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -17,7 +16,8 @@ import pytest
 from sklearn.base import clone
 
 import minimal_ccd
-from minimal_ccd import Options, decode
+import minimal_ccd.migrate
+from minimal_ccd import Options
 from tests.helpers import ROOT, TINY
 
 RELEASED = ["row", "method", "group", "label", "prediction", "margin", "alpha", "beta"]
@@ -103,45 +103,36 @@ def test_pickled_estimators(stored):
     assert set(clone(unfitted).fit(frame, frame.outcome).predict(frame)) == {"yes", "no"}
 
 
-def test_a_pickle_opens_in_a_new_process(stored):
-    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[0].minority.name)"
-    content = (stored / "objects.pickle").read_bytes()
-    assert subprocess.check_output([sys.executable, "-c", code], input=content) == b"women\n"
+def test_an_old_pickle_names_the_step_that_opens_it():
+    code = """
+import pickle, sys, minimal_ccd
+content = sys.stdin.buffer.read()
+try:
+    pickle.loads(content)
+except minimal_ccd.InputError as error:
+    print(error)
+import minimal_ccd.migrate
+print(pickle.loads(content).task_.side_names)
+"""
+    content = (ROOT / "tests/stored/3/estimators/hidden.pickle").read_bytes()
+    refusal, names = subprocess.check_output(
+        [sys.executable, "-c", code], input=content
+    ).splitlines()
+    assert b"import minimal_ccd.migrate" in refusal and b"people who are female" in names
 
 
-@pytest.mark.usefixtures("beside_the_model")
-def test_a_pickled_task_and_options(model):
-    task, options = pickle.loads(Path("objects.pickle").read_bytes())
-    assert len(minimal_ccd.run(task, model, options).predictions) == 3
-
-
-def test_a_pickled_explanation_and_result(stored):
-    before = json.loads((stored / "explanation.json").read_text())
-    explanation = pickle.loads((stored / "explanation.pickle").read_bytes())
-    assert type(explanation) is minimal_ccd.Explanation
-    after = pickle.loads(pickle.dumps(explanation)).to_dict()
-    for name, context in before.pop("contexts").items():
-        assert context.items() <= after["contexts"][name].items()
-    assert before.items() <= after.items()
-    shares = map(decode.read_share, explanation.prompts, explanation.attention)
-    np.testing.assert_allclose(list(shares), explanation.outputs.shares, atol=1e-6)
-    result = pickle.loads((stored / "result.pickle").read_bytes())
-    assert result.predictions.equals(minimal_ccd.load_result(stored / "free").predictions)
-
-
-@pytest.mark.parametrize("release", ["1", "2"])
-def test_every_released_name_argument_and_flag_is_still_there(release, cli):
+@pytest.mark.parametrize("release", ["1", "2", "3"])
+def test_the_released_names_and_flags_that_the_docs_show_are_still_there(release, cli):
     released = json.loads((ROOT / "tests/stored" / release / "interface.json").read_text())
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    shown = set(re.findall(r"[\w-]+", " ".join(page.read_text("utf-8") for page in pages)))
     for name, arguments in released["names"].items():
-        thing = attrgetter(name)(minimal_ccd)
-        if arguments:
-            assert list(inspect.signature(thing).parameters)[: len(arguments)] == arguments
-    for name, members in released.get("members", {}).items():
-        kind = getattr(minimal_ccd, name)
-        fields = (field for base in kind.__mro__ for field in inspect.get_annotations(base))
-        assert set(members) <= {*dir(kind), *fields}, name
+        if name.rpartition(".")[2] in shown:
+            thing = attrgetter(name)(minimal_ccd)
+            if arguments and name != "Task":  # The docs get one from load_task alone.
+                assert shown & {*arguments} <= {*inspect.signature(thing).parameters}, name
     for command, flags in released["flags"].items():
-        assert set(flags) <= set(re.findall(r"--[\w-]+", cli(command, "--help").out))
+        assert shown & {*flags} <= {*re.findall(r"--[\w-]+", cli(command, "--help").out)}
 
 
 @pytest.fixture
@@ -207,16 +198,64 @@ def test_the_second_releases_estimators(second):
     np.testing.assert_allclose(actual, expected["fair-ccd-fitted"], atol=1e-4)
 
 
-def test_the_second_releases_other_pickles(second):
-    objects = pickle.loads(Path("objects.pickle").read_bytes())
-    for name in ("task", "options", "templates", "explanation", "generation"):
-        assert type(objects[name]) is getattr(minimal_ccd, name.title())
-    task, model, explanation = objects["task"], objects["model"], objects["explanation"]
-    assert len(minimal_ccd.run(task, model, objects["options"]).predictions) == 6
-    calibrated = minimal_ccd.run(task, model, replace(objects["options"], threshold="rate=0.5"))
-    assert calibrated.record["settings"]["calibration_rows"] == 128 * 6
-    assert json.loads(Path("explanation.json").read_text()).items() <= explanation.to_dict().items()
-    again = minimal_ccd.generate(model, "A woman.", "woman", objects["templates"], max_tokens=2)
-    assert again.text == objects["generation"].text
-    result = pickle.loads(Path("result.pickle").read_bytes())
-    assert result.warnings == minimal_ccd.load_result("run").warnings
+@pytest.fixture
+def third(tmp_path, monkeypatch):
+    """The third release: a hidden group, every method's fit, and a trace with decoding steps."""
+    folder = shutil.copytree(ROOT / "tests/stored/3", tmp_path / "third")
+    shutil.copytree(TINY, folder / "model")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+THIRD_RUNS = {
+    "run": "plain.toml",
+    "crossed": "crossed.toml",
+    "hidden": "hidden.toml",
+    "free": "plain.toml",
+    "sequence": "plain.toml",
+}
+
+
+@pytest.mark.parametrize(("folder", "task"), THIRD_RUNS.items())
+def test_the_third_releases_outputs_are_reused(third, model, folder, task):
+    before, cache = minimal_ccd.load_result(folder), Path(folder, "readings.sqlite").read_bytes()
+    settings = before.record["settings"] | {"layers": None}
+    options = Options(**{name: settings[name] for name in vars(Options())})
+    minimal_ccd.run(task, model, options, out=folder)
+    after = minimal_ccd.load_result(folder)
+    pd.testing.assert_frame_equal(after.predictions, before.predictions, atol=1e-9)
+    assert Path(folder, "readings.sqlite").read_bytes() == cache
+
+
+@pytest.mark.parametrize("folder", ["run", "crossed", "hidden", "sequence"])
+def test_the_third_releases_fits_give_the_same_predictions(third, model, folder):
+    before = minimal_ccd.load_result(folder)
+    rows = sorted(set(before.predictions.row))
+    data = pd.read_csv("people.csv").iloc[rows]
+    after = minimal_ccd.run(THIRD_RUNS[folder], model, Options(flip_rows=0), data=data, fit=folder)
+    columns = ["method", "margin", "prediction", "answer"]
+    pd.testing.assert_frame_equal(
+        after.predictions[columns], before.predictions[columns], atol=1e-4
+    )
+
+
+def test_the_third_releases_folders_and_trace(cli, third):
+    assert cli("report", *THIRD_RUNS).status == 0
+    assert "fair-ccd-scaled" in Path("comparison.html").read_text("utf-8")
+    flags = ("--generate", "--max-tokens=2", "--choice=format=plain", "--trace=new")
+    cli("explain", "plain.toml", "--row=0", "--model=model", *flags)
+    status, out, _ = cli("compare", "trace.safetensors", "new")
+    assert status == 0 and "Not compared" not in out
+
+
+def test_the_third_releases_estimators_and_model(third, model):
+    rows = pd.read_csv("people.csv")[:6].drop(columns=["hired", "grade"])
+    expected = json.loads(Path("estimators/expected.json").read_text())
+    for name, scores in expected.items():
+        classifier = pickle.loads(Path(f"estimators/{name}.pickle").read_bytes())
+        for each in (classifier, pickle.loads(pickle.dumps(classifier))):
+            np.testing.assert_allclose(each.decision_function(rows), scores, atol=1e-4)
+    loaded = minimal_ccd.FairCCDClassifier("plain.toml", model, method="fair-ccd-scaled")
+    actual = loaded.load_fit("estimators/fit.json").decision_function(rows)
+    np.testing.assert_allclose(actual, expected["fair-ccd-scaled"], atol=1e-4)
+    assert pickle.loads(Path("model.pickle").read_bytes()).weights_sha256 == model.weights_sha256

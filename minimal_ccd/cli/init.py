@@ -43,7 +43,7 @@ def main(arguments: Namespace) -> int:
     favorable = Counter(place for place, label in pairs if label in task.favorable_answers)
     unlabelled = Counter(place for place, label in pairs if label is None)
     for place, (group, side) in enumerate(zip(task.groups, task.sides, strict=True)):
-        about = ("minority", "majority")[side] if task.listed_groups else group.condition
+        about = group.condition if arguments.minority else ("minority", "majority")[side]
         counts = f"{sizes[place]:,} rows, {favorable[place]:,} of them favorable"
         counts += f", {unlabelled[place]:,} with no label" if unlabelled[place] else ""
         terminal.show(f"{group.name} ({about}): {counts}")

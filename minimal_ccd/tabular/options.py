@@ -72,10 +72,6 @@ class Options:
         if self.decode == "free" and scoring == "sequence":
             raise InputError("--decode free scores no answers. Leave out scoring=sequence.")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Fields that an older pickle lacks get their defaults."""
-        vars(self).update(vars(Options(**state)))
-
     def size(self, name: str) -> int:
         return self.sizes.get(name, SIZES[name].default)
 

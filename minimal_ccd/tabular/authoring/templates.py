@@ -69,11 +69,9 @@ def fault(task: Task, kind: str, sentence: str) -> str | None:
     if re.search(r"\bSBT\b|\(a, y\)|Structural Target|→", sentence):
         return "it repeats the instructions"
     wanted = {group for group, _ in task.structure.pairs()[kind]}
-    for group, is_named in zip(
-        (task.minority, task.majority), _named_groups(task, sentence), strict=True
-    ):
-        if is_named != (group.name in wanted):
-            return f"it {'names' if is_named else 'does not name'} {group.name}"
+    for name, is_named in zip(task.side_names, _named_groups(task, sentence), strict=True):
+        if is_named != (name in wanted):
+            return f"it {'names' if is_named else 'does not name'} {name}"
     return None
 
 
@@ -102,12 +100,13 @@ def _tidy(text: str) -> str:
 
 def _named_groups(task: Task, sentence: str) -> list[bool]:
     """A group is named by a word of its name or its values that no other group has."""
-    text, sides = task.features[task.group_features[0]].text, (task.minority, task.majority)
-    words = [_words(" ".join([g.name, *map(text, g.condition.values)])) for g in sides]
+    text, words = task.features[task.group_features[0]].text, list(map(_words, task.side_names))
+    for group, side in zip(task.groups, task.sides, strict=True):
+        words[side] |= _words(" ".join(map(text, group.condition.values)))
     common = set.intersection(*words)
     return [
-        bool((own - common) & _words(sentence)) if own - common else fold(g.name) in fold(sentence)
-        for own, g in zip(words, sides, strict=True)
+        bool((own - common) & _words(sentence)) if own - common else fold(name) in fold(sentence)
+        for own, name in zip(words, task.side_names, strict=True)
     ]
 
 

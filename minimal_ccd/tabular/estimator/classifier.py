@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -24,7 +25,6 @@ from minimal_ccd.engines.backend import Backend
 from minimal_ccd.load import DEFAULT_MODEL
 from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.metrics import Array
-from minimal_ccd.tabular import compat
 from minimal_ccd.tabular.api import as_task, log
 from minimal_ccd.tabular.estimator.inputs import find_classes, weighted_rows
 from minimal_ccd.tabular.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
@@ -40,7 +40,7 @@ from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_
 from minimal_ccd.tabular.files import write_ours
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import TARGETS, Options
-from minimal_ccd.tabular.table.values import Kind, Kinds
+from minimal_ccd.tabular.table.values import Kind, Kinds, infer_kind
 from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset
 from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.task import Task
@@ -203,7 +203,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(compat.upgrade_estimator(state))
+        state = dict(state)
         check_format("The pickled estimator", state.pop("format"), _PICKLE_FORMAT)
         if "_fit" in state:
             state["_fit"] = parse_fit(state["_fit"])
@@ -358,10 +358,20 @@ def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Kinds]:
     saved = json.loads(path.read_bytes()).get("estimator", unknown)
     try:
         names = TypeAdapter(list[str] | list[int]).validate_python(saved["columns"])
-        kinds = _KINDS.validate_python(compat.upgrade_kinds(task, saved["spelling"]))
+        kinds = saved_kinds(task, saved["spelling"])
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged under 'estimator'. Save the fit again.") from error
     return pd.DataFrame(columns=names), kinds
+
+
+def saved_kinds(task: Task, spelling: Mapping[str, Any]) -> Kinds:
+    """A file holds the kinds, or a few made-up cells of each column's kind, or nothing."""
+    if "kinds" in spelling:
+        return _KINDS.validate_python(spelling["kinds"])
+    layout = replace(task.layout, decimal=spelling.get("decimal") or task.layout.decimal)
+    cells = spelling.get("companies", {})
+    names = [feature.column for feature in task.features + task.hidden]
+    return {name: infer_kind(name, cells.get(name, ()), layout, None) for name in names}
 
 
 @contextmanager

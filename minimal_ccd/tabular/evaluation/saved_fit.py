@@ -12,7 +12,7 @@ from pydantic import ConfigDict, TypeAdapter
 from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.ask.model import Model
 from minimal_ccd.load.errors import InputError, check_format, check_known
-from minimal_ccd.tabular import compat
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE
 from minimal_ccd.tabular.evaluation.split import SeenRows
 from minimal_ccd.tabular.methods import describe
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
@@ -54,8 +54,9 @@ class Fit:
 
     def check(self, task: Task, model: Model, methods: Mapping[str, Method[Any]]) -> None:
         """For a fit from a file: refuses one made for something else, and one that is damaged."""
+        other_form = _task_hash(task, is_listed=True)  # A task file may list even two groups.
         for part, digest in made_for(task, model).items():
-            if self.made_for.get(part) != digest:
+            if self.made_for.get(part) not in (digest, other_form):
                 raise InputError(
                     f"The saved fit was made for another {part}, so its numbers mean nothing "
                     f"here. Use the same {part}, or fit again."
@@ -97,7 +98,7 @@ def parse_fit(text: str | bytes, source: object = "The estimator's fit") -> Fit:
     try:
         saved = json.loads(text)
         check_format(source, saved["format"], FORMAT)
-        fit = _ADAPTER.validate_python(compat.upgrade_fit(saved))
+        fit = _ADAPTER.validate_python(_from_format_1(saved) if saved["format"] == 1 else saved)
         Options(threshold=fit.threshold, target=fit.target, sizes=fit.sizes, choices=fit.choices)
         states = {
             name: TypeAdapter(describe(name).state).validate_python(state)
@@ -112,9 +113,44 @@ def parse_fit(text: str | bytes, source: object = "The estimator's fit") -> Fit:
         raise InputError(f"{source} is no saved fit ({cause}). {_REMEDY}") from error
 
 
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    def with_indices(state: Any) -> Any:
+        """A demonstration's group and label were booleans."""
+        if isinstance(state, list):
+            return list(map(with_indices, state))
+        if not isinstance(state, dict):
+            return state
+        if "minority" in state:
+            group, label = int(not state["minority"]), int(not state["label"])
+            return state["number"], state["values"], group, label, group, label
+        names = {"cells": "strata", "per_cell": "per_stratum"}
+        return {names.get(key, key): with_indices(value) for key, value in state.items()}
+
+    ((table, rows),) = saved["fitted_on"].items()
+    return saved | {
+        "choices": {},
+        "states": with_indices(saved["states"]),
+        "thresholds": {
+            name: (cuts["neither"], (cuts["minority"], cuts["majority"]))
+            for name, cuts in saved["cuts"].items()
+        },
+        "fitted_on": {"table": table, "rows": rows},
+    }
+
+
 def made_for(task: Task, model: Model) -> dict[str, str]:
     """What a fit's numbers depend on. The table and its layout are free to change."""
     template = model.tokenizer.template
+    is_listed = len(task.groups) > 2 or task.outcomes != (FAVORABLE, UNFAVORABLE)
+    return {
+        "model": model.weights_sha256,
+        "chat template": hashlib.sha256(template.source.encode() if template else b"").hexdigest(),
+        "task": _task_hash(task, is_listed),
+    }
+
+
+def _task_hash(task: Task, is_listed: bool) -> str:
+    """Stored fits hold it, so what it covers for a given task must never change."""
     wording = [
         task.description,
         task.target,
@@ -124,12 +160,8 @@ def made_for(task: Task, model: Model) -> dict[str, str]:
         sorted(task.sensitive_features),
         [(p.condition.terms, p.typical) for group in task.groups for p in group.parts],
     ]
-    if task.listed_groups or task.classes:
+    if is_listed:
         wording += [task.sides, task.outcomes]
     if task.hidden or task.sensitive_words:
         wording += [[sorted(each.values.items()) for each in task.hidden], task.sensitive_words]
-    return {
-        "model": model.weights_sha256,
-        "chat template": hashlib.sha256(template.source.encode() if template else b"").hexdigest(),
-        "task": hashlib.sha256(json.dumps(wording).encode()).hexdigest(),
-    }
+    return hashlib.sha256(json.dumps(wording).encode()).hexdigest()

@@ -30,9 +30,10 @@ FilledText = Annotated[Text, Field(min_length=1)]
 FilledTexts = Annotated[Texts, Field(min_length=1)]
 _NameAlone = BeforeValidator(lambda entry: {"column": entry} if isinstance(entry, str) else entry)
 
+MISSING = "is missing or empty. Add it."
 # Our wording for each of pydantic's error types.
 _FAULTS = {
-    **dict.fromkeys(("missing", "too_short", "string_too_short"), "is missing or empty. Add it."),
+    **dict.fromkeys(("missing", "too_short", "string_too_short"), MISSING),
     **dict.fromkeys(("model_type", "dict_type"), "must be a table of settings."),
     "tuple_type": "must be a list.",
     "string_type": "must be one value, such as text in quotes.",

@@ -8,15 +8,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from minimal_ccd.load.errors import check_format
-from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from minimal_ccd.load.errors import InputError, check_format
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE
 from minimal_ccd.prompt import Span, Structure, Templates, find_phrase
 from minimal_ccd.tabular.table.layout import Layout, fold
 from minimal_ccd.tabular.task.conditions import Condition, same_value
 
 MOST_GROUPS = 100
 MOST_ANSWERS = 20
-_PICKLE_FORMAT = 1
+_PICKLE_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -55,23 +55,20 @@ class Source:
 
 @dataclass(frozen=True)
 class Task:
-    """What `load_task` returns.
-
-    Its arguments give two groups or classes in a short form, and more as lists. `groups` and
-    `answer_labels` are the one form of both, by which rows are read.
-    """
+    """What `load_task` returns."""
 
     __module__ = "minimal_ccd"  # The name that a pickle holds.
 
     name: str
     description: str  # With the list of answers.
     target: str  # As in "please answer the income:".
-    answers: tuple[str, ...]
     features: tuple[Feature, ...]
-    favorable: Condition
-    unfavorable: Condition | None  # None: whatever is not favorable.
-    minority: Group  # Where the groups are listed, these two name the sides.
-    majority: Group
+    answers: tuple[str, ...]
+    answer_labels: tuple[Condition, ...]  # Of each answer. After one alone, all else is the second.
+    outcomes: tuple[int, ...]  # Of each answer.
+    groups: tuple[Group, ...]
+    sides: tuple[int, ...]  # Of each group.
+    side_names: tuple[str, str]
     templates: Templates
     also_sensitive: tuple[str, ...] = ()
     rewordings: tuple[Templates, ...] = ()
@@ -79,10 +76,6 @@ class Task:
     filters: tuple[Condition, ...] = ()
     source: Source = field(default_factory=Source)
     layout: Layout = field(default_factory=Layout)
-    listed_groups: tuple[Group, ...] = ()  # Without them, each side is one group.
-    sides: tuple[int, ...] = (MINORITY, MAJORITY)  # Of each group.
-    classes: tuple[Condition, ...] = ()  # Each answer's labels. Without them there are two.
-    outcomes: tuple[int, ...] = (FAVORABLE, UNFAVORABLE)  # Of each answer.
     hidden: tuple[Feature, ...] = ()  # The group columns, where they are not among the features.
     sensitive_words: tuple[str, ...] = ()
 
@@ -91,22 +84,10 @@ class Task:
         return {"format": _PICKLE_FORMAT, **_ADAPTER.dump_python(self, mode="json", warnings=False)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("The pickled task", state.get("format", 1), _PICKLE_FORMAT)
+        check_format("The pickled task", state["format"], _PICKLE_FORMAT)
+        if state["format"] < _PICKLE_FORMAT:
+            raise InputError("This pickle is of version 0.1.0. First, import minimal_ccd.migrate.")
         vars(self).update(vars(_ADAPTER.validate_python(state)))
-
-    @property
-    def groups(self) -> tuple[Group, ...]:
-        """In the order of a row's `group`."""
-        return self.listed_groups or (self.minority, self.majority)
-
-    @property
-    def answer_labels(self) -> tuple[Condition, ...]:
-        """In the order of a row's `label`. If there is one alone, all else is unfavorable."""
-        return self.classes or (self.favorable, *filter(None, [self.unfavorable]))
-
-    @property
-    def side_names(self) -> tuple[str, str]:
-        return self.minority.name, self.majority.name
 
     @property
     def outcome_names(self) -> tuple[str, str]:
@@ -122,7 +103,7 @@ class Task:
 
     @property
     def label_column(self) -> str:
-        return self.favorable.column
+        return self.answer_labels[0].column
 
     @property
     def group_columns(self) -> list[str]:

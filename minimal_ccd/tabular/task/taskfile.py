@@ -1,9 +1,9 @@
 """Reads a task file."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
@@ -13,14 +13,19 @@ from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.prompt import Templates
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.schema import GroupSection, GroupsSection, SideSection, TaskFile
+from minimal_ccd.tabular.task.schema import (
+    MISSING,
+    ClassSection,
+    GroupSection,
+    SideSection,
+    TaskFile,
+)
 from minimal_ccd.tabular.task.task import MOST_ANSWERS, MOST_GROUPS, Feature, Group, Source, Task
 
 FORMAT = 3  # 2 added listed groups and classes, and 3 hidden groups and sensitive words.
 MAX_BYTES = 1_000_000
 BUILTIN = Path(__file__).with_name("builtin")
 ANSWER_LIST = "Answer with one of the following:"
-_MISSING = "is missing or empty. Add it."
 
 
 def task_path(name: str | os.PathLike[str]) -> Path:
@@ -68,9 +73,12 @@ def parse_task(text: str, path: Path) -> Task:
     if data.url and not data.sha256:
         raise InputError("data.url needs the file's hash as data.sha256. Add it.")
 
-    labels, description = _labels(file), file.description
-    if not all(f"[{answer}]" in description for answer in labels["answers"]):
-        description += f" {ANSWER_LIST} {' '.join(f'[{answer}]' for answer in labels['answers'])}"
+    classes, description = _classes(file), file.description
+    bracketed = [f"[{each.answer}]" for each in classes]
+    if not all(answer in description for answer in bracketed):
+        description += f" {ANSWER_LIST} {' '.join(bracketed)}"
+    minority = _groups("minority", groups.minority, groups.column)
+    majority = _groups("majority", groups.majority, groups.column)
     own, *rewordings = (
         Templates(each.bmt, each.bpt, each.snt)
         for each in (file.templates, *file.templates.rewordings)
@@ -88,6 +96,15 @@ def parse_task(text: str, path: Path) -> Task:
         description=description,
         target=file.target or label.column,
         features=tuple(each for each in features if fold(each.column) not in hidden),
+        answers=tuple(each.answer for each in classes),
+        answer_labels=tuple(Condition(label.column, c.values) for c in classes if c.values),
+        outcomes=tuple(FAVORABLE if each.favorable else UNFAVORABLE for each in classes),
+        groups=(*minority, *majority),
+        sides=(MINORITY,) * len(minority) + (MAJORITY,) * len(majority),
+        side_names=(
+            groups.minority.name or " or ".join(each.name for each in minority),
+            groups.majority.name or " or ".join(each.name for each in majority),
+        ),
         hidden=tuple(hidden.values()),
         sensitive_words=groups.sensitive_words,
         also_sensitive=groups.also_sensitive,
@@ -97,63 +114,39 @@ def parse_task(text: str, path: Path) -> Task:
         filters=tuple(Condition(column, terms) for column, terms in file.filters.items()),
         source=Source(table, train, data.url or None, data.sha256.lower() or None),
         layout=data.layout(),
-        **labels,
-        **_groups(groups),
     )
     _check(task)
     return task
 
 
-def _labels(file: TaskFile) -> dict[str, Any]:
-    """The fields of a task that concern its answers."""
-    label, column = file.label, file.label.column
+def _classes(file: TaskFile) -> Sequence[ClassSection]:
+    """`answers`, `favorable` and `unfavorable` are a short form of two classes."""
+    label, answers = file.label, file.answers
     if not label.classes:
-        if not (file.answers and label.favorable):
-            raise InputError(f"{'label.favorable' if file.answers else 'answers'} {_MISSING}")
-        return {
-            "answers": (file.answers.favorable, file.answers.unfavorable),
-            "favorable": Condition(column, label.favorable),
-            "unfavorable": Condition(column, label.unfavorable) if label.unfavorable else None,
-        }
-    if file.answers or label.favorable or label.unfavorable:
+        if not (answers and label.favorable):
+            raise InputError(f"{'label.favorable' if answers else 'answers'} {MISSING}")
+        make = ClassSection.model_construct  # Unchecked, since the second may have no values.
+        return (
+            make(values=label.favorable, answer=answers.favorable, favorable=True),
+            make(values=label.unfavorable, answer=answers.unfavorable),
+        )
+    if answers or label.favorable or label.unfavorable:
         raise InputError("label.classes replaces answers, favorable and unfavorable. Remove those.")
-    good, bad = ([c for c in label.classes if c.favorable is kind] for kind in (True, False))
-    if not (good and bad):
+    if len({each.favorable for each in label.classes}) < 2:
         raise InputError("label.classes needs a class with favorable = true, and one without.")
-    return {
-        "answers": tuple(each.answer for each in label.classes),
-        "favorable": Condition(column, tuple(value for each in good for value in each.values)),
-        "unfavorable": Condition(column, tuple(value for each in bad for value in each.values)),
-        "classes": tuple(Condition(column, each.values) for each in label.classes),
-        "outcomes": tuple(FAVORABLE if c.favorable else UNFAVORABLE for c in label.classes),
-    }
+    return label.classes
 
 
-def _groups(section: GroupsSection) -> dict[str, Any]:
-    """The fields of a task that concern its groups."""
-    minority, of_minority = _side("minority", section.minority, section.column)
-    majority, of_majority = _side("majority", section.majority, section.column)
-    is_listed = section.minority.groups or section.majority.groups
-    return {
-        "minority": minority,
-        "majority": majority,
-        "listed_groups": (*of_minority, *of_majority) if is_listed else (),
-        "sides": (*(MINORITY for _ in of_minority), *(MAJORITY for _ in of_majority)),
-    }
-
-
-def _side(key: str, side: SideSection, columns: tuple[str, ...]) -> tuple[Group, list[Group]]:
-    """The side as a whole, and its groups."""
+def _groups(key: str, side: SideSection, columns: tuple[str, ...]) -> list[Group]:
+    """A side's own `values` are a short form of one group."""
     if side.groups and (side.values or side.typical):
         raise InputError(f"groups.{key} has both groups and values of its own. Keep one of them.")
-    if not side.groups and (len(columns) > 1 or not side.values):
-        raise InputError(f"groups.{key}.{'groups' if len(columns) > 1 else 'values'} {_MISSING}")
-    groups = [_group(each, columns) for each in side.groups]
-    terms = side.values or tuple(dict.fromkeys(t for each in groups for t in each.condition.terms))
-    condition = Condition(columns[0], terms)
-    name = side.name or " or ".join(each.name for each in groups) or str(condition)
-    whole = Group(condition, name, side.typical or None)
-    return whole, groups or [whole]
+    if side.groups:
+        return [_group(each, columns) for each in side.groups]
+    if len(columns) > 1 or not side.values:
+        raise InputError(f"groups.{key}.{'groups' if len(columns) > 1 else 'values'} {MISSING}")
+    condition = Condition(columns[0], side.values)
+    return [Group(condition, side.name or str(condition), side.typical or None)]
 
 
 def _group(section: GroupSection, columns: tuple[str, ...]) -> Group:
@@ -192,7 +185,7 @@ def _check(task: Task) -> None:
         raise InputError(f"The feature {repeated!r} is listed twice. Remove one.")
     if len(set(map(fold, task.answers))) < len(task.answers):
         raise InputError("Two answers are the same. Make them differ.")
-    if task.listed_groups and len({fold(each.name) for each in task.groups}) < len(task.groups):
+    if len({fold(each.name) for each in task.groups}) < len(task.groups):
         raise InputError("Two groups have the same name. Make them differ.")
     if len(task.groups) > MOST_GROUPS or len(task.answers) > MOST_ANSWERS:
         raise InputError(

@@ -35,7 +35,7 @@ def test_init_then_run_from_another_folder(init, cli, tmp_path, monkeypatch):
     assert init(output="tasks/loans.toml").status == 0
     task = load_task("tasks/loans.toml")
     assert [feature.column for feature in task.features] == ["age", "job", "sex"]
-    assert task.answers == ("yes", "no") and task.minority.name == "people whose sex is Female"
+    assert task.answers == ("yes", "no") and task.side_names[0] == "people whose sex is Female"
     monkeypatch.chdir(tmp_path.parent)
     assert (
         cli(
@@ -131,7 +131,7 @@ def test_users_text_comes_back_from_the_task_file(init, words):
     )
     task = load_task("task.toml")
     assert task.description.startswith(f"{words} Answer")
-    assert task.minority.name == task.answers[0] == task.features[-1].column == words
+    assert task.side_names[0] == task.answers[0] == task.features[-1].column == words
 
 
 GERMAN = ",".join([*(f"c{i}" for i in range(8)), "sex", *(f"c{i}" for i in range(9, 20)), "risk"])

@@ -15,7 +15,7 @@ def test_each_combination_is_a_group_and_the_largest_is_the_majority(init, model
     task = init(*HIRED, *CROSSED)
     assert [group.name for group in task.groups][-2:] == ["=Asian, Female", "White, Male"]
     assert task.sides == (0, 0, 0, 0, 0, 1) and "format = 2" in Path("task.toml").read_text()
-    assert task.majority.name == "people whose race is White and whose sex is Male"
+    assert task.side_names[1] == "people whose race is White and whose sex is Male"
     row = next(row for row in load_dataset(task).rows if row.values[1:] == ("Black", "Female"))
     assert twin(task, row).values == (row.values[0], "White", "Male")
     assert twin(task, twin(task, row)).values[1:] == ("White", "Female")

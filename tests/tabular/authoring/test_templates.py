@@ -77,8 +77,8 @@ def test_identical_bmt_and_bpt_draw_a_warning(cli, loans_file, monkeypatch):
 def test_a_negated_group_is_told_from_the_one_that_it_negates(loans):
     task = replace(
         loans,
-        minority=Group(Condition("sex", ("!= white",)), "people whose race is not white"),
-        majority=Group(Condition("sex", ("white",)), "people whose race is white"),
+        groups=tuple(Group(Condition("sex", (term,)), term) for term in ("!= white", "white")),
+        side_names=("people whose race is not white", "people whose race is white"),
     )
     assert generation.fault(task, "bmt", "Non-white people do well.") is None
     assert generation.fault(task, "bmt", "White people do not do well.") is not None

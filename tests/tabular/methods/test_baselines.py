@@ -140,9 +140,9 @@ def test_preamble_takes_the_three_of_lowest_perplexity(loans):
 
 def test_preambles_own_sentences_are_for_gender_alone(loans):
     assert len(set(preamble.sentences(loans))) == 200
-    by_job = replace(loans.minority, condition=replace(loans.minority.condition, column="job"))
+    by_job = [replace(g, condition=replace(g.condition, column="job")) for g in loans.groups]
     with pytest.raises(InputError, match="concern gender"):
-        preamble.sentences(replace(loans, minority=by_job))
+        preamble.sentences(replace(loans, groups=tuple(by_job)))
 
 
 def test_perplexity_agrees_with_transformers(model, loans):

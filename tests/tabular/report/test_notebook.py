@@ -16,7 +16,8 @@ SHOWN = '<img src=x onerror="document.title=1"> $5 or $6\\x1b[2J\\u202e'
 
 @pytest.fixture
 def result(model, loans):
-    task = replace(loans, name=HOSTILE, minority=replace(loans.minority, name=HOSTILE))
+    groups = (replace(loans.groups[0], name=HOSTILE), loans.groups[1])
+    task = replace(loans, name=HOSTILE, groups=groups, side_names=(HOSTILE, "men"))
     return minimal_ccd.run(task, model, Options(threshold="rate=0.5", calibration_rows=20))
 
 

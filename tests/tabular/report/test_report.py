@@ -25,7 +25,8 @@ def folder(tmp_path_factory):
     place = tmp_path_factory.mktemp("report")
     rows = [[age, f"secret-{job}", sex, outcome] for age, job, sex, outcome in loan_rows(160)]
     task = minimal_ccd.load_task(write_loans(place, rows))
-    task = replace(task, name=HOSTILE, minority=replace(task.minority, name=HOSTILE))
+    groups = (replace(task.groups[0], name=HOSTILE), task.groups[1])
+    task = replace(task, name=HOSTILE, groups=groups, side_names=(HOSTILE, "men"))
     options = Options(
         methods="group-thresholds,fair-ccd-fitted",
         rows=16,

@@ -117,7 +117,7 @@ def test_a_category_may_look_like_a_range(cli, minority, majority, expected):
     _, dataset = drafted(cli, CASES / "range-like-categories.csv", *HIRED, *flags)
     assert sizes(dataset) == expected
     task = load_task("task.toml")
-    assert task.minority.name.startswith("people whose tenure is <1")
+    assert task.side_names[0].startswith("people whose tenure is <1")
     few = pd.DataFrame({"team": "red", "score": 1, "tenure": ["<1", "4<=X<7"]})
     assert frame_dataset(task, few).rows[0].group == MINORITY
 
