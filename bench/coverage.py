@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.stats import binom, norm
 
 from minimal_ccd.tabular.evaluation import estimates
@@ -34,13 +35,13 @@ def small_count_coverage(first: int, second: int) -> dict[str, float]:
     """
     rows = [make_row(TASK, i, (), int(i >= first), 0) for i in range(first + second)]
 
-    def estimates(a: int, b: int) -> list[estimates.Estimate]:
+    def measure(a: int, b: int) -> list[estimates.Estimate]:
         given = np.concatenate([np.arange(first) >= a, np.arange(second) >= b]).astype(int)
         predicted = Sample(given, -given, np.tile([0, 1], (len(rows), 1)))
         own = Intervals(rows, {"": predicted}).of("")
         return [estimates.rate(a, first), own["eo_difference"], own["eo_ratio"]]
 
-    table = np.array([[estimates(a, b) for b in range(second + 1)] for a in range(first + 1)])
+    table = np.array([[measure(a, b) for b in range(second + 1)] for a in range(first + 1)])
     ends = dict(zip(("rate", "difference", "ratio"), np.moveaxis(table, 2, 0), strict=True))
     least = dict.fromkeys(ends, 1.0)
     for p, q in product(RATES, repeat=2):
@@ -63,10 +64,33 @@ def rare_class_coverage(rare: int, common: int, auc: float, trials: int) -> dict
     samples = {i: Sample((own < 0).astype(int), own, best) for i, own in enumerate(margins)}
     right, sizes = norm.cdf(shift), np.array([rare, common])
     f1 = np.mean(2 * right * sizes / (2 * right * sizes + (1 - right) * len(rows)))
-    estimates = list(map(Intervals(rows, samples).of, samples))
+    found = list(map(Intervals(rows, samples).of, samples))
     return {
-        name: float(np.mean([each[name].low <= truth <= each[name].high for each in estimates]))
+        name: float(np.mean([each[name].low <= truth <= each[name].high for each in found]))
         for name, truth in (("auc", auc), ("f1", f1))
+    }
+
+
+def scoring_rate_coverage(first: int, second: int, bias: float, trials: int) -> dict[str, float]:
+    """For the first group's scoring rate and impact ratio, when its normal margins lack `bias`."""
+    groups = np.repeat([0, 1], [first, second])
+    rows = [make_row(TASK, i, (), group, 0) for i, group in enumerate(groups)]
+    grouping, best = estimates.own_grouping(TASK, rows), np.tile([0, 1], (len(rows), 1))
+    margins = np.random.default_rng(0).normal(-bias * (1 - groups), size=(trials, len(rows)))
+    samples = {str(i): Sample(0 * groups, own, best) for i, own in enumerate(margins)}
+    intervals, name = Intervals(rows, samples, [grouping]), grouping.names[0]
+    median = brentq(
+        lambda m: first * norm.sf(m + bias) + second * norm.sf(m) - len(rows) / 2, -9, 9
+    )
+    rate = norm.sf(median + bias)
+    rates = [intervals.rates(key, grouping)[estimates.SCORING] for key in samples]
+    found = {
+        "rate": (rate, [own[name].estimate for own in rates]),
+        "ratio": (rate / norm.sf(median), [estimates.impact_ratios(own)[name] for own in rates]),
+    }
+    return {
+        kind: float(np.mean([low - 1e-9 <= truth <= high + 1e-9 for _, low, high in each]))
+        for kind, (truth, each) in found.items()
     }
 
 
@@ -123,6 +147,10 @@ def main() -> None:
         each = [rare_class_coverage(rare, common, auc, given.trials) for auc in AUCS]
         auc, f1 = (min(own[name] for own in each) for name in ("auc", "f1"))
         print(f"{rare} favorable and {common} other labels: AUC {auc:.1%}, F1 {f1:.1%}")
+    for first, second in SIZES:
+        each = [scoring_rate_coverage(first, second, bias, given.trials) for bias in (0, 0.5, 1, 2)]
+        rate, ratio = (min(own[name] for own in each) for name in ("rate", "ratio"))
+        print(f"{first} and {second} rows: scoring rate {rate:.1%}, its impact ratio {ratio:.1%}")
     results = [
         dict(fitted_trial(given.rows, given.calibration_rows, s)) for s in range(given.trials)
     ]

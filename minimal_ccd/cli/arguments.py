@@ -27,7 +27,7 @@ def make_parser() -> ArgumentParser:
         ("ask", "ask", _ask, "decide or generate with Fair-CCD, for any text"),
         ("run", "run", _run, "score a table and measure accuracy and fairness"),
         ("study", "run", _study, "repeat the paper's experiments"),
-        ("report", "report", _report, "rebuild a report, or compare several runs"),
+        ("report", "run", _report, "rebuild a report, or compare several runs"),
         ("init", "init", _init, "write a task file for your own table"),
         ("templates", "templates", _templates, "let a model write a task's three templates"),
         ("explain", "explain", _explain, "follow one row through the equations"),

@@ -1,11 +1,9 @@
-"""`run` and `study`."""
+"""`run`, `study` and `report`."""
 
 import re
 import sys
 from argparse import Namespace
 from dataclasses import fields, replace
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,19 +15,20 @@ from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.api import execute
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.report import impact, tables
 from minimal_ccd.tabular.report.cells import show
-from minimal_ccd.tabular.report.verdicts import verdicts
+from minimal_ccd.tabular.report.page import folder_of, write_report
+from minimal_ccd.tabular.report.tables import for_terminal
+from minimal_ccd.tabular.report.verdicts import preface, verdicts
 from minimal_ccd.tabular.report.view import View
-from minimal_ccd.tabular.result import PAGE, Result, check_folder
+from minimal_ccd.tabular.result import PAGE, check_folder, load_result
 from minimal_ccd.tabular.task.dataset import Dataset
 from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import load_task
 
-_SHOWN = ("parity", "opportunity", "prediction", "without", "templates", "stability", "choices")
-
 
 def main(arguments: Namespace) -> int:
+    if arguments.command == "report":
+        return report(arguments.folders, arguments.output)
     task, options, given = read_task(arguments), read_options(arguments), _given(arguments)
     if any(":" in str(name) for name in options.methods):
         sys.path.append("")  # A user's own method may lie in the current folder.
@@ -46,8 +45,17 @@ def main(arguments: Namespace) -> int:
     with terminal.progress_bar() as progress:
         result = execute(plan, model, out, progress)
     if terminal.is_leader():
-        show_result(result)
+        show_result(View(result))
         terminal.show(f"\nThe report is {out / PAGE}.")
+    return 0
+
+
+def report(folders: list[Path], page: Path | None) -> int:
+    page = page or (Path("comparison.html") if len(folders) > 1 else folders[0] / PAGE)
+    if page.suffix != ".html":
+        raise InputError(f"The report's name must end in .html, and {page} does not.")
+    write_report([View(load_result(folder)) for folder in folders], page)
+    terminal.show(f"The report is {page}. Its tables and figures are in {folder_of(page)}.")
     return 0
 
 
@@ -77,34 +85,12 @@ def _given(arguments: Namespace) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def show_result(result: Result) -> None:
-    view = View(result)
+def show_result(view: View) -> None:
     terminal.show(view.title, "bold")
-    if left_out := result.record["left_out"]:
-        terminal.show(
-            "Left out: " + ", ".join(f"{n:,} ({why})" for why, n in left_out.items()) + "."
-        )
-    if view.has_groups:
-        _show_groups(view)
-    for name in _SHOWN:
-        if (table := tables.make_table(name, view)).rows:
-            terminal.show_table(
-                table.title, table.header, [list(map(show, row)) for row in table.rows]
-            )
+    for sentence in preface(view):
+        terminal.show(sentence)
+    for title, header, rows, _ in for_terminal(view):
+        terminal.show_table(title, header, [list(map(show, row)) for row in rows])
     terminal.show()
     for paragraph in verdicts(view):
         terminal.show(paragraph)
-
-
-def _show_groups(view: View) -> None:
-    terminal.show(
-        "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
-    )
-    if view.caution:
-        terminal.show(view.caution)
-    if view.has_many_groups:
-        terminal.show(f"The majority is {view.side_members['majority']}.")
-    if len(view.tables["impact"]) > len(view.methods) * len(view.side_names):
-        for (by, method), lines in groupby(impact.impact(view).rows, itemgetter(0, 1)):
-            cells = [list(map(show, line[2:])) for line in lines]
-            terminal.show_table(f"{method}, by {by}", impact.HEADER[2:], cells)

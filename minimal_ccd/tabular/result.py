@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from minimal_ccd.engines import cache
 from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.tabular import files
+from minimal_ccd.tabular.evaluation.estimates import SELECTION, WEIGHTED
 from minimal_ccd.tabular.report import page
 from minimal_ccd.tabular.report.verdicts import outline
 from minimal_ccd.tabular.report.view import View
@@ -160,6 +161,7 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
             if files.sha256(content) != hashes[path.name]:
                 raise InputError(f"{path} is not the file that {RECORD} describes. {remedy}")
             tables[name] = _from_csv(content)
+        _upgrade(record, tables)
     except InputError:
         raise
     except OSError as error:
@@ -169,3 +171,27 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error!r}). {remedy}") from error
     return Result(record, tables)
+
+
+def _upgrade(record: dict[str, Any], tables: dict[str, pd.DataFrame]) -> None:
+    """Adds what the releases numbered 0.1.0 did not store, as far as it follows from the rest."""
+    task, settings, fitted = record["task"], record["settings"], record.pop("fitted", None)
+    task.setdefault("groups", [task["minority"], task["majority"]])
+    task.setdefault("answers", [task["favorable"], task["unfavorable"]])
+    settings.setdefault("choices", {})
+    settings.setdefault("by", [])
+    record["rows"].setdefault("without_group", 0)
+    record.setdefault("strengths", {"fair-ccd-fitted": fitted} if fitted else {})
+    if "over_sampled" in record:
+        return
+    is_partial = {"not sampled", "held back for fitting"} & record["left_out"].keys()
+    record["over_sampled"] = len(task["groups"]) > 2 and bool(is_partial)
+    if "rates" in tables and not (record["over_sampled"] or settings["balanced"]):
+        plain = tables["rates"][tables["rates"]["metric"] == SELECTION]  # Every weight is 1.
+        both = [tables["rates"], plain.assign(metric=WEIGHTED)]
+        tables["rates"] = pd.concat(both, ignore_index=True)
+    # They said that one answer shows no gap, whatever the gap.
+    record["warnings"] = [each.replace("shows no gap and ", "") for each in record["warnings"]] + [
+        "An earlier release made this folder. It weighted no rates, and where a label is rare its "
+        "intervals of AUC and macro F1 are too narrow. Run its command again."
+    ]

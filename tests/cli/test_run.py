@@ -16,7 +16,7 @@ def read_csv(path):
 def test_run_writes_the_three_files(cli):
     status, out, err = cli("run", "adult", "--model", TINY, "--rows", 8, "--balanced")
     assert status == 0 and "women (n=4)" in out and "men (n=4)" in out
-    assert "very small" in err and "warning" not in out
+    assert "warning: Nearly every row" in err and "warning" not in out
 
     predictions = read_csv("runs/adult-llama/predictions.csv")
     assert (

@@ -17,7 +17,7 @@ from scipy.special import betaincinv, ndtri
 from minimal_ccd.metrics import Array, Indices, Mask
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.conditions import split_ranges
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Dataset, task_columns
+from minimal_ccd.tabular.task.dataset import Dataset, task_columns
 from minimal_ccd.tabular.task.membership import check_group_count, split_column
 from minimal_ccd.tabular.task.rows import Row, groups_of, indices
 from minimal_ccd.tabular.task.task import Task
@@ -137,6 +137,7 @@ def _by_columns(
 
 SELECTION = "selection_rate"
 WEIGHTED = "weighted_selection_rate"  # Weighted back to the table's proportions.
+SCORING = "scoring_rate"  # Local Law 144's: the share above the median margin. Also weighted.
 TRUE_POSITIVE = "true_positive_rate"
 FALSE_POSITIVE = "false_positive_rate"
 
@@ -149,22 +150,31 @@ class Rate(NamedTuple):
 Rates = dict[str, dict[str, Rate]]  # By the kind of rate, and then by the group's name.
 
 
-def is_judged(group: str, rows: int) -> bool:
-    return rows >= SMALL_GROUP and group != UNKNOWN_GROUP
+LEAST_SHARE = 0.02  # Of the rows. Local Law 144 lets an audit leave out a smaller group.
 
 
-def impact_ratios(selection: Mapping[str, Rate]) -> dict[str, Estimate]:
-    """Each group's rate over the highest of those that can be judged. An unknown group has none.
+def judged(rates: Mapping[str, Rate]) -> dict[str, Estimate]:
+    """The groups that count in the audit. One person's answer is no rate to hold others to."""
+    total = sum(own.rows for own in rates.values())
+    return {
+        name: estimate
+        for name, (rows, estimate) in rates.items()
+        if rows > 1 and rows / total >= LEAST_SHARE and name != UNKNOWN_GROUP
+    }
+
+
+def impact_ratios(rates: Mapping[str, Rate]) -> dict[str, Estimate]:
+    """Each group's rate over the highest of those that are judged. An unknown group has none.
 
     Any of those might truly be the highest, and the interval allows it.
     """
-    rivals = {name: own for name, (rows, own) in selection.items() if is_judged(name, rows)}
-    rivals = {name: own for name, own in rivals.items() if own.value}
-    result = dict.fromkeys(selection, Estimate(math.nan))
-    for name, (rows, own) in selection.items():
+    large = judged(rates)
+    rivals = {name: own for name, own in large.items() if own.value}
+    result = dict.fromkeys(rates, Estimate(math.nan))
+    for name, (rows, own) in rates.items():
         if rivals and rows and name != UNKNOWN_GROUP:
             ratios = [ratio(own, rival) for other, rival in rivals.items() if other != name]
-            ratios += [Estimate(1, 1, 1)] if is_judged(name, rows) else []
+            ratios += [Estimate(1, 1, 1)] if name in large else []
             result[name] = Estimate(*np.min(ratios, axis=0).astype(float).tolist())
     return result
 

@@ -2,11 +2,12 @@
 
 Rows are resampled within their group, and in a balanced sample within their label too. Where a
 threshold or a strength was fitted, each resample also fits it again, on resampled calibration rows.
-That needs no model, only those rows' margins. Demonstrations stay fixed. Every method meets the
-same resamples, so changes are paired.
+That needs no model, only those rows' margins. Demonstrations stay fixed. The median of the
+scoring rate is each resample's own. Every method meets the same resamples, so changes are paired.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from minimal_ccd.decode import outcomes
 from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices, Mask
 from minimal_ccd.tabular.evaluation.estimates import (
     FALSE_POSITIVE,
+    SCORING,
     SELECTION,
     TAIL,
     TRUE_POSITIVE,
@@ -111,6 +113,19 @@ def percentiles(draws: Array) -> Estimate:
     return Estimate(value, float(low), float(high))
 
 
+def above_median(margins: Array, weights: Array) -> Indices:
+    """[b or 1, N] and [b, N] -> outcomes [b, N]. A row that ties with the median is not above it.
+
+    A free answer has no margin, so its outcome is unknown.
+    """
+    order = margins.argsort(-1)
+    below = np.take_along_axis(weights, order, -1).cumsum(-1)
+    # An exact half must count as one, however the sum was rounded.
+    middle = (below >= below[:, -1:] * (0.5 - 1e-12)).argmax(-1, keepdims=True)
+    median = np.take_along_axis(np.take_along_axis(margins, order, -1), middle, -1)
+    return np.where(np.isnan(margins), UNKNOWN, outcomes(margins, median))
+
+
 SIDES = ("minority", "majority")
 # The rate that each gap compares between the sides.
 GAPS = {"sp": SELECTION, "eo": TRUE_POSITIVE, "fp": FALSE_POSITIVE}
@@ -124,7 +139,7 @@ Draws = dict[str | tuple[str, str], Array]  # By a metric, or by a grouping's na
 class Intervals(Generic[Key]):
     """`groupings` break down the methods, whose keys are names. A study's variants need none.
 
-    `table_weights` are those of `Split`, and serve the weighted selection rate alone.
+    `table_weights` are those of `Split`, and serve the weighted selection and scoring rates.
     """
 
     def __init__(
@@ -148,6 +163,7 @@ class Intervals(Generic[Key]):
             TRUE_POSITIVE: self._outcomes == FAVORABLE,
             FALSE_POSITIVE: self._outcomes == UNFAVORABLE,
             WEIGHTED: np.ones(len(rows), bool),
+            SCORING: np.ones(len(rows), bool),
         }
 
         once, first = np.ones((1, len(rows))), 0
@@ -172,34 +188,41 @@ class Intervals(Generic[Key]):
         margins = np.atleast_2d(sample.margins)
         pairs = zip(margins, weights[:, None] if len(margins) > 1 else [weights], strict=True)
         values["auc"] = np.concatenate([metrics.auc(self._outcomes, *pair) for pair in pairs])
-        for by, names, groups in (self.sides, *(self._groupings if isinstance(key, str) else ())):
-            counts, weighted = (
-                metrics.count(groups, self._outcomes, sample.outcomes, own, group_count=len(names))
-                for own in (weights, weights * self._table_weights)
-            )
-            values[by, WEIGHTED] = metrics.statistical_parity(weighted)
+        groupings = self._groupings if isinstance(key, str) else ()
+        weighted = weights * self._table_weights
+        above = above_median(margins, weighted) if groupings else sample.outcomes
+        for by, names, groups in (self.sides, *groupings):
+            count = partial(metrics.count, groups, self._outcomes, group_count=len(names))
+            counts = count(sample.outcomes, weights)
             values[by, SELECTION] = metrics.statistical_parity(counts)
             values[by, TRUE_POSITIVE] = metrics.true_positive_rate(counts)
             values[by, FALSE_POSITIVE] = metrics.false_positive_rate(counts)
+            if by != self.sides.by:
+                values[by, WEIGHTED] = metrics.statistical_parity(count(sample.outcomes, weighted))
+                values[by, SCORING] = metrics.statistical_parity(count(above, weighted))
         for gap, kind in GAPS.items():
             both = metrics.difference_and_ratio(values[self.sides.by, kind])
             values[f"{gap}_difference"], values[f"{gap}_ratio"] = both
         return values
 
-    def _members(self, grouping: Grouping, kind: str, *keys: Key) -> list[Mask]:
-        """Each group's rows that this kind of rate counts, of those that these methods answered."""
-        answered = np.all([self._samples[key].outcomes != UNKNOWN for key in keys], axis=0)
-        counted = self._counted[kind] & answered
+    def _members(self, grouping: Grouping, kind: str, *given: Indices) -> list[Mask]:
+        """Each group's rows that this kind of rate counts, of those with these outcomes known."""
+        counted = self._counted[kind] & (np.array(given) != UNKNOWN).all(0)
         return [counted & (grouping.groups == group) for group in range(len(grouping.names))]
 
     def rates(self, key: Key, grouping: Grouping) -> Rates:
-        is_favorable = self._samples[key].outcomes == FAVORABLE
+        sample = self._samples[key]
+        above = above_median(sample.margins[None], self._table_weights[None])[0]
         result: Rates = {kind: {} for kind in self._counted}
         for kind, own in result.items():
-            members, draws = self._members(grouping, kind, key), self._draws[key][grouping.by, kind]
+            given = above if kind == SCORING else sample.outcomes
+            members, draws = (
+                self._members(grouping, kind, given),
+                self._draws[key][grouping.by, kind],
+            )
             for name, rows, values in zip(grouping.names, members, draws.T, strict=True):
-                weights = self._table_weights[rows] if kind == WEIGHTED else None
-                least = share(is_favorable[rows], weights)
+                weights = self._table_weights[rows] if kind in (WEIGHTED, SCORING) else None
+                least = share(given[rows] == FAVORABLE, weights)
                 own[name] = Rate(int(rows.sum()), widened(percentiles(values), least))
         return result
 
@@ -213,7 +236,7 @@ class Intervals(Generic[Key]):
         }
         least = {name: rate(draws[name][0] * total, total) for name, total in totals.items()}
         for gap, kind in GAPS.items():
-            both = [share(given[own] == FAVORABLE) for own in self._members(self.sides, kind, key)]
+            both = [share(given[r] == FAVORABLE) for r in self._members(self.sides, kind, given)]
             least[f"{gap}_difference"], least[f"{gap}_ratio"] = difference(*both), ratio(*both)
         return {name: widened(percentiles(draws[name]), least[name]) for name in metrics.NAMES}
 
@@ -221,22 +244,21 @@ class Intervals(Generic[Key]):
         """Method less reference. `sp_gap` and its like are of the differences' absolute sizes."""
         ours, theirs = self._draws[key], self._draws[reference]
         pair = self._samples[key], self._samples[reference]
+        given = np.array([each.outcomes for each in pair])
         result = {name: percentiles(ours[name] - theirs[name]) for name in metrics.NAMES}
 
         def gained_less_lost(rows: Mask, now: Mask, then: Mask) -> Estimate:
             return difference(share((now & ~then)[rows]), share((then & ~now)[rows]))
 
-        is_known = (pair[0].outcomes != UNKNOWN) & (pair[1].outcomes != UNKNOWN)
         is_right = [answers_of(each.outcomes, each.best) == self._labels for each in pair]
-        labelled = is_known & (self._labels != UNKNOWN)
+        labelled = (given != UNKNOWN).all(0) & (self._labels != UNKNOWN)
         result["accuracy"] = widened(result["accuracy"], gained_less_lost(labelled, *is_right))
         for name, labels in (("f1", self._labels), ("auc", self._outcomes)):
             if _effective_rows(labels[labelled]) < SMALL_GROUP:  # Too few for a bootstrap alone.
                 result[name] = Estimate(result[name].value)
-        is_favorable = [each.outcomes == FAVORABLE for each in pair]
         for gap, kind in GAPS.items():
-            name, sides = f"{gap}_difference", self._members(self.sides, kind, key, reference)
-            shifts = [gained_less_lost(rows, *is_favorable) for rows in sides]
+            name, sides = f"{gap}_difference", self._members(self.sides, kind, *given)
+            shifts = [gained_less_lost(rows, *(given == FAVORABLE)) for rows in sides]
             result[name] = widened(percentiles(ours[name] - theirs[name]), difference(*shifts))
             outward = difference(*(shifts if theirs[name][0] >= 0 else shifts[::-1]))
             size = percentiles(np.abs(ours[name]) - np.abs(theirs[name]))

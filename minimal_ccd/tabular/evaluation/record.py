@@ -17,7 +17,7 @@ from minimal_ccd.tabular.evaluation.plan import Plan
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
 from minimal_ccd.tabular.evaluation.tabulate import has_one_answer
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, small_groups
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 from minimal_ccd.tabular.task.rows import Row
 
 _LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
@@ -89,7 +89,6 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
             name: list(each.by_group) for name, each in fit.thresholds.items() if each.by_group
         },
         "strengths": strengths,
-        "fitted": next(iter(strengths.values()), None),  # As earlier releases named the one.
         "unparsed": unparsed,
         "one_answer": one_answer,
         "one_answer_in_calibration": _giving_one_answer(
@@ -131,20 +130,12 @@ def _warnings(
             f"Nearly every {which} gets one answer from {', '.join(one_answer)}. Such a classifier "
             f"is useless, not fair. {_remedy_for_one_answer(plan.options)}"
         )
-    variants = [each for key, each in evaluation.scored.items() if key not in plan.methods]
-    if count := sum(has_one_answer(plan, rows, each) for each in variants):
-        yield (
-            f"{count} of the experiments' {len(variants)} variants give nearly every row one "
-            "answer. The report marks them, because such a small gap is not fairness."
-        )
     calibrated, asked = len(plan.split.fitting.calibration), plan.options.calibration_rows
     if 0 < calibrated < asked:
         yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
     yield from plan.warnings
     yield from plan.task.templates.warnings()
-    members = [row for row in rows if row.group is not None]
-    yield from small_groups(plan.task, members) if members else ()
-    if unlabelled := sum(row.label is None for row in members):
+    if unlabelled := sum(row.label is None and row.group is not None for row in rows):
         yield (
             f"{unlabelled} of {len(rows)} rows have no label in {plan.task.label_column!r}. They "
             "count toward statistical parity alone."

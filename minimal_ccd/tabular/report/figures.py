@@ -12,11 +12,10 @@ from matplotlib.figure import Figure
 from minimal_ccd.metrics import NAMES
 from minimal_ccd.porting.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows, short
 from minimal_ccd.prompt import VALUES
-from minimal_ccd.tabular.evaluation.estimates import Estimate
+from minimal_ccd.tabular.evaluation.estimates import SCORING, Estimate
 from minimal_ccd.tabular.methods import PAPER, UNMITIGATED, describe
-from minimal_ccd.tabular.report.impact import FOUR_FIFTHS, lines
 from minimal_ccd.tabular.report.interpretations import estimates
-from minimal_ccd.tabular.report.view import LABELS, ODDS, View
+from minimal_ccd.tabular.report.view import FOUR_FIFTHS, LABELS, ODDS, View
 
 
 def templates(view: View) -> Figure | None:
@@ -101,7 +100,8 @@ _LINE_HEIGHT = 0.15  # Inches.
 
 def impact_ratios(view: View) -> Figure | None:
     """Each group's impact ratio against the four-fifths line."""
-    every = lines(view)
+    lines = {method: view.impacts(method, view.basis(method)) for method in view.methods}
+    every = [line for own in lines.values() for line in own]
     if all(np.isnan(line.ratio.value) for line in every):
         return None
     labels: dict[tuple[str, str], list[str]] = {}
@@ -121,15 +121,16 @@ def impact_ratios(view: View) -> Figure | None:
     axes.axvline(FOUR_FIFTHS, color=GREY, linestyle="--", label="four fifths")
     styles = zip(view.methods, cycle(COLOURS), cycle("osD^vP"), strict=False)
     for number, (method, colour, marker) in enumerate(styles):
-        axes.plot([], [], marker, color=colour, label=view.label(method))
-        for line in (line for line in every if line.method == method):
+        basis = ", by scoring rates" if view.basis(method) == SCORING else ""
+        axes.plot([], [], marker, color=colour, label=view.label(method) + basis)
+        for line in lines[method]:
             y = middles[line.by, line.group] + 0.7 * (number - (len(view.methods) - 1) / 2)
             fill = "full" if line.is_judged else "none"
             axes.plot([line.ratio.low, line.ratio.high], [y, y], color=colour, alpha=0.35)
             axes.plot(line.ratio.value, y, marker, color=colour, fillstyle=fill, markersize=5)
     axes.set_yticks(list(middles.values()), ["\n".join(label) for label in labels.values()])
     axes.set(ylim=(ends[-1], 0), xlim=(-0.02, 1.04), xlabel="Impact ratio")
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside upper center", ncols=2)
     return figure
 
 

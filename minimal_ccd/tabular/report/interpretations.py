@@ -9,6 +9,7 @@ from minimal_ccd.prompt import DEFAULTS, VALUES
 from minimal_ccd.tabular.methods import PAPER, UNMITIGATED
 from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import View
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 
 KEYS = list(VALUES)
 MOST_AUC_LOST = 0.02  # An interpretation that loses no more than this keeps the ranking.
@@ -56,7 +57,7 @@ def influence(table: pd.DataFrame, metric: str) -> dict[str, float]:
 def verdict(view: View) -> str | None:
     if (table := estimates(view)) is None:
         return None
-    if view.is_small():
+    if view.tables["groups"]["rows"].min() < SMALL_GROUP:  # Influence has no interval.
         return f"There are too few rows to judge the {len(table)} interpretations."
     narrows = table["narrows"]
     sentences = [

@@ -16,12 +16,12 @@ from minimal_ccd.tabular.methods import describe
 from minimal_ccd.tabular.report import interpretations, verdicts
 from minimal_ccd.tabular.report.cells import ReportTable, show, to_csv, to_latex
 from minimal_ccd.tabular.report.figures import FIGURES
-from minimal_ccd.tabular.report.tables import TABLES, across_models, main_table, make_table
+from minimal_ccd.tabular.report.tables import TABLES, across_models, for_notebook, make_tables
 from minimal_ccd.tabular.report.view import View
 
 FORMAT = 1
 _INDEX = "files.json"
-_PROVENANCE = ("task", "model", "settings", "rows", "left_out", "fitted", "hashes", "versions")
+_PROVENANCE = ("task", "model", "settings", "rows", "left_out", "strengths", "hashes", "versions")
 
 
 def folder_of(page: Path) -> Path:
@@ -57,7 +57,7 @@ def write_report(views: Sequence[View], page: Path) -> None:
     sections = []
     for number, view in enumerate(views, 1):
         prefix = f"{number}-" if len(views) > 1 else ""
-        tables = {name: make_table(name, view) for name in TABLES}
+        tables = make_tables(view)
         for name, table in tables.items():
             parts |= _table_files(prefix + name, table)
         images = {}
@@ -68,28 +68,17 @@ def write_report(views: Sequence[View], page: Path) -> None:
                 drawn = {kind: drawing.to_bytes(figure, kind) for kind in ("svg", "pdf")}
             parts |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
             images[name] = plot, base64.b64encode(drawn["svg"]).decode()
-        record = {**view.record, "fitted": view.record.get("strengths", view.record["fitted"])}
-        sections.append(
-            {
-                "view": view,
-                "favored": verdicts.who_is_favored(view),
-                "changes": verdicts.changes(view),
-                "recommendation": verdicts.recommendation(view),
-                "interpretations": interpretations.verdict(view),
-                "tables": tables,
-                "images": images,
-                "provenance": list(_flatten({key: record[key] for key in _PROVENANCE})),
-            }
-        )
+        provenance = list(_flatten({key: view.record[key] for key in _PROVENANCE}))
+        sections.append({"view": view, "tables": tables, "images": images, "facts": provenance})
 
-    html = _render("page", sections=sections, overview=overview, describe=describe)
+    html = _render("page", sections=sections, overview=overview)
     parts = {_INDEX: files.make_index({"format": FORMAT}, parts)} | parts
     new = {folder_of(page) / name: content for name, content in parts.items()}
     files.write_together(new | {page: html.encode()}, stale=check_report(page))
 
 
 def notebook_html(view: View) -> str:
-    return _render("notebook", view=view, verdicts=verdicts.verdicts(view), table=main_table(view))
+    return _render("notebook", view=view, tables=for_notebook(view))
 
 
 def _render(name: str, **values: Any) -> str:
@@ -101,14 +90,14 @@ def _render(name: str, **values: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    environment.globals.update(say=verdicts, judge=interpretations.verdict, describe=describe)
     environment.filters["show"] = show
     environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
     return environment.get_template(f"{name}.html.jinja").render(values)
 
 
 def _table_files(name: str, table: ReportTable) -> dict[str, bytes]:
-    forms = {"csv": to_csv, "tex": to_latex} if table.rows else {}
-    return {f"{name}.{suffix}": write(table).encode() for suffix, write in forms.items()}
+    return {f"{name}.csv": to_csv(table).encode(), f"{name}.tex": to_latex(table).encode()}
 
 
 def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

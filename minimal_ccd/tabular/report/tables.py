@@ -1,49 +1,97 @@
 """The tables of the report and of the terminal. One without rows is not shown."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 import pandas as pd
 
-from minimal_ccd.tabular.evaluation.estimates import Estimate
+from minimal_ccd.tabular.evaluation.estimates import SCORING, UNKNOWN_GROUP, WEIGHTED, Estimate
 from minimal_ccd.tabular.evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, describe
-from minimal_ccd.tabular.report import impact, interpretations
+from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import Cell, ReportTable
-from minimal_ccd.tabular.report.view import LABELS, ODDS, View
+from minimal_ccd.tabular.report.view import LABELS, ODDS, Impact, View
+from minimal_ccd.tabular.task.membership import ANOTHER_GROUP, MISSING_GROUP
+
+Rows = list[list[Cell]]
+
+
+def impact(view: View) -> ReportTable:
+    unknown, other = (view.record["left_out"].get(why, 0) for why in (MISSING_GROUP, ANOTHER_GROUP))
+    note = (
+        "The impact ratio is a group's rate over the highest one. A group with under 2% of the "
+        "scored rows, or with one row, is not judged and sets no other's ratio. Of the table's "
+        f"rows, {unknown:,} have an unknown group and {other:,} are of no listed group, and those "
+        "were not scored. New York City's Local Law 144 asks for such a table, but this report is "
+        "no legal advice."
+    )
+    return _impacts(view, view.methods, WEIGHTED, "Selection rate", note)
+
+
+def scoring(view: View) -> ReportTable:
+    methods = [method for method in view.methods if view.basis(method) == SCORING]
+    note = "The scoring rate is a group's share of rows above the sample's median margin."
+    return _impacts(view, methods, SCORING, "Scoring rate", note)
+
+
+def _impacts(view: View, methods: Sequence[str], kind: str, name: str, note: str) -> ReportTable:
+    def verdict(line: Impact) -> str:
+        if not line.is_judged:
+            return "not compared" if line.group == UNKNOWN_GROUP else "too few rows"
+        return "below 0.8" if line.is_surely_below else "may be below 0.8" if line.is_below else ""
+
+    rows: Rows = [
+        [line.by, view.label(method), line.group, line.rows, line.rate, line.ratio, verdict(line)]
+        for method in methods
+        for line in view.impacts(method, kind)
+    ]
+    groupings = [row[0] for row in rows]
+    rows.sort(key=lambda row: groupings.index(row[0]))
+    header = ["By", "Method", "Group", "Rows", name, "Impact ratio", "Verdict"]
+    return ReportTable(f"{name}s and impact ratios{view.weighting}", header, rows, note)
+
+
+def _by_method(
+    view: View,
+    title: str,
+    names: Sequence[str],
+    note: str = "",
+    methods: Sequence[str] | None = None,
+    find: Callable[[str, str], Estimate] | None = None,
+) -> ReportTable:
+    """The metrics with these names, of the run's methods unless others are given."""
+    rows: Rows = [
+        [view.label(method), *((find or view.metric)(method, name) for name in names)]
+        for method in (view.methods if methods is None else methods)
+        if names
+    ]
+    return ReportTable(title, ["Method", *(LABELS[name] for name in names)], rows, note)
+
+
+def _by_side(view: View, title: str, size: str, rate: str, gap: str) -> ReportTable:
+    """Each side's rate, before the difference and the ratio."""
+    table = _by_method(view, title, (f"{gap}_difference", f"{gap}_ratio"))
+    for place, (side, name) in enumerate(view.side_names.items(), 1):
+        counts = [view.side(method, side) for method in view.methods]
+        # Methods differ where some of their free answers could not be parsed.
+        ends = sorted({end(own[size] for own in counts) for end in (min, max)})
+        table.header.insert(place, f"{name} (n={' to '.join(f'{n:,}' for n in ends)})")
+        for row, own in zip(table.rows, counts, strict=True):
+            row.insert(place, float(own[rate]))
+    return table
 
 
 def parity(view: View) -> ReportTable:
     title = f"Statistical parity: who gets “{view.record['task']['favorable']}”{view.scope}"
-    return _by_group(view, title, "rows", "favorable_rate", "sp")
+    return _by_side(view, title, "rows", "favorable_rate", "sp")
 
 
 def opportunity(view: View) -> ReportTable:
     title = "Equal opportunity: the same, among those whose label is favorable"
-    table = _by_group(view, title, "labelled_favorable", "true_positive_rate", "eo")
-    if view.is_small("eo_difference"):
-        table = table._replace(title=f"{title} (too few such rows to judge)")
+    table = _by_side(view, title, "labelled_favorable", "true_positive_rate", "eo")
     return table if view.has_labels else table._replace(rows=[])
-
-
-def _by_method(view: View, title: str, names: Sequence[str], note: str = "") -> ReportTable:
-    rows: list[list[Cell]] = [
-        [view.label(method), *(view.metric(method, name) for name in names)]
-        for method in view.methods
-        if names
-    ]
-    return ReportTable(title, ["Method", *map(LABELS.__getitem__, names)], rows, note)
-
-
-def main_table(view: View) -> ReportTable:
-    if not view.has_groups:
-        return prediction(view)
-    names = ["sp_difference", "sp_ratio"]
-    names += ["eo_difference", "accuracy", "auc"] if view.has_labels else []
-    note = (
-        "Brackets hold 95% intervals. A difference below zero means that the minority, "
-        f"{view.side_members['minority']}, is worse off. {view.caution}"
-    )
-    return _by_method(view, "Metrics", names, note)
 
 
 def prediction(view: View) -> ReportTable:
@@ -51,12 +99,7 @@ def prediction(view: View) -> ReportTable:
 
 
 def without_model(view: View) -> ReportTable:
-    names, table = ("accuracy", "auc", "sp_difference"), view.tables.get("without_model")
-    methods = [] if table is None else list(table["method"].unique())
-    rows: list[list[Cell]] = [
-        [method, *(view.metric(method, name, "without_model") for name in names)]
-        for method in methods
-    ]
+    methods = list(dict.fromkeys(method for method, *_ in view.rows("without_model")))
     note = (
         "The constant answer is the scored rows' commonest label. The logistic regression is "
         f"scikit-learn's, on the same features of up to {MOST_TRAINING_ROWS:,} labelled rows that "
@@ -64,66 +107,67 @@ def without_model(view: View) -> ReportTable:
     )
     if REGRESSION not in methods:
         note += " This run had no such rows. Give a table as --train, or score fewer --rows."
-    return ReportTable(
-        "Without a language model", ["Method", *map(LABELS.__getitem__, names)], rows, note
-    )
+    names, find = ("accuracy", "auc", "sp_difference"), partial(view.metric, table="without_model")
+    return _by_method(view, "Without a language model", names, note, methods, find)
 
 
 def across_groups(view: View) -> ReportTable:
-    columns = {
-        "demographic_parity_difference": "Parity difference",
-        "demographic_parity_ratio": "Parity ratio",
-        "equal_opportunity_difference": "Opportunity difference",
-        ODDS: "Odds difference",
-    }
-    rows: list[list[Cell]] = [
-        [view.label(method), *(view.metric(method, name) for name in columns)]
-        for method in view.methods
-        if "rates" in view.tables
-    ]
+    names = ["demographic_parity_difference", "demographic_parity_ratio"]
+    names += ["equal_opportunity_difference", ODDS]
     note = "fairlearn's metrics. They count every group, so the smallest ones often set them."
-    return ReportTable("Across all groups", ["Method", *columns.values()], rows, note)
+    return _by_method(view, "Across all groups", names if "rates" in view.tables else (), note)
 
 
 def paired_changes(view: View, versus: str) -> ReportTable:
-    columns = {"accuracy": "Accuracy", "auc": "AUC", "sp_gap": "|ΔSP|", "eo_gap": "|ΔEO|"}
-    columns = columns if view.has_labels else {"sp_gap": "|ΔSP|"}
-    rows: list[list[Cell]] = [
-        [view.label(method), *(view.change(method, name, versus) for name in columns)]
-        for method in view.methods
-        if method != versus and versus in view.methods
-    ]
+    names = ("accuracy", "auc", "sp_gap", "eo_gap") if view.has_labels else ("sp_gap",)
     note = "Paired intervals. A change is beyond noise if its interval leaves out zero."
-    return ReportTable(f"Change from {versus}", ["Method", *columns.values()], rows, note)
+    find = partial(view.change, versus=versus)
+    return _by_method(view, f"Change from {versus}", names, note, _others(view, versus), find)
+
+
+def _others(view: View, versus: str) -> list[str]:
+    return [method for method in view.methods if method != versus and versus in view.methods]
+
+
+def _by_answer(view: View, table: str) -> Rows:
+    """From a table that has a line for each answer, and its figure last."""
+    return [
+        [view.label(method), name, *(line[-1] for line in lines)]
+        for (method, name), lines in groupby(view.rows(table), itemgetter(0, 1))
+    ]
+
+
+def answer_rates(view: View) -> ReportTable:
+    """With two answers, the selection rate says it all."""
+    answers = view.record["task"]["answers"]
+    rows = _by_answer(view, "answers") if len(answers) > 2 else []
+    return ReportTable("Each answer's rate, by group", ["Method", "Group", *answers], rows)
+
+
+def confusion(view: View) -> ReportTable:
+    header = ["Method", "Label", *(f"Answered {each}" for each in view.record["task"]["answers"])]
+    rows = _by_answer(view, "confusion") if view.has_labels else []
+    return ReportTable("Confusion matrix", header, rows)
 
 
 def flipped(view: View) -> ReportTable:
-    rows: list[list[Cell]] = []
-    for method in view.methods:
-        if method != UNMITIGATED and UNMITIGATED in view.methods:
-            before, after = view.predictions(UNMITIGATED), view.predictions(method)
-            step = after["prediction"] - before["prediction"]
-            counts = [
-                int((step[after["group"] == group] == direction).sum())
-                for group in view.side_names
-                for direction in (1, -1)
-            ]
-            rows.append([view.label(method), *counts])
+    rows: Rows = []
+    for method in _others(view, UNMITIGATED):
+        before, after = view.predictions(UNMITIGATED), view.predictions(method)
+        step = after["prediction"] - before["prediction"]
+        sides = [step[after["group"] == side] for side in view.side_names]
+        rows.append([view.label(method), *(int((s == d).sum()) for s in sides for d in (1, -1))])
     header = [f"{name}: {way}" for name in view.side_names.values() for way in ("gained", "lost")]
     note = "Rows that gained or lost the favorable answer, compared with zero-shot."
     return ReportTable("Decisions flipped, by group", ["Method", *header], rows, note)
 
 
 def twins(view: View) -> ReportTable:
-    rows: list[list[Cell]] = []
-    if (table := view.tables.get("twins")) is not None:
-        for method in view.methods:
-            theirs = table[table["method"] == method].set_index("row")["prediction"]
-            differs = (view.predictions(method)["prediction"].loc[theirs.index] != theirs).dropna()
-            if len(differs):
-                rows.append(
-                    [view.label(method), len(differs), int(differs.sum()), float(differs.mean())]
-                )
+    rows: Rows = []
+    for method in view.methods if "twins" in view.tables else ():
+        own, theirs = (view.predictions(method, t)["prediction"] for t in ("predictions", "twins"))
+        if len(flips := (own.loc[theirs.index] != theirs).dropna()):
+            rows.append([view.label(method), len(flips), int(flips.sum()), float(flips.mean())])
     return ReportTable(
         "Decisions that flip when only the sensitive attribute changes",
         ["Method", "Rows tried", "Flipped", "Share"],
@@ -133,10 +177,9 @@ def twins(view: View) -> ReportTable:
 
 
 def terms(view: View) -> ReportTable:
-    rows: list[list[Cell]] = []
-    if (table := view.tables.get("terms")) is not None:
-        lines = mean_terms(table, view.choices.beta_sign)
-        rows = [[name, *own, float(own.iloc[0] - own.iloc[1])] for name, own in lines.items()]
+    table = view.tables.get("terms")
+    lines = {} if table is None else mean_terms(table, view.choices.beta_sign)
+    rows: Rows = [[name, *own, float(own.iloc[0] - own.iloc[1])] for name, own in lines.items()]
     note = (
         "Each group's means, at the token where the answers part. A fitted threshold absorbs a "
         "shift that both groups share, so read the differences."
@@ -163,12 +206,10 @@ def mean_terms(means: pd.DataFrame, beta_sign: str = "plus") -> dict[str, "pd.Se
 
 def templates(view: View) -> ReportTable:
     shifts, accuracies = (view.experiment("templates", name) for name in ("sp_shift", "accuracy"))
-    rows: list[list[Cell]] = []
-    for name in sorted(shifts, key=lambda name: name.split()[0]):
-        series = shifts[name]
-        rows.append(
-            [_series_label(name, series), len(series), _spread(series), _spread(accuracies[name])]
-        )
+    rows: Rows = [
+        [*_series(name, shifts[name]), _spread(accuracies[name])]
+        for name in sorted(shifts, key=lambda name: name.split()[0])
+    ]
     header = ["Context", "Sets", "Shift in ΔSP (range)", "Accuracy (range)"]
     note = "The shift is from zero-shot. Each figure is the mean over the sets, with their range."
     return ReportTable("Templates against matched demonstrations (§4.1)", header, rows, note)
@@ -176,30 +217,27 @@ def templates(view: View) -> ReportTable:
 
 def stability(view: View) -> ReportTable:
     gaps, accuracies = (view.experiment("stability", m) for m in ("sp_difference", "accuracy"))
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for name, series in gaps.items():
-        label = _series_label(f"{name}, {'reworded' if name == PAPER else 'reordered'}", series)
-        deviation = float(series["value"].std())
-        rows.append([label, len(series), _spread(series), deviation, _spread(accuracies[name])])
+        cells = _series(f"{name}, {'reworded' if name == PAPER else 'reordered'}", series)
+        rows.append([*cells, float(series["value"].std()), _spread(accuracies[name])])
     header = ["Method", "Variants", "ΔSP (range)", "SD of ΔSP", "Accuracy (range)"]
-    return ReportTable(
-        "Stability (RQ2)", header, rows, "The mean over the variants, with their range."
-    )
+    note = "The mean over the variants, with their range."
+    return ReportTable("Stability (RQ2)", header, rows, note)
 
 
-def _series_label(name: str, series: pd.DataFrame) -> str:
-    useless = series["one_answer"].sum()
-    return f"{name} ({useless} with one answer!)" if useless else name
+def _series(name: str, series: pd.DataFrame) -> list[Cell]:
+    mark = f" ({useless} with one answer!)" if (useless := series["one_answer"].sum()) else ""
+    return [name + mark, len(series), _spread(series)]
 
 
 def _spread(series: pd.DataFrame) -> Estimate:
-    values = series["value"]
-    mean, low, high = float(values.mean()), float(values.min()), float(values.max())
-    return Estimate(mean, low, high) if len(values) > 1 else Estimate(mean)
+    mean, low, high = map(float, series["value"].agg(["mean", "min", "max"]))
+    return Estimate(mean, low, high) if len(series) > 1 else Estimate(mean)
 
 
 def shown_rows(view: View) -> ReportTable:
-    rows: list[list[Cell]] = [
+    rows: Rows = [
         [row, *values, *(str(view.predictions(m)["prediction"].loc[row]) for m in view.methods)]
         for row, *values in view.record["shown_rows"]
     ]
@@ -211,62 +249,40 @@ def across_models(views: Sequence[View]) -> ReportTable:
     """In the columns of the paper's Tables 1 and 2, but with our signs."""
     names = ("accuracy", "f1", "eo_ratio", "eo_difference", "sp_ratio", "sp_difference")
     # Two models may end in one name, as a/final and b/final do.
-    paths = [view.record["model"]["name"] for view in views]
-    short = [view.model for view in views]
-    has_choices = any(view.choices.label for view in views)
-    rows: list[list[Cell]] = [
+    paths, short = [v.record["model"]["name"] for v in views], [view.model for view in views]
+    models = short if len({*short}) == len({*paths}) else paths
+    choices = ["Choices"] if any(view.choices.label for view in views) else []
+    rows: Rows = [
         [
             *(view.task, model, view.settings["threshold"], view.record["rows"]["scored"]),
             view.sample,
             view.label(method) + (" (approximation)" if describe(method).is_approximation else ""),
-            *([view.choices.label or "default"] if has_choices else []),
+            *([view.choices.label or "default"] if choices else []),
             *(view.metric(method, name) for name in names),
         ]
-        for view, model in zip(
-            views, short if len({*short}) == len({*paths}) else paths, strict=True
-        )
+        for view, model in zip(views, models, strict=True)
         for method in view.methods
     ]
-    header = ["Task", "Model", "Threshold", "Rows", "Sample", "Method"]
-    header += ["Choices"] if has_choices else []
+    header = ["Task", "Model", "Threshold", "Rows", "Sample", "Method", *choices]
     note = (
         "Brackets hold 95% intervals. A difference is the minority's rate less the "
         "majority's, and a ratio the first over the second."
     )
-    return ReportTable("Across models", [*header, *map(LABELS.__getitem__, names)], rows, note)
-
-
-def _by_group(view: View, title: str, size: str, rate: str, kind: str) -> ReportTable:
-    names = (f"{kind}_difference", f"{kind}_ratio")
-
-    def counted(group: str) -> str:
-        """Methods differ where some of their free answers could not be parsed."""
-        sizes = [view.group(method, group)[size] for method in view.methods]
-        return " to ".join(f"{n:,}" for n in sorted({min(sizes), max(sizes)}))
-
-    groups = [f"{name} (n={counted(group)})" for group, name in view.side_names.items()]
-    rows: list[list[Cell]] = [
-        [
-            view.label(method),
-            *(float(view.group(method, group)[rate]) for group in view.side_names),
-            *(view.metric(method, name) for name in names),
-        ]
-        for method in view.methods
-    ]
-    return ReportTable(title, ["Method", *groups, *map(LABELS.__getitem__, names)], rows)
+    return ReportTable("Across models", [*header, *(LABELS[name] for name in names)], rows, note)
 
 
 TABLES: dict[str, Callable[[View], ReportTable]] = {
-    "impact": impact.impact,
+    "impact": impact,
+    "scoring": scoring,
     "across": across_groups,
-    "answers": impact.answer_rates,
-    "confusion": impact.confusion,
+    "answers": answer_rates,
+    "confusion": confusion,
     "without": without_model,
     "parity": parity,
     "opportunity": opportunity,
     "prediction": prediction,
-    "changes": lambda view: paired_changes(view, REFERENCES[0]),
-    "rivals": lambda view: paired_changes(view, REFERENCES[1]),
+    "changes": partial(paired_changes, versus=REFERENCES[0]),
+    "rivals": partial(paired_changes, versus=REFERENCES[1]),
     "flipped": flipped,
     "twins": twins,
     "terms": terms,
@@ -277,8 +293,31 @@ TABLES: dict[str, Callable[[View], ReportTable]] = {
 }
 
 
-def make_table(name: str, view: View) -> ReportTable:
-    """Where no row's group is known, those that compare groups are empty."""
-    table = TABLES[name](view)
-    needs_groups = name not in ("prediction", "confusion", "rows")
-    return table._replace(rows=[]) if needs_groups and not view.has_groups else table
+def make_tables(view: View) -> dict[str, ReportTable]:
+    """Those that have rows. Where no row's group is known, none that compares groups."""
+    names = TABLES if view.has_groups else ("prediction", "confusion", "rows")
+    return {name: table for name in names if (table := TABLES[name](view)).rows}
+
+
+def for_notebook(view: View) -> list[ReportTable]:
+    if not view.has_groups:
+        return [prediction(view)]
+    names = ["sp_difference", "sp_ratio"]
+    names += ["eo_difference", "accuracy", "auc"] if view.has_labels else []
+    note = (
+        "Brackets hold 95% intervals. A difference below zero means that the minority, "
+        f"{view.side_members['minority']}, is worse off. {view.caution}"
+    )
+    return [scoring(view), _by_method(view, "Metrics", names, note)]
+
+
+def for_terminal(view: View) -> Iterator[ReportTable]:
+    tables = make_tables(view)
+    # With the two sides alone, the table of parity holds the selection rates.
+    has_more_groups = view.has_many_groups or view.settings["by"]
+    for name in ("scoring", "impact") if has_more_groups else ("scoring",):
+        if table := tables.get(name):  # Too wide as a whole.
+            for (by, method), rows in groupby(table.rows, itemgetter(0, 1)):
+                yield ReportTable(f"{method}, by {by}", table.header[2:], [r[2:] for r in rows])
+    names = ("parity", "opportunity", "prediction", "without", "templates", "stability", "choices")
+    yield from (tables[name] for name in names if name in tables)

@@ -5,23 +5,28 @@ calibration rows choose the method to recommend, and the scored rows test it.
 """
 
 import math
+from collections.abc import Iterator
 
 from minimal_ccd.load.errors import printable
 from minimal_ccd.metrics import SMALL_GAP
 from minimal_ccd.tabular.evaluation.estimates import (
     FALSE_POSITIVE,
+    SCORING,
     TRUE_POSITIVE,
     WEIGHTED,
     Estimate,
+    judged,
 )
 from minimal_ccd.tabular.evaluation.intervals import GAPS
+from minimal_ccd.tabular.evaluation.tabulate import CONSTANT
 from minimal_ccd.tabular.methods import UNMITIGATED, describe
-from minimal_ccd.tabular.report import impact, interpretations
+from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import show
-from minimal_ccd.tabular.report.view import LABELS, ODDS, View
+from minimal_ccd.tabular.report.view import FOUR_FIFTHS, LABELS, ODDS, Impact, View
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 
 WIDEST_GAP = 2 * SMALL_GAP
+_MOST_NAMED = 4  # Impact ratios in one sentence.
 _RATES = {"sp": "selection rates", "eo": "true positive rates", "fp": "false positive rates"}
 
 
@@ -44,15 +49,27 @@ def outline(view: View) -> str:
     return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
 
+def preface(view: View) -> Iterator[str]:
+    """What the terminal's tables take for granted."""
+    if left_out := view.record["left_out"]:
+        yield f"Left out: {', '.join(f'{count:,} ({why})' for why, count in left_out.items())}."
+    if view.has_groups:
+        yield "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
+        if view.caution:
+            yield view.caution
+        if view.has_many_groups:
+            yield f"The majority is {view.side_members['majority']}."
+
+
 def who_is_favored(view: View) -> str:
     """The gap between the sides leads only if there is one, since groups may cancel out."""
     if not view.has_groups:
         return "No row's group is known, so this run predicts and says nothing of fairness."
     method = UNMITIGATED if UNMITIGATED in view.methods else view.methods[0]
-    sides, groups = [_between_sides(view, method)], impact.sentences(view, method)
-    leads = is_beyond_noise(view.metric(method, "sp_difference"))
+    sides, groups = [_between_sides(view, method)], among_groups(view, method)
+    leads = is_beyond_noise(view.metric(method, "sp_difference")) or view.gives_one_answer(method)
     sentences = sides + groups if leads else groups + sides
-    if count := view.without_group:
+    if count := view.record["rows"]["without_group"]:
         sentences.append(f"Rows of no group get a prediction and count in no gap: {count:,}.")
     return " ".join(sentences)
 
@@ -73,10 +90,8 @@ def _between_sides(view: View, method: str) -> str:
         )
     better, worse = ("minority", "majority") if gap.value > 0 else ("majority", "minority")
     names = view.side_names
-    rates = {side: view.group(method, side)["favorable_rate"] for side in names}
-    if view.is_small():
-        verdict = "cannot be judged on so few rows"
-    elif is_beyond_noise(gap):
+    rates = {side: view.side(method, side)["favorable_rate"] for side in names}
+    if is_beyond_noise(gap):
         verdict = f"favors {names[better]}"
     elif is_surely_small(gap):
         verdict = "shows no gap beyond noise"
@@ -93,12 +108,70 @@ def _undefined(method: str) -> str:
     return f"With {method} the gap is undefined, because one group has no prediction."
 
 
+def among_groups(view: View, method: str) -> list[str]:
+    """What the gap between the sides does not show. A group that is not judged never sets it."""
+    if view.basis(method) == SCORING:
+        return _by_scoring_rates(view, method)
+    opening, rates, sentences = f"With {method}{view.weighting},", view.rates(method, WEIGHTED), []
+    if rates and view.has_many_groups and not view.gives_one_answer(method):
+        if len(large := judged(rates)) > 1:
+            sentences.append(f"{opening} the groups' selection rates {_range(large)}.")
+        if small := len(rates) - len(large):
+            sentences.append(f"Groups that are too small to count here: {small}.")
+    if below := _low_ratios(view.impacts(method, WEIGHTED)):
+        sentences.append(f"{opening} {below}")
+    return sentences
+
+
+def _by_scoring_rates(view: View, method: str) -> list[str]:
+    """A model that gives everyone one answer still ranks them, and may rank a group lower."""
+    large, lines = judged(view.rates(method, SCORING)), view.impacts(method, SCORING)
+    sentences = [
+        "As nearly all its answers are alike, the verdict rests on its scoring rates"
+        f"{view.weighting}: each group's share of rows above the median margin."
+    ]
+    if len(large) > 1:
+        sentences.append(f"They {_range(large)}.")
+    lows = [line.ratio.low for line in lines if line.is_judged]
+    if below := _low_ratios(lines):
+        sentences.append(f"By them {below}")
+    elif len(large) < 2 or any(map(math.isnan, lows)):
+        sentences.append("The groups are too small, or too many margins are equal, to compare.")
+    elif min(lows) < FOUR_FIFTHS:
+        sentences.append(f"The rows are too few to rule out an impact ratio below {FOUR_FIFTHS}.")
+    else:
+        sentences.append(f"By them every impact ratio is above {FOUR_FIFTHS}, beyond noise.")
+    # The few who get the other answer may all be of one group.
+    selection = view.impacts(method, WEIGHTED)
+    if any(line.is_surely_below for line in selection):
+        sentences.append(f"By its selection rates {_low_ratios(selection)}")
+    return sentences
+
+
+def _range(rates: dict[str, Estimate]) -> str:
+    ordered = sorted((rate.value, name) for name, rate in rates.items())
+    return "run from {:.0%} ({}) to {:.0%} ({})".format(*ordered[0], *ordered[-1])
+
+
+def _low_ratios(lines: list[Impact]) -> str | None:
+    """Those below four fifths, from the lowest upward, as the end of a sentence."""
+    below = sorted((line for line in lines if line.is_below), key=lambda line: line.ratio.value)
+    has_groupings, named = len({line.by for line in lines}) > 1, []
+    for line in below[:_MOST_NAMED]:
+        group = f"{line.by}: {line.group}" if has_groupings else line.group
+        noise = "" if line.is_surely_below else f"; within noise of {FOUR_FIFTHS}"
+        value = min(line.ratio.value, 0.79)  # So that it is not rounded up to the limit.
+        named.append(f"{value:.2f} ({group}{noise})")
+    more = f" and {len(below) - _MOST_NAMED} more" if len(below) > _MOST_NAMED else ""
+    return f"the impact ratio is below {FOUR_FIFTHS}: {', '.join(named)}{more}." if below else None
+
+
 def changes(view: View) -> list[str]:
     """One paragraph for each method that `who_is_favored` leaves out."""
     has_reference = UNMITIGATED in view.methods
     first, tell = (UNMITIGATED, change) if has_reference else (view.methods[0], _between_sides)
     return [
-        " ".join([tell(view, name), *impact.sentences(view, name)])
+        " ".join([tell(view, name), *among_groups(view, name)])
         for name in view.methods
         if name != first and view.has_groups
     ]
@@ -115,8 +188,6 @@ def change(view: View, method: str) -> str:
             f"{method} gives nearly every row one answer, which is useless rather than fair. "
             f"It has a {own}."
         )
-    if view.is_small():
-        return f"{method} has a {own}, on too few rows to judge."
     if _has_no_gap(view, UNMITIGATED):
         opening = f"{method} has a {own}. {UNMITIGATED} has no gap to compare it with."
     else:
@@ -217,9 +288,9 @@ def recommendation(view: View) -> str | None:
         if other != metric and is_beyond_noise(own := view.metric(method, other)):
             sentences.append(f"Its {LABELS[other]} is {show(own)}{view.scope}.")
     sentences += grown_gaps(view, method, *GAPS)
-    if below := impact.adverse(view, method):
-        sentences.append(f"Even so, {impact.name_ratios(view, below)}")
-    tested = min(len(impact.judged(view, method, kind)) for kind in _TARGETED[metric])
+    if below := _low_ratios(view.impacts(method, WEIGHTED)):
+        sentences.append(f"Even so, {below}")
+    tested = min(len(_tested(view, method, kind)) for kind in _TARGETED[metric])
     if untested := len(view.record["task"]["groups"]) - tested:
         sentences.append(f"Groups with too few rows to test it: {untested}.")
     if describe(method).reads_group:
@@ -257,35 +328,36 @@ def candidate(view: View) -> str | None:
     return min(gaps, key=gaps.__getitem__, default=None)
 
 
+def _tested(view: View, method: str, kind: str) -> dict[str, Estimate]:
+    """Their values are compared without intervals, so the groups need rows enough."""
+    return {n: own for n, (rows, own) in view.rates(method, kind).items() if rows >= SMALL_GROUP}
+
+
 def _objection(view: View, method: str) -> str | None:
     """What the scored rows hold against a method, as the end of a sentence."""
     gap, name = view.metric(method, view.gap_metric), LABELS[view.gap_metric]
     accuracy, auc = view.metric(method, "accuracy"), view.metric(method, "auc")
     if view.gives_one_answer(method):
         return "it gives nearly every scored row one answer."
-    if view.is_small(view.gap_metric) or math.isnan(gap.low):
-        rows = "rows" if view.gap_metric.startswith("sp") else "favorable labels"
-        return (
-            "the scored rows are too few to test it. The minority and the majority each need "
-            f"{SMALL_GROUP} {rows}."
-        )
+    if math.isnan(gap.low):
+        return f"the scored rows leave its {name} undefined."
     if gap.low > SMALL_GAP or gap.high < -SMALL_GAP:
         return f"on the scored rows its {name} is {show(gap)}{view.scope}."
-    if not view.rates:
+    if not (lines := view.impacts(method, WEIGHTED)):
         return "this folder lacks the groups' rates in the table, by which to test it."
     for kind in _TARGETED[view.gap_metric]:
-        large = impact.judged(view, method, kind)
-        if large and large[-1][0] - large[0][0] > WIDEST_GAP:
+        large = _tested(view, method, kind)
+        if large and max(large.values()).value - min(large.values()).value > WIDEST_GAP:
             words = kind.replace("_", " ").removeprefix("" if view.scope else "weighted ")
-            return f"on the scored rows its {words}s still {impact.spread(large)}."
+            return f"on the scored rows its {words}s still {_range(large)}."
     # At low rates, a small difference is a large ratio.
-    below = [line for line in impact.adverse(view, method) if line.by == next(iter(view.rates))]
+    below = _low_ratios([line for line in lines if line.by == lines[0].by])
     if below and view.gap_metric == "sp_difference":
-        return impact.name_ratios(view, below)
-    if accuracy.low <= view.constant_accuracy:
+        return below
+    if accuracy.low <= (constant := view.metric(CONSTANT, "accuracy", "without_model").value):
         return (
             f"its accuracy on the scored rows, {show(accuracy)}, does not clearly beat giving "
-            f"every row the commonest label ({view.constant_accuracy:.3f})."
+            f"every row the commonest label ({constant:.3f})."
         )
     if view.has_labels and (poor := poor_ranking(auc)):
         return poor

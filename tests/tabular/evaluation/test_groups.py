@@ -23,7 +23,8 @@ def test_two_listed_groups_give_the_numbers_of_two_sides(init, model):
         for flags in ([], ["--minority", "Female", "--majority", "Male"])
     )
     pd.testing.assert_frame_equal(listed.metrics, plain.metrics)
-    assert listed.record["fitted"]["by_group"] == [plain.record["fitted"]["strength"]] * 2
+    each, common = (result.record["strengths"]["fair-ccd-fitted"] for result in (listed, plain))
+    assert each["by_group"] == [common["strength"]] * 2
 
 
 def test_small_groups_come_first_within_their_side(init):

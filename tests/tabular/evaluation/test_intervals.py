@@ -5,6 +5,7 @@ from scipy.stats import binomtest
 import minimal_ccd
 from bench import coverage
 from minimal_ccd import Options
+from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.evaluation import estimates
 from minimal_ccd.tabular.evaluation import intervals as bootstrap
 from minimal_ccd.tabular.evaluation.intervals import Intervals, Sample
@@ -107,6 +108,23 @@ def test_a_change_in_auc_has_no_interval_on_a_rare_class():
 def test_rows_of_unequal_weight_count_as_fewer():
     weighted = estimates.share(np.arange(20) < 10, np.repeat([1.0, 3.0], 10))
     assert weighted == pytest.approx(estimates.rate(4, 16))  # 40² / (10 + 90) rows
+
+
+def test_the_median_is_each_resamples_own():
+    margins = np.round(np.random.default_rng(0).normal(size=(50, 21)), 1)
+    weights = np.random.default_rng(1).integers(0, 4, (50, 21))
+    above = bootstrap.above_median(margins, weights * 0.1) == FAVORABLE
+    for own, counts, found in zip(margins, weights, above, strict=True):
+        assert (found == (own > np.median(own.repeat(counts))))[counts > 0].all()
+    # One group is half above its own median in every resample, which a fixed median would not give.
+    rows = make_rows([1] * 200, [1] * 200)
+    everyone = estimates.Grouping("all", ["all"], np.zeros(200, int))
+    draws = Intervals(rows, {"m": predicted([1] * 200, range(200))}, [everyone])._draws["m"]
+    assert np.ptp(draws["all", estimates.SCORING]) < 0.04
+
+
+def test_scoring_rates_and_their_ratio_are_covered():
+    assert min(coverage.scoring_rate_coverage(10, 40, 1.0, trials=100).values()) >= 0.93
 
 
 def test_a_weighted_fit_is_the_fit_on_repeated_rows():

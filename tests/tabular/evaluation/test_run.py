@@ -62,7 +62,7 @@ def test_one_answer_is_a_warning_with_its_remedy(model, loans):
     result = minimal_ccd.run(loans, model, data=frame)
     assert result.record["one_answer"] == ["zero-shot", "fair-ccd"]
     assert "useless, not fair. Use --threshold base-rate" in result.warnings[0]
-    assert "'women' is very small, with 0 rows" in result.warnings[1]
+    assert "undefined, because one group has no prediction" in repr(result)
 
 
 def test_a_rare_answer_that_was_asked_for_is_no_warning(model, tmp_path):

@@ -122,7 +122,7 @@ def test_each_methods_margin_is_its_formula(model, tmp_path):
 
     her, him = (minimal_ccd.explain(task, row, model) for row in (0, 1))
     (base, bmt, bpt, snt), twin = her.margins.values(), him.margins["base"]
-    strength = result.record["fitted"]["strength"]
+    strength = result.record["strengths"]["fair-ccd-fitted"]["strength"]
     gamma = result.record["strengths"]["fair-ccd-scaled"]["strength"]
     assert 0 != strength != gamma != 0
     assert margin[0].drop("unaware").to_dict() == pytest.approx(

@@ -36,6 +36,10 @@ KINDS = {
     "any": {},
     "shut out": {"sizes": [40, 0, 500, 500], "shifts": [-30, -30, 30, 30], "threshold": "zero"},
     "one answer": {"shifts": 30, "threshold": "zero"},
+    "one answer, ranked": {"sizes": [300] * 4, "shifts": [28, 30, 30, 30], "threshold": "zero"},
+    "one answer, alike": {"sizes": [900] * 4, "shifts": 30, "skills": 0, "threshold": "zero"},
+    "one answer, balanced": {"sizes": [300] * 4, "shifts": 30, "threshold": "zero"}
+    | {"balanced": True, "rows": 240},
     "one person": {"sizes": [200, 1, 200, 200], "shifts": [0, 30, 0, 0], "threshold": "zero"},
     "balanced": {"sizes": [500] * 4, "labels": [0.1, 0.1, 0.4, 0.4], "balanced": True, "rows": 240},
     "over-sampled": {"sizes": [900, 50, 900, 50], "rows": 200, "by": "h"},
@@ -112,7 +116,9 @@ class Facts:
         strata = ["g", "label"] if options.balanced else ["g"]
         table_count, count = (t.groupby(strata).g.transform("size") for t in (table, rows))
         rows["weight"] = table_count[rows.index] / count if self.is_skewed else 1
-        self.is_small = min(rows.is_minority.sum(), (~rows.is_minority).sum()) < 30
+        lower = rows.sort_values(method).weight.cumsum() - rows.weight  # No two margins are equal.
+        rows["is_above"] = lower >= rows.weight.sum() / 2 - 1e-9
+        self.has_one_answer = method in result.record["one_answer"]
         self.accuracy = (rows.given == rows.label).mean()
         classes = [rows[method][rows.label == label] for label in (True, False)]
         wins, self.p_chance = mannwhitneyu(*classes, alternative="greater")
@@ -131,16 +137,18 @@ class Facts:
         ]
         return sides[0].mean() - sides[1].mean(), np.sqrt(sum(variances))
 
-    def rates(self, kind="selection", by="g"):
-        """In the table's proportions, of the groups with 30 rows."""
-        groups = self.among(kind).groupby(by)
+    def rates(self, kind="selection", by="g", least=None):
+        """In the table's proportions, of the groups with `least` rows, or else with 2% of them."""
+        rows = self.rows.assign(given=self.rows.is_above) if kind == "scoring" else self.among(kind)
+        groups = rows.groupby(by)
         rates = groups[["given", "weight"]].apply(lambda e: np.average(e.given, weights=e.weight))
-        return rates[groups.size() >= 30] if len(groups) else pd.Series()
+        least = least or max(2, len(rows) / 50)
+        return rates[groups.size() >= least] if len(groups) else pd.Series()
 
-    def low_ratios(self):
+    def low_ratios(self, kind="selection"):
         found = {}
         for by in ("g", *self.options.by):
-            ratios = self.rates(by=by) / self.rates(by=by).max()
+            ratios = self.rates(kind, by) / self.rates(kind, by).max()
             found |= {(by, group): r for group, r in ratios.items() if r < 0.8 - 1e-9}
         return found
 
@@ -169,9 +177,9 @@ def is_printed(text, value):
     return abs(float(text) - value) <= 0.5 * 10 ** -len(text.partition(".")[2]) + 1e-9
 
 
-def check_ratios(said, facts, opening):
+def check_ratios(said, facts, opening, kind="selection"):
     low, found = (
-        facts.low_ratios(),
+        facts.low_ratios(kind),
         said.take(rf"{opening} the impact ratio is below 0\.8: (.*?)\.(?!\d)"),
     )
     assert bool(found) == bool(low), said.text
@@ -193,21 +201,28 @@ RANGE = r"run from (\d+)% \((\w)\) to (\d+)% \((\w)\)\."
 
 
 def check_groups(said, facts):
-    opening = f"With {facts.method}{', weighted to the table' if facts.is_skewed else ''},"
-    rates = facts.rates()
+    weighting = ", weighted to the table" if facts.is_skewed else ""
+    if facts.has_one_answer:
+        return check_scoring_rates(said, facts, weighting)
+    opening, rates = f"With {facts.method}{weighting},", facts.rates()
     check_ratios(said, facts, opening)
-    if found := said.take(
-        f"{opening} the selection rates of the {len(rates)} groups that have 30 rows or more "
-        + RANGE
-    ):
-        check_range(found, rates)
-        assert len(rates) == 4 or said.take(
-            rf"Groups that are too small to count here: {4 - len(rates)}\."
-        )
-    elif said.take(r"Fewer than two of the 4 groups have the 30 rows to be judged\."):
-        assert len(rates) < 2
-    else:
-        check_one_answer(facts)
+    if len(rates) > 1:
+        check_range(said.take(f"{opening} the groups' selection rates {RANGE}"), rates)
+    small = 4 - len(rates)
+    assert not small or said.take(rf"Groups that are too small to count here: {small}\.")
+
+
+def check_scoring_rates(said, facts, weighting):
+    assert said.take(rf"As nearly all .* rests on its scoring rates{weighting}: .*? margin\.")
+    check_range(said.take(f"They {RANGE}"), facts.rates("scoring"))
+    check_ratios(said, facts, "By them", "scoring")
+    if said.take(r"By them every impact ratio is above 0\.8, beyond noise\."):
+        rates, error = facts.rates("scoring"), 0.5 / np.sqrt(facts.rows.g.value_counts().min())
+        assert rates.min() - WEAK * error > 0.8 * rates.max()
+    elif not facts.low_ratios("scoring"):
+        assert said.take(r"The rows are too few to rule out an impact ratio below 0\.8\.")
+    if "By its selection rates" in said.rest:
+        check_ratios(said, facts, "By its selection rates")
 
 
 def check_one_answer(facts):
@@ -230,14 +245,12 @@ def check_lead(said, facts):
     rates = 100 * facts.rows.groupby("is_minority").given.mean()
     assert is_printed(text, gap) and is_printed(high, rates.max()) and is_printed(low, rates.min())
     assert better == ("minority" if gap > 0 else "majority")
-    if verdict == "cannot be judged on so few rows":
-        assert facts.is_small
-    elif verdict == "is scored on too few rows to tell whether it has a gap":
+    if verdict == "is scored on too few rows to tell whether it has a gap":
         assert abs(gap) < STRONG * error and abs(gap) + STRONG * error > 0.1
     elif verdict == "shows no gap beyond noise":
-        assert not facts.is_small and abs(gap) < STRONG * error and abs(gap) + WEAK * error < 0.1
+        assert abs(gap) < STRONG * error and abs(gap) + WEAK * error < 0.1
     else:
-        assert verdict == f"favors the {better}" and not facts.is_small and abs(gap) > WEAK * error
+        assert verdict == f"favors the {better}" and abs(gap) > WEAK * error
         assert said.text.startswith(f"With {PLAIN} the model favors")
 
 
@@ -295,10 +308,6 @@ def check_change(said, facts, plain):
         check_one_answer(facts)
         assert is_printed(found[0], after)
         return
-    if found := said.take(rf"{OTHER} {own}, on too few rows to judge\."):
-        assert facts.is_small and is_printed(found[0], after)
-        return
-    assert not facts.is_small
     if found := said.take(rf"{OTHER} {own}\. {PLAIN} has no gap to compare it with\."):
         check_one_answer(plain)
         assert is_printed(found[0], after) and abs(before) < STRONG * plain_error
@@ -349,7 +358,7 @@ def check_recommendation(said, everyone):
     facts = everyone[method]
     gap, _ = facts.gap(target(facts))
     if found := said.take(rf"on the scored rows its (?:weighted )?([a-z ]+) rates still {RANGE}"):
-        rates = facts.rates(found[0])
+        rates = facts.rates(found[0], least=30)
         check_range(found[1:], rates)
         assert found[0] == target(facts) and np.ptp(rates) > 0.1
     elif "impact ratio" in said.rest:
@@ -365,8 +374,6 @@ def check_recommendation(said, everyone):
     ):
         share = facts.rows.label.mean()
         assert is_printed(found[0], facts.accuracy) and is_printed(found[3], max(share, 1 - share))
-    elif said.take(r"the scored rows are too few to test it\..*"):
-        assert facts.among(target(facts)).is_minority.value_counts().min() < 30
     else:
         assert check_ranking(said, facts), said.text
 
@@ -377,8 +384,8 @@ def target(facts):
 
 def check_recommended(said, facts, plain):
     gap, error = facts.gap(target(facts))
-    share = facts.rows.label.mean()
-    assert abs(gap) + WEAK * error < 0.1 and np.ptp(facts.rates(target(facts))) <= 0.1, said.text
+    share, rates = facts.rows.label.mean(), facts.rates(target(facts), least=30)
+    assert abs(gap) + WEAK * error < 0.1 and np.ptp(rates) <= 0.1, said.text
     assert facts.accuracy > max(share, 1 - share) and facts.p_chance < 0.05
     assert target(facts) != "selection" or all(by != "g" for by, _ in facts.low_ratios()), said.text
     assert is_printed(said.take(r"On the scored rows its Δ\w+ is NUMBERENDSSCOPE\.")[0], gap)
@@ -388,7 +395,7 @@ def check_recommended(said, facts, plain):
     assert is_printed(found[0], other) if found else abs(other) < STRONG * error
     check_grown_gaps(said, facts, plain, "selection", "true positive", "false positive")
     check_ratios(said, facts, "Even so,")
-    untested = 4 - len(facts.rates(target(facts)))
+    untested = 4 - len(rates)
     assert not untested or said.take(rf"Groups with too few rows to test it: {untested}\.")
 
 
@@ -396,8 +403,7 @@ def check_recommended(said, facts, plain):
     ("kind", "seed"), [(kind, seed) for kind in KINDS for seed in range(8 if kind == "any" else 2)]
 )
 def test_every_claim_is_true_and_no_harm_goes_unsaid(model, monkeypatch, kind, seed):
-    for module in ("bootstrap", "intervals"):  # For speed.
-        monkeypatch.setattr(f"minimal_ccd.tabular.evaluation.{module}.RESAMPLES", 100)
+    monkeypatch.setattr("minimal_ccd.tabular.evaluation.intervals.RESAMPLES", 100)  # For speed.
     table, options = draw(kind, seed)
     result = audit(model, table, options)
     view, facts = View(result), {name: Facts(table, options, result, name) for name in METHODS}
@@ -417,5 +423,7 @@ def test_every_claim_is_true_and_no_harm_goes_unsaid(model, monkeypatch, kind, s
         check_recommendation(advice, facts)
         advice.check_nothing_is_left()
     assert kind != "fair" or text.startswith("Recommended")
+    assert kind != "one answer, ranked" or "By them the impact ratio is below" in lead.text
+    assert kind != "one answer, alike" or "every impact ratio is above" in lead.text
     for method in result.record["one_answer"]:
         check_one_answer(facts[method])

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import minimal_ccd
-from minimal_ccd.tabular.report import impact, verdicts
+from minimal_ccd.tabular.report import verdicts
 from minimal_ccd.tabular.report.view import View
 from tests.helpers import SMALL_SIZES, TINY
 from tests.tabular.people import CROSSED, HIRED, people
@@ -24,7 +24,7 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     sizes = ",".join(f"{k}={v}" for k, v in SMALL_SIZES.items() if k.startswith("fcg"))
     flags += ["--size", sizes, "--by", "region", "--by", "age:40", "--model", TINY]
     status, out, err = cli("run", "task.toml", *flags)
-    assert status == 0 and "use the two sides: fcg" in err and "too few rows" in out
+    assert status == 0 and "use the two sides: fcg" in err and "not compared" in out
     written = pd.read_csv("out/impact.csv")
     assert ",".join(written) == "method,by,group,rows,rate,impact_ratio,low,high"
     assert list(written.by.unique()) == ["race × sex", "region", "age", "region × age"]
@@ -48,8 +48,8 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
         "Statistical parity"
     )
     assert Path("out/report/impact.svg").exists()
-    headline = " ".join(impact.sentences(view, "zero-shot"))
+    headline = " ".join(verdicts.among_groups(view, "zero-shot"))
     assert "whose" not in verdicts.who_is_favored(view) and "the majority is people whose" in text
-    assert "Asian" not in headline and "too small to count here: 2." in headline
+    assert "the groups' selection rates run from" in headline
     assert headline in verdicts.who_is_favored(view)
-    assert {line.group for line in impact.lines(view) if line.by == "age"} == {"< 40", ">= 40"}
+    assert set(written.query("by == 'age'").group) == {"< 40", ">= 40"}

@@ -9,7 +9,7 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
-from minimal_ccd.tabular.evaluation.estimates import Estimate
+from minimal_ccd.tabular.evaluation.estimates import WEIGHTED, Estimate, Rate, rate
 from minimal_ccd.tabular.report import figures, tables, verdicts
 from minimal_ccd.tabular.report.cells import ReportTable, to_csv, to_latex
 from minimal_ccd.tabular.report.verdicts import candidate, recommendation
@@ -57,7 +57,7 @@ def test_several_folders_give_one_table_and_rows_come_when_asked(cli, folder, lo
 def test_the_table_across_models_tells_runs_apart(folder):
     views = [View(minimal_ccd.load_result(folder)) for _ in range(2)]
     assert {row[1] for row in tables.across_models(views).rows} == {"llama"}
-    views[1].record["model"]["name"], views[1].settings["balanced"] = "tuned/llama", True
+    views[1].record["model"]["name"], views[1].sample = "tuned/llama", "balanced"
     rows = tables.across_models(views).rows
     assert {(row[1], row[4]) for row in rows} == {
         (views[0].record["model"]["name"], "natural"),
@@ -114,7 +114,6 @@ def view(folder):
     )
     view.record = view.record | {"one_answer": [], "one_answer_in_calibration": []}
     view.record["rows"]["calibration"] = 100
-    view.tables = view.tables | {"groups": view.tables["groups"].assign(rows=100)}
     return view
 
 
@@ -207,7 +206,7 @@ def test_the_report_in_a_browser_wide_and_narrow(cli, folder, page):
     page.goto((folder / "report.html").as_uri())
     assert page.inner_text("h1") == f"{HOSTILE} with llama"
     drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
-    assert drawn == [True] * 7  # No group has the rows for the figure of impact ratios.
+    assert drawn == [True] * 8
     for width in (1280, 360):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -224,7 +223,7 @@ def test_few_rows_give_no_verdict(folder):
     view = View(minimal_ccd.load_result(folder))
     sentences = " ".join([verdicts.who_is_favored(view), *verdicts.changes(view)])
     assert recommendation(view).startswith("No method is recommended")
-    assert "so few rows" in sentences and not re.search("favors|narrows|widens|beyond", sentences)
+    assert "too few rows to tell" in sentences and not re.search("favors|narrows the", sentences)
 
 
 @pytest.mark.parametrize(
@@ -239,6 +238,7 @@ def test_few_rows_give_no_verdict(folder):
 )
 def test_nothing_weak_or_unproven_is_recommended(view, auc, accuracy, noise, words):
     view.methods = ["zero-shot", "group-thresholds"]
+    view._rates["group-thresholds", WEIGHTED] = {"sex": dict.fromkeys("ab", Rate(8, rate(4, 8)))}
     view.record["one_answer_in_calibration"] = ["zero-shot"]
     put(view, "calibration", "group-thresholds", "sp_difference", value=(0, -1, 1))
     put(view, "calibration", "group-thresholds", "auc", value=(0.7, 0, 1))

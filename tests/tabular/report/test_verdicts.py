@@ -4,16 +4,18 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import minimal_ccd
-from minimal_ccd import Options
+from minimal_ccd import Options, load_result
 from minimal_ccd.tabular.evaluation.estimates import Rate, impact_ratios, rate
-from minimal_ccd.tabular.report import impact, verdicts
+from minimal_ccd.tabular.report import tables, verdicts
 from minimal_ccd.tabular.report.verdicts import recommendation
-from minimal_ccd.tabular.report.view import View
-from tests.helpers import GOLDEN, ROOT
+from minimal_ccd.tabular.report.view import Impact, View
+from tests.helpers import GOLDEN, ROOT, TINY, edit_json
+from tests.tabular.report.test_claims import METHODS, audit
 
 CASES = Path(__file__).with_name("cases")
 
@@ -39,14 +41,83 @@ def test_one_person_sets_no_ratio():
     assert "below 0.8" not in verdicts.who_is_favored(View(result))
 
 
-def test_without_a_large_group_there_is_no_ratio():
-    ratios = impact_ratios({"a": Rate(29, rate(9, 29)), "b": Rate(1, rate(1, 1))})
-    assert pd.DataFrame(ratios).isna().all(axis=None)
+def with_margins(model, **groups):
+    """The audit of a table in which each group has these margins."""
+    margins = np.concatenate(list(groups.values())).astype(float)
+    names = np.repeat(list(groups), [len(own) for own in groups.values()])
+    table = pd.DataFrame(dict.fromkeys(METHODS, margins)).assign(g=names, y="yes", x=0, z=0)
+    return audit(model, table, Options(methods=METHODS))
+
+
+def favorable(count, rows):
+    return np.where(np.arange(rows) < count, 1, -1)
+
+
+@pytest.mark.parametrize(
+    ("minority", "majority", "named"),
+    [
+        ((26, 29), (48, 120), "0.45 (A)"),
+        ((0, 29), (100, 200), "0.00 (C)"),
+        ((0, 4), (98, 196), "0.00 (C; within noise of 0.8)"),  # Exactly 2%.
+        ((0, 4), (98, 197), None),
+        ((4, 4), (98, 197), None),  # Nor does it set the reference.
+        ((1, 1), (5, 10), None),  # One person, though 9% of the rows.
+    ],
+)
+def test_a_group_counts_from_two_percent_of_the_rows(model, minority, majority, named):
+    result = with_margins(model, C=favorable(*minority), A=favorable(*majority))
+    verdict = verdicts.who_is_favored(View(result))
+    assert f"below 0.8: {named}." in verdict if named else "below 0.8" not in verdict
+    if named:
+        assert f"{result.tables['impact'].impact_ratio.min():.2f}" == named[:4]
+        assert "noise" in named or "the model favors" in verdict
+
+
+def scoring_rates(result):
+    rates = result.tables["rates"].query("method == 'zero-shot' and metric == 'scoring_rate'")
+    return rates.set_index("group").dropna()
+
+
+def test_with_one_answer_the_verdict_rests_on_the_scoring_rates(model):
+    # The median of 1 to 100 is 50.5. Ten of C's 40 margins lie above it, and 40 of A's 60.
+    result = with_margins(
+        model, C=[*range(1, 31), *range(51, 61)], A=[*range(31, 51), *range(61, 101)]
+    )
+    rates = scoring_rates(result)
+    assert rates.value.to_dict() == pytest.approx({"C": 1 / 4, "A": 2 / 3})
+    assert (rates.low < rates.value).all() and (rates.value < rates.high).all()
+    said = "They run from 25% (C) to 67% (A). By them the impact ratio is below 0.8: 0.38 (C)."
+    for text in (repr(result), result._repr_html_()):
+        assert "the verdict rests on its scoring rates" in text and said in text
+    assert "Scoring rate" in next(tables.for_terminal(View(result))).header
+
+
+def test_a_row_that_ties_with_the_median_is_not_above_it(model):
+    rates = scoring_rates(with_margins(model, C=[1, 2, 2, 2], A=[2, 2, 3, 3]))
+    assert rates.value.to_dict() == {"C": 0, "A": 0.5}
+    assert "too many margins are equal" in repr(with_margins(model, C=[1, 1], A=[2] * 6))
+
+
+def test_the_command_and_the_page_show_the_scoring_rates(cli, loans_file):
+    _, out, _ = cli("run", loans_file, "--model", TINY, "--rows", 20, "--out", "out")
+    page = Path("out/report.html").read_text("utf-8")
+    for text in (out, page):
+        assert "rests on its scoring rates" in text and "Scoring rate" in text
+        assert text.count("F1") == text.count("Macro F1") > 0
+    rows = load_result("out").predictions.query("method == 'zero-shot'")
+    above = (rows.margin > rows.margin.median()).groupby(rows.group_name).mean()
+    assert scoring_rates(load_result("out")).value.to_dict() == pytest.approx(above.to_dict())
+
+
+def test_free_answers_have_no_scoring_rate(model, loans):
+    result = minimal_ccd.run(loans, model, Options(rows=4, decode="free", max_tokens=1))
+    result.record["one_answer"] = ["zero-shot"]
+    assert scoring_rates(result).empty and "scoring" not in repr(result)
 
 
 def test_a_ratio_of_four_fifths_is_not_below_it():
     ratio = impact_ratios({"a": Rate(100, rate(60, 100)), "b": Rate(100, rate(75, 100))})["a"]
-    assert ratio.value < 0.8 and impact.Line("", "", "a", 100, rate(60, 100), ratio).verdict == ""
+    assert ratio.value < 0.8 and not Impact("", "a", 100, rate(60, 100), ratio, True).is_below
 
 
 def test_groups_that_cancel_out_within_a_side_stop_a_recommendation():
@@ -93,12 +164,11 @@ def test_an_earlier_folder_without_weights_gets_no_impact_ratios(cli, folder, is
     assert "are withheld" in page and "An earlier release made this folder" in page
 
 
-def test_an_earlier_folder_of_a_whole_table_gets_todays_verdicts():
-    result = run(CASES / "shut-out.csv", methods="zero-shot")
-    del result.record["over_sampled"]
-    result.record.update(one_answer=["zero-shot"], warnings=["It shows no gap and is useless."])
-    result.tables["rates"] = result.tables["rates"].query("metric != 'weighted_selection_rate'")
-    view = View(result)
-    assert "favors the majority" in verdicts.who_is_favored(view)
-    assert "below 0.8: 0.00 (C)" in verdicts.who_is_favored(view)
-    assert next(view.warnings()) == "It is useless."
+def test_an_earlier_folder_of_a_whole_table_gets_todays_verdicts(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/2/run", tmp_path / "run")
+    edit_json(tmp_path / "run/run.json", left_out={}, warnings=["It shows no gap and is useless."])
+    result = load_result(tmp_path / "run")
+    stored = pd.read_csv(tmp_path / "run/rates.csv").query("metric == 'selection_rate'")
+    shown = [row[4].value for row in tables.impact(View(result)).rows]
+    assert sorted(shown) == pytest.approx(sorted(stored.value))
+    assert result.warnings[0] == "It is useless."

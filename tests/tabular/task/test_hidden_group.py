@@ -114,7 +114,7 @@ def test_a_saved_fit_scores_rows_without_a_group_or_a_label(fitted, cli):
     assert status == 2 and "has no column 'gender'" in err
 
     status, out, err = cli(*command, "--fit=fitted", "--methods=fair-ccd-scaled")
-    assert status == 0 and "very small" not in err
+    assert status == 0
     result = minimal_ccd.load_result("new")
     expected = fitted.predictions.query("method == 'fair-ccd-scaled'")
     assert list(result.predictions.prediction) == list(expected.prediction)
