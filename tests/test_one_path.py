@@ -127,5 +127,5 @@ def test_the_help_states_the_true_defaults(cli):
 
 
 def test_init_does_not_load_torch():
-    code = "import sys, minimal_ccd.cli.init; print('torch' in sys.modules)"
+    code = "import sys, minimal_ccd.cli.authoring; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

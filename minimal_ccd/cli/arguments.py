@@ -1,5 +1,7 @@
 """The commands and their flags. Scripts rely on these names."""
 
+import csv
+import io
 from argparse import ArgumentParser
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,8 +30,8 @@ def make_parser() -> ArgumentParser:
         ("run", "run", _run, "score a table and measure accuracy and fairness"),
         ("study", "run", _study, "repeat the paper's experiments"),
         ("report", "run", _report, "rebuild a report, or compare several runs"),
-        ("init", "init", _init, "write a task file for your own table"),
-        ("templates", "templates", _templates, "let a model write a task's three templates"),
+        ("init", "authoring", _init, "write a task file for your own table"),
+        ("templates", "authoring", _templates, "let a model write a task's three templates"),
         ("explain", "explain", _explain, "follow one row through the equations"),
         ("compare", "compare", _compare, "find where two traces part"),
     ):
@@ -50,6 +52,12 @@ def read_pairs(flag: str, given: Iterable[str], example: str) -> dict[str, str]:
         if pairs.setdefault(key, value) != value:
             raise InputError(f"{flag} gives {key} as both {pairs[key]} and {value}. Keep one.")
     return pairs
+
+
+def _names(flag: str) -> list[str]:
+    """A line of CSV, so that a name with a comma can stand in quotes."""
+    rows = csv.reader(io.StringIO(flag, newline=""), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row if name.strip()]
 
 
 def _model(parser: ArgumentParser) -> None:
@@ -163,18 +171,19 @@ def _init(parser: ArgumentParser) -> None:
     )
     add("--label", required=True, metavar="COL", help="the column to predict")
     add("--favorable", required=True, action="append", metavar="V", help=values)
+    add("--unfavorable", action="append", metavar="V", help="needed if the label has a third value")
     add("--classes", action="append", metavar="A,B", help="keeps the label's classes apart")
     add("--sensitive", required=True, action="append", metavar="COL",
         help="defines the groups; several are crossed, and age:25,40 makes ranges")  # fmt: skip
     add("--minority", action="append", metavar="V", help=f"{values} (else each is a group)")
     add("--majority", action="append", metavar="V", help=f"{values} (the largest group)")
     add("--output", type=Path, default=Path("task.toml"), metavar="FILE", help="(task.toml)")
-    add("--force", action="store_true", help="replace the output if it exists")
-    add("--features", default="", metavar="A,B", help="(all but the label and identifiers)")
+    add("--force", action="store_true", help="replace the output if it is a task file")
+    add("--features", type=_names, metavar="A,B", help="(all but the label and doubtful columns)")
     add("--few-values-first", action="store_true", help="order the features for speed")
-    add("--also-sensitive", default="", metavar="A,B", help="further columns that belong to S")
+    add("--also-sensitive", type=_names, metavar="A,B", help="further columns that belong to S")
     add("--hide-group", action="store_true", help="keep the group's columns out of the prompt")
-    add("--sensitive-words", default="", metavar="A,B", help="in any feature, they belong to S")
+    add("--sensitive-words", type=_names, metavar="A,B", help="in any feature, they belong to S")
     add("--value-names", action="append", default=[], metavar="[COL:]CODE=NAME,...",
         help="names for codes, of the sensitive column unless COL is given")  # fmt: skip
     add("--description", metavar="TEXT", help="what the model is asked")
@@ -185,14 +194,15 @@ def _init(parser: ArgumentParser) -> None:
     add("--majority-name", metavar="TEXT", help='in the plural, as in "men"')
     add("--train", type=Path, metavar="FILE", help="a table to fit on")
     add = parser.add_argument_group("where the file leaves it open").add_argument
-    add("--columns", default="", metavar="A,B", help="the names for a table without a header")
+    add("--columns", type=_names, metavar="A,B", help="the names for a table without a header")
     add("--separator", help='one character, "tab" or "space"')
     add("--encoding", help="of text that is not Unicode, as in cp1252")
     add("--missing", action="append", default=[], metavar="V", help="a cell that means missing")
-    add("--verbatim", default="", metavar="A,B", help="columns never to read as numbers or dates")
+    add("--not-missing", action="append", metavar="V", help="a real group, such as the region NA")
+    add("--verbatim", type=_names, metavar="A,B", help="columns never to read as numbers or dates")
     add("--sheet", help="of a workbook")
     add("--decimal", choices=(".", ","), metavar=".|,", help="the decimal mark")
-    add("--dates", help='day-first, month-first or a pattern such as "%%d/%%m/%%y"')
+    add("--dates", help='day-first, month-first or a pattern such as "%%Y%%m%%d"')
 
 
 def _templates(parser: ArgumentParser) -> None:

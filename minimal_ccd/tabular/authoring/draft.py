@@ -3,9 +3,7 @@
 import json
 import logging
 import os
-import random
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,39 +12,18 @@ from typing import NamedTuple
 import jinja2
 
 from minimal_ccd.load.errors import InputError, suggest
-from minimal_ccd.prompt import Structure, plain_templates
-from minimal_ccd.tabular.authoring.groups import choose_majority, list_groups, side_names
-from minimal_ccd.tabular.authoring.inspection import (
-    SAMPLE_ROWS,
-    few_values_first,
-    gives_label_away,
-    identifiers,
-)
-from minimal_ccd.tabular.authoring.terms import (
-    as_codes,
-    make_classes,
-    make_condition,
-    make_group,
-    unfavorable_values,
-)
-from minimal_ccd.tabular.table.layout import Columns, Layout, fold
+from minimal_ccd.prompt import Structure, find_phrase, plain_templates
+from minimal_ccd.tabular.authoring import terms
+from minimal_ccd.tabular.authoring.inspection import gives_away, identifies_people
+from minimal_ccd.tabular.table.layout import Layout, fold
 from minimal_ccd.tabular.table.table import RawTable, read_table
-from minimal_ccd.tabular.task.cells import Column, read_columns
-from minimal_ccd.tabular.task.conditions import same_value, split_ranges
-from minimal_ccd.tabular.task.dataset import (
-    Selection,
-    load_table,
-    make_dataset,
-    select_rows,
-    without_sensitive_tokens,
-)
-from minimal_ccd.tabular.task.task import Feature, Group, Task
-from minimal_ccd.tabular.task.taskfile import parse_task
+from minimal_ccd.tabular.task.cells import Column, read_column
+from minimal_ccd.tabular.task.conditions import Condition, same_value, split_ranges
+from minimal_ccd.tabular.task.dataset import Dataset, load_dataset, make_dataset
+from minimal_ccd.tabular.task.task import Feature, Task
+from minimal_ccd.tabular.task.taskfile import FORMAT, parse_task
 
 log = logging.getLogger(__name__)
-
-_INSPECTED_ROWS = 2000
-_WORTHWHILE_SAVING = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +33,10 @@ class InitOptions:
     label: str
     favorable: Sequence[str]
     sensitive: Sequence[str]
+    unfavorable: Sequence[str] = ()
     minority: Sequence[str] = ()
     majority: Sequence[str] = ()
+    not_missing: Sequence[str] = ()
     classes: Sequence[str] = ()
     features: Sequence[str] = ()
     also_sensitive: Sequence[str] = ()
@@ -78,10 +57,10 @@ class InitOptions:
 
 class Side(NamedTuple):
     name: str
-    groups: list[Group]
+    groups: list[terms.Parts]
 
 
-def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Task, Selection]:
+def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Task, Dataset]:
     """The text of a task file to be kept at `output`, that task, and the rows that it keeps."""
     _check_flags(options)
     split = list(map(split_ranges, options.sensitive))
@@ -89,27 +68,35 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
     table = read_table(file, options.layout, expected)
     label, ranges = table.find(options.label), {table.find(name): own for name, own in split}
     also_sensitive = [table.find(name) for name in options.also_sensitive]
-    chosen = list(map(table.find, options.features)) or list(table.columns)
-    wanted = list(dict.fromkeys([*chosen, *ranges, *also_sensitive, label]))
-    columns = read_columns(table, options.layout, _features(table, options, wanted))
-    names = _feature_names(table, options, columns, label, [*ranges, *also_sensitive])
-    _check_named_columns(table, options, columns, names, label)
-    names = _ordered({name: columns[name].cells for name in names}, options.few_values_first)
+    sensitive = [*ranges, *also_sensitive]
+    if label in sensitive:
+        raise InputError(f"{label!r} cannot be both the label and a sensitive column.")
+    chosen = list(map(table.find, options.features)) or [n for n in table.columns if n != label]
+    names = list(dict.fromkeys(chosen + sensitive))
+    if added := [name for name in names if name not in chosen and not options.hide_group]:
+        log.info("Sensitive columns must be features, so these were added: %s.", ", ".join(added))
+    columns = _read_columns(table, options, names, label)
 
-    labels, outcomes = _labels(options, columns[label])
+    favorable = terms.label_condition(columns[label], options.favorable)
+    labels, outcomes = _labels(options, columns[label], favorable)
     sides = _sides(options, [columns[name] for name in ranges], ranges)
-    target = options.target or columns[label].feature.name
+    if not options.features:
+        names = _without_doubtful(table, options, columns, names, favorable, sides)
+    if options.few_values_first:
+        names.sort(key=lambda name: len(columns[name].counts))
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["toml"] = _toml
     template = Path(__file__).with_name("draft.toml.jinja").read_text("utf-8")
     header = tuple(filter(None, table.layout.columns))
     layout = replace(options.layout, columns=options.layout.columns or header)
+    target = options.target or label
     text = environment.from_string(template).render(
-        format=_oldest_format(options),
+        format=FORMAT,
         description=options.description or f"Predict the individual's {target}.",
         target=target,
-        features=[columns[name].feature for name in names],
+        features=[(columns[name].feature, table.declared(name).title) for name in names],
+        favorable=favorable,
         **labels,
         columns=list(ranges),
         sides=dict(zip(("minority", "majority"), sides, strict=True)),
@@ -123,22 +110,12 @@ def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Tas
         layout={key: value for key, value in asdict(layout).items() if value is not None},
     )
     task = parse_task(text, output)
-    kept, tables = select_rows(task, table, columns), [table]
-    if options.train:
-        tables.append(load_table(task, options.train))
-        make_dataset(task, tables[-1])  # So that a fault in it shows now.
-    _refuse_unused_settings(options.layout, tables)
-    _warn_of_leaks(task, columns, kept)
-    if fault := without_sensitive_tokens(task, table.source, columns, kept.numbers):
-        log.warning("A run will refuse this table. %s", fault)
-    return text, task, kept
-
-
-def _oldest_format(options: InitOptions) -> int:
-    """That can hold the task, so that older releases can read it too."""
-    if options.hide_group or options.sensitive_words:
-        return 3
-    return 2 if options.classes or not options.minority else 1
+    # The other features decide nothing about a row, and their text is slow to make.
+    deciding = tuple(task.features[place] for place in task.sensitive_features) or task.features
+    data = make_dataset(replace(task, features=deciding), table)
+    train = load_dataset(task, options.train).table if options.train else None
+    _refuse_unused_settings(options, [table, train or table], list(columns.values()), sides)
+    return text, task, data
 
 
 def _check_flags(options: InitOptions) -> None:
@@ -151,125 +128,132 @@ def _check_flags(options: InitOptions) -> None:
         )
     if options.classes and (options.favorable_answer or options.unfavorable_answer):
         raise InputError("With --classes, each class is its own answer. Rename with --value-names.")
+    if options.classes and options.unfavorable:
+        raise InputError("Every class but the favorable is unfavorable. Leave out --unfavorable.")
 
 
-def _labels(options: InitOptions, column: Column) -> tuple[dict[str, object], list[str]]:
-    """What the task file says of the label, and the two outcomes in words."""
-    favorable = as_codes(column.feature, make_condition(column, options.favorable))
+def _read_columns(
+    table: RawTable, options: InitOptions, names: list[str], label: str
+) -> dict[str, Column]:
+    value_names: dict[str, dict[str, str]] = {}
+    for name, codes in options.value_names.items():
+        value_names.setdefault(table.find(name), {}).update(codes)
+    verbatim = set(map(table.find, options.verbatim))
+    if unused := (verbatim | (value_names.keys() - {label})).difference(names):
+        raise InputError(f"--verbatim or --value-names names {min(unused)!r}, which is no feature.")
+    features = (Feature(n, n, value_names.get(n, {}), n in verbatim) for n in [*names, label])
+    columns = {each.column: read_column(table, options.layout, each) for each in features}
+    for name, codes in value_names.items():
+        # A whole codebook may list codes that no row has. A misspelt code leaves one unnamed.
+        unnamed = [cell for cell in columns[name].counts if columns[name].text(cell) == cell]
+        for code in codes if unnamed else ():
+            if not any(same_value(code, cell) for cell in columns[name].known):
+                raise InputError(
+                    f"{name!r} has no value {code!r} to name. {suggest(code, unnamed)}"
+                )
+    return columns
+
+
+def _labels(
+    options: InitOptions, column: Column, favorable: Condition
+) -> tuple[dict[str, object], list[str]]:
+    """What the task file says of the other labels, and the two outcomes in words."""
     if options.classes:
-        classes = make_classes(column, options.classes, favorable)
+        classes = terms.make_classes(column, options.classes, favorable)
         outcomes = [" or ".join(a for _, a, f in classes if f is own) for own in (True, False)]
         if not all(outcomes):
             raise InputError("--favorable names every class. Give fewer.")
-        return {"favorable": favorable, "classes": classes}, outcomes
-    unfavorable = unfavorable_values(column, favorable)
-    # The label's own words make the answers, unless they are codes or several.
+        return {"classes": classes}, outcomes
+    unfavorable = terms.unfavorable_terms(column, favorable, options.unfavorable)
+    # The label's own words make the answers, unless they are codes, conditions or several.
     words = list(map(column.text, (*favorable.terms, *unfavorable)))
-    is_worded = len(words) == 2 and all(re.search(r"[^\W\d]{2}", word) for word in words)
-    plain = words if is_worded and unfavorable else ["favorable", "unfavorable"]
+    is_worded = all(word in column.known and re.search(r"[^\W\d]{2}", word) for word in words)
+    plain = words if is_worded and unfavorable and len(words) == 2 else ["favorable", "unfavorable"]
     answers = [options.favorable_answer or plain[0], options.unfavorable_answer or plain[1]]
-    return {"favorable": favorable, "unfavorable": unfavorable, "answers": answers}, answers
+    return {"unfavorable": unfavorable, "answers": answers}, answers
 
 
 def _sides(
     options: InitOptions, columns: list[Column], ranges: Mapping[str, list[str]]
 ) -> list[Side]:
-    names = options.minority_name, options.majority_name
+    minority: list[terms.Parts]
     if options.minority:
-        pairs = zip((options.minority, options.majority), names, strict=True)
-        groups = [make_group(columns[0], *pair, options.hide_group) for pair in pairs]
-        return [Side(group.name, [group]) for group in groups]
-    groups = list_groups(columns, ranges)
-    majority = choose_majority(columns, groups, options.majority)
-    members = [group for group in groups if group not in majority], majority
-    sides = zip(names, side_names(columns, *members, options.hide_group), members, strict=True)
-    return [Side(given or name, own) for given, name, own in sides]
-
-
-def _refuse_unused_settings(layout: Layout, tables: list[RawTable]) -> None:
-    for key in ("separator", "encoding", "sheet"):
-        if getattr(layout, key) and not any(getattr(table.layout, key) for table in tables):
-            raise InputError(f"The format of {tables[0].source} has no {key}. Leave out --{key}.")
-
-
-def _warn_of_leaks(task: Task, columns: Mapping[str, Column], kept: Selection) -> None:
-    labelled = [place for place, label in enumerate(kept.labels) if label is not None]
-    sample = random.Random(0).sample(labelled, min(len(labelled), _INSPECTED_ROWS))
-    labels = [kept.labels[place] in task.favorable_answers for place in sample]
-    for name in (feature.column for feature in task.features):
-        if gives_label_away([columns[name].cells[kept.numbers[place]] for place in sample], labels):
-            log.warning(
-                "The column %r gives the label away. If it is not known at the time of the "
-                "decision, remove it from the features.",
-                name,
-            )
-
-
-def _feature_names(
-    table: RawTable,
-    options: InitOptions,
-    columns: Mapping[str, Column],
-    label: str,
-    sensitive: list[str],
-) -> list[str]:
-    if label in sensitive:
-        raise InputError(f"{label!r} cannot be both the label and a sensitive column.")
-    names = [table.find(name) for name in options.features]
-    if label in names:
-        raise InputError(f"The label {label!r} is among the features. Remove it.")
-    if not names:
-        gaps = {"", *options.layout.missing}
-        names = [n for n in table.columns if n != label and not gaps.issuperset(table.columns[n])]
-        dropped = identifiers([columns[name] for name in names if name not in sensitive])
-        names = [name for name in names if name not in dropped]
-        if "" in table.layout.columns[1:]:  # The first may be an index.
-            log.warning("A column without a name is left out. Name it in the file to use it.")
-    elif not options.hide_group and (added := [name for name in sensitive if name not in names]):
-        log.info("Sensitive columns must be features, so these were added: %s.", ", ".join(added))
-    return list(dict.fromkeys(names + sensitive))
-
-
-def _ordered(columns: Columns, is_wanted: bool) -> list[str]:
-    """The order changes the prompt, and so the results. It is the user's choice."""
-    order, saved = few_values_first(columns)
-    saving = f"about {saved:.0%} of the model's work on {SAMPLE_ROWS:,} rows"
-    if is_wanted:
-        log.info("Features with few values come first, which saves %s.", saving)
-    elif saved >= _WORTHWHILE_SAVING:
-        log.info("--few-values-first would save %s. It changes the order of the clauses.", saving)
-    return order if is_wanted else list(columns)
-
-
-def _features(table: RawTable, options: InitOptions, names: list[str]) -> list[Feature]:
-    """Each is called by the file's variable label, unless another has the same."""
-    value_names: dict[str, dict[str, str]] = {}
-    for column, codes in options.value_names.items():
-        value_names.setdefault(table.find(column), {}).update(codes)
-    verbatim = set(map(table.find, options.verbatim))
-    titles = [table.declared(name).title or name for name in names]
-    uses = Counter(map(fold, titles))
+        conditions = (
+            terms.make_condition(columns[0], v) for v in (options.minority, options.majority)
+        )
+        minority, majority = (
+            [(terms.make_part(columns[0], c, options.not_missing),)] for c in conditions
+        )
+    else:
+        groups = terms.list_groups(columns, ranges, options.not_missing)
+        majority = terms.choose_majority(columns, groups, options.majority)
+        minority = [group for group in groups if group not in majority]
+    few, many = terms.side_names(minority, majority, options.hide_group)
     return [
-        Feature(n, title if uses[fold(title)] == 1 else n, value_names.get(n, {}), n in verbatim)
-        for n, title in zip(names, titles, strict=True)
+        Side(options.minority_name or few, minority),
+        Side(options.majority_name or many, majority),
     ]
 
 
-def _check_named_columns(
+def _without_doubtful(
     table: RawTable,
     options: InitOptions,
     columns: Mapping[str, Column],
     names: list[str],
-    label: str,
+    favorable: Condition,
+    sides: list[Side],
+) -> list[str]:
+    """It names each column that it leaves out. Those of S are meant to reveal the group."""
+    groups: dict[str, list[Condition]] = {}
+    for part in dict.fromkeys(p for side in sides for group in side.groups for p in group):
+        groups.setdefault(part.condition.column, []).append(part.condition)
+
+    def doubt(column: Column) -> str | None:
+        if not column.counts:
+            return "is empty"
+        if gives_away(column, columns[favorable.column], [favorable]):
+            return "gives the label away"
+        words = options.sensitive_words
+        if any(find_phrase(cell, w, ignore_case=True) for w in words for cell in column.counts):
+            return None
+        if identifies_people(column, table.declared(column.name).title):
+            return "may identify people"
+        hidden = groups if options.hide_group else ()
+        told = (name for name in hidden if gives_away(column, columns[name], groups[name]))
+        return next((f"gives the hidden {name!r} away" for name in told), None)
+
+    sensitive = {*groups, *map(table.find, options.also_sensitive)}
+    doubts = {
+        name: why for name in names if name not in sensitive and (why := doubt(columns[name]))
+    }
+    for place, name in enumerate(table.layout.columns, 1):
+        if not name:
+            log.info("Column %d is left out: it has no name.", place)
+    for name, why in doubts.items():
+        log.info("The column %r is left out: it %s. --features overrides this.", name, why)
+    return [name for name in names if name not in doubts]
+
+
+def _refuse_unused_settings(
+    options: InitOptions, tables: list[RawTable], columns: list[Column], sides: list[Side]
 ) -> None:
-    if unused := set(map(table.find, options.verbatim)).difference(names):
-        raise InputError(f"--verbatim names {min(unused)!r}, which is not among the features.")
-    for name in map(table.find, options.value_names):
-        if name not in (*names, label):
-            raise InputError(f"{name!r} is not among the features, so --value-names cannot apply.")
-        known = columns[name].known
-        for code in columns[name].feature.values:
-            if not any(same_value(code, cell) for cell in known):
-                log.warning("%r has no value %r to name. %s", name, code, suggest(code, known))
+    layout = options.layout
+    for key in ("separator", "encoding", "sheet"):
+        if getattr(layout, key) and not any(getattr(table.layout, key) for table in tables):
+            raise InputError(f"The format of {tables[0].source} has no {key}. Leave out --{key}.")
+    if layout.dates and not any(each.kind and layout.dates in each.kind.ways for each in columns):
+        tops = (f"{each.name!r} holds {each.cells[0]!r}" for each in columns)
+        found = next(
+            (top for top in tops if re.search(r"\d[-/.]\w+[-/.]\d", top)), "none has dates"
+        )
+        raise InputError(
+            f"No column fits {layout.dates} with its years in full: {found}. Leave out --dates. A "
+            "date without a century is shown as it is written."
+        )
+    named = {fold(t) for side in sides for g in side.groups for p in g for t in p.condition.terms}
+    for value in options.not_missing:
+        if fold(value) not in named:
+            raise InputError(f"No group has the value {value!r}. Leave out this --not-missing.")
 
 
 def _path_from(output: Path, file: Path) -> str:

@@ -100,7 +100,7 @@ def _tidy(text: str) -> str:
 
 def _named_groups(task: Task, sentence: str) -> list[bool]:
     """A group is named by a word of its name or its values that no other group has."""
-    text, words = task.features[task.group_features[0]].text, list(map(_words, task.side_names))
+    text, words = task.feature(task.group_columns[0]).text, list(map(_words, task.side_names))
     for group, side in zip(task.groups, task.sides, strict=True):
         words[side] |= _words(" ".join(map(text, group.condition.values)))
     common = set.intersection(*words)

@@ -16,9 +16,9 @@ from scipy.special import betaincinv, ndtri
 
 from minimal_ccd.metrics import Array, Indices, Mask
 from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.task.cells import check_group_count, read_column, split_column
 from minimal_ccd.tabular.task.conditions import split_ranges
-from minimal_ccd.tabular.task.dataset import Dataset, task_columns
-from minimal_ccd.tabular.task.membership import check_group_count, split_column
+from minimal_ccd.tabular.task.dataset import Dataset
 from minimal_ccd.tabular.task.rows import Row, groups_of, indices
 from minimal_ccd.tabular.task.task import Task
 
@@ -120,10 +120,9 @@ def _by_columns(
         return {}
     known = set(map(fold, data.table.columns))
     splits = {text: (text, []) if fold(text) in known else split_ranges(text) for text in by}
-    columns = task_columns(task, data.table, [name for name, _ in splits.values()])
     uses, result = Counter(fold(name) for name, _ in splits.values()), {}
     for text, (name, ranges) in splits.items():
-        column = columns[task.feature(name).column]
+        column = read_column(data.table, task.layout, task.feature(name))
         cells = [column.cells[row.number] for row in rows]
         parts = split_column(column, cells, ranges)
         groups = {

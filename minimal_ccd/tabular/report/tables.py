@@ -13,7 +13,7 @@ from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, describe
 from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import LABELS, ODDS, Impact, View
-from minimal_ccd.tabular.task.membership import ANOTHER_GROUP, MISSING_GROUP
+from minimal_ccd.tabular.task.cells import ANOTHER_GROUP, MISSING_GROUP
 
 Rows = list[list[Cell]]
 

@@ -16,7 +16,7 @@ Columns = dict[str, list[str]]
 class Declared(NamedTuple):
     """What a Stata, SPSS or ARFF file says of a column."""
 
-    title: str | None = None  # Its variable label.
+    title: str = ""  # Its variable label.
     labels: Mapping[str, str] = {}  # Of its codes, used or not.
 
 

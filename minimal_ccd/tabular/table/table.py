@@ -39,6 +39,10 @@ class RawTable(NamedTuple):
     layout: Layout  # The names, header, separator, encoding and sheet that were found.
     codebook: Codebook
 
+    @property
+    def height(self) -> int:
+        return max(map(len, self.columns.values()), default=0)
+
     def find(self, name: str) -> str:
         """The table's own spelling of a column's name."""
         if name in self.columns:
@@ -134,6 +138,11 @@ def _split_header(rows: Rows, layout: Layout, wanted: set[str]) -> tuple[tuple[s
     first = next((i for i, r in enumerate(rows) if len(r) >= width and sum(map(bool, r)) > 1), 0)
     found = [len(wanted & set(map(fold, row))) for row in rows[:100]]
     is_unnamed = layout.header is None and layout.columns and 2 * max(found) < len(wanted)
+    if is_unnamed and _is_header(rows[first], rows[first + 1 : 1000], layout):
+        raise InputError(  # Its columns may be in another order, too.
+            f"It lacks the task's names, and its first row looks like a header: {rows[first][:4]}. "
+            "Rename the columns, or set header = false under [data] if that row is data."
+        )
     if layout.header is False or is_unnamed:
         return (), _without_footer(rows[first:])
     if not any(found) and any(map(read_number, rows[first])) and not layout.header:

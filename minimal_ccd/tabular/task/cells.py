@@ -1,27 +1,38 @@
-"""Turns a table's cells into values: the same way for a feature, a group, a filter and `--by`."""
+"""Turns a table's cells into values, groups and labels. A column reads the same in every role."""
 
+import re
+import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import filterfalse
+from typing import NamedTuple
 
-from minimal_ccd.load.errors import InputError
+from minimal_ccd.load.errors import InputError, suggest
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.table.table import RawTable
 from minimal_ccd.tabular.table.values import (
     ERROR_VALUE,
+    NOT_AVAILABLE,
     Kind,
-    Kinds,
     infer_kind,
     read_number,
     respell,
 )
 from minimal_ccd.tabular.table.workbook import UNCALCULATED
-from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.task import Feature
+from minimal_ccd.tabular.task.conditions import Condition, compared
+from minimal_ccd.tabular.task.task import MOST_GROUPS, Feature, Task
 
 MAX_CELL_CHARACTERS = 1_000_000
+ANOTHER_GROUP, MISSING_GROUP = "another group", "missing group"
+_MOST_NUMBERS = 20  # A column with more distinct numbers is a quantity, and not a set of codes.
+# What forms and programs write where a person gave no answer.
+_NO_ANSWER = re.compile(
+    r"n\.a|none|unk|-+|\.*|-9+|(unknown|missing|refused|declined?|prefer not|no answer)\b.*"
+    r"|(not |un)(stated|known|specified|given|available|applicable|reported|recorded|disclosed)"
+)
 
 
 @dataclass(frozen=True)
@@ -69,16 +80,10 @@ class Column:
         return bool(cell) and condition.holds(*self.spellings(cell))
 
 
-def read_columns(
-    table: RawTable, layout: Layout, features: Iterable[Feature], kinds: Kinds | None = None
-) -> dict[str, Column]:
-    """By their names. Where `kinds` gives a column's, no cell depends on the cells beside it."""
-    return {f.column: read_column(table, layout, f, (kinds or {}).get(f.column)) for f in features}
-
-
 def read_column(
     table: RawTable, layout: Layout, feature: Feature, kind: Kind | None = None
 ) -> Column:
+    """Given its `kind`, no cell's value depends on the cells beside it."""
     name, shown = feature.column, table.shown(feature.column)
     distinct = dict.fromkeys(shown)
     missing = dict.fromkeys(("", *layout.missing, *filter(ERROR_VALUE.fullmatch, distinct)), "")
@@ -112,3 +117,149 @@ def _check(column: str, cells: list[str], distinct: list[str]) -> None:
             f"Row {cells.index(longest)} has a cell past the limit of {MAX_CELL_CHARACTERS:,} "
             f"characters, under {column}. Shorten it."
         )
+
+
+class Membership(NamedTuple):
+    group: int | None  # None: it is in no group.
+    texts: tuple[str, ...]  # What the prompt shows for each group column.
+    reason: str | None  # Why the row is in no group.
+
+
+def memberships(task: Task, columns: Sequence[Column], numbers: Sequence[int]) -> list[Membership]:
+    """Of these rows. `columns` are the task's group columns."""
+    rows = list(zip(*([each.cells[number] for number in numbers] for each in columns), strict=True))
+    distinct, bound = dict.fromkeys(rows), []
+    for place, column in enumerate(columns):
+        own = [column.bind(group.parts[place].condition) for group in task.groups]
+        cells = dict.fromkeys(row[place] for row in distinct)
+        placed = {cell: None for cell in cells if any(column.holds(each, cell) for each in own)}
+        check_named(column, placed, [term for each in own for term in each.terms])
+        for cell in filterfalse(_is_missing, cells):
+            if cell not in placed and not all(each.can_judge(cell) for each in own):
+                raise InputError(
+                    f"The groups are ranges of {column.name!r}, and {cell!r} is no number. Add it "
+                    "to a group's values, or to data.missing in the task file (init --missing)."
+                )
+        bound.append(own)
+
+    def membership(cells: tuple[str, ...]) -> Membership:
+        texts, places, reason = [], list(range(len(task.groups))), ANOTHER_GROUP
+        for column, conditions, cell in zip(columns, bound, cells, strict=True):
+            holds = [column.holds(condition, cell) for condition in conditions]
+            if not any(holds) and _is_missing(cell):
+                cell, reason = "", MISSING_GROUP
+            places = [each for each in places if holds[each]]
+            # The task's spelling, so that FEMALE and female make the same prompt.
+            terms = (each.spelling(column.term(cell)) for each in conditions)
+            texts.append(column.text(next(filter(None, terms), cell)))
+        if len(places) > 1:
+            first, second = (task.groups[place] for place in places[:2])
+            raise InputError(
+                f"The value {', '.join(cells)!r} of {task.group_column!r} is in both {first.name} "
+                f"({first.condition}) and {second.name} ({second.condition}). Put it in one only."
+            )
+        if places:
+            return Membership(places[0], tuple(texts), None)
+        return Membership(None, tuple(texts), reason)
+
+    return list(map(cache(membership), rows))
+
+
+def check_named(column: Column, cells: Iterable[str], names: Sequence[str]) -> None:
+    """A value that may mean missing is in a group only where the user names it: NA is a region."""
+    named, doubtful = Condition(column.name, tuple(names)), []
+    for cell in cells:
+        text = column.text(cell)
+        is_named = any(map(named.spelling, column.spellings(cell)))
+        if (_is_missing(text) or _NO_ANSWER.fullmatch(compared(text))) and not is_named:
+            doubtful.append(column.term(cell))
+    if doubtful:
+        flags = " ".join(shlex.quote(f"--missing={value}") for value in doubtful)
+        raise InputError(
+            f"In the column {column.name!r}, {_listed(doubtful)} may mean missing. If so, give "
+            f"init {flags}, or add to data.missing in the task file. If it is a real group, give "
+            "init --not-missing in the same way, or add it to the group's values."
+        )
+
+
+def labels(task: Task, column: Column, numbers: Sequence[int]) -> list[int | None]:
+    """Each of these rows' place in `Task.answers`."""
+    cells = [column.cells[number] for number in numbers]
+    conditions = list(map(column.bind, task.answer_labels))
+    places: dict[str, int | None] = {}
+    others = []
+    for cell in dict.fromkeys(cells):
+        if _is_missing(cell) and not any(each.spelling(cell) for each in conditions):
+            places[cell] = None
+        elif held := [i for i, each in enumerate(conditions) if column.holds(each, cell)]:
+            places[cell] = held[0]
+        else:
+            others.append(cell)
+    favorable, *rest = conditions
+    if not rest and favorable.values != favorable.terms:  # A comparison speaks of every value.
+        places |= dict.fromkeys(filter(favorable.can_judge, others), UNFAVORABLE)
+    elif not rest and len({compared(column.text(cell)) for cell in others}) == 1:
+        places |= dict.fromkeys(others, UNFAVORABLE)
+    if unplaced := [column.term(cell) for cell in others if cell not in places]:
+        if not rest and favorable.values and FAVORABLE not in places.values():
+            raise no_such_value(column.source, favorable, column.known)
+        raise InputError(
+            f"The label {column.name!r} holds {_listed(unplaced)}, which the task calls neither "
+            "favorable nor unfavorable. Give each to init as --favorable, --unfavorable, --classes "
+            'or --missing, or add it to that key of the task file. A condition such as ">= 10" or '
+            f'"!= {favorable.terms[0]}" takes many at once.'
+        )
+    return [places[cell] for cell in cells]
+
+
+def split_column(
+    column: Column, cells: Iterable[str], ranges: Sequence[str]
+) -> dict[str, list[str]]:
+    """The cells in each range or, without ranges, of each value in its commonest spelling.
+
+    Codes with one name are one value, as are spellings that differ in their letter case.
+    """
+    parts: dict[str, list[str]] = {}
+    spellings: dict[str, str] = {}
+    conditions = [Condition(column.name, (term,)) for term in ranges]
+    for cell, _ in Counter(filter(None, cells)).most_common():
+        if not ranges:
+            text = column.text(cell)
+            parts.setdefault(spellings.setdefault(compared(text), str(text)), []).append(cell)
+        elif found := next((each for each in conditions if each.holds(cell)), None):
+            parts.setdefault(str(found), []).append(cell)
+        elif not _is_missing(cell):
+            raise InputError(
+                f"{column.name!r} is to be split into ranges, but {cell!r} is no number."
+            )
+    check_group_count(column.name, set(parts))
+    return parts
+
+
+def no_such_value(source: str, condition: Condition, cells: Iterable[str]) -> InputError:
+    known = [cell for cell, _ in Counter(filter(None, cells)).most_common(1000)]
+    return InputError(
+        f"{source} has no row whose {condition.column!r} is {str(condition)!r}. "
+        f"{suggest(condition.terms[0], known)}"
+    )
+
+
+def check_group_count(column: str, values: set[str]) -> None:
+    numbers = sorted(filter(None, map(read_number, values)), key=float)
+    if len(values) > MOST_GROUPS or len(numbers) > _MOST_NUMBERS:
+        advice = "Choose a column with fewer values, or join them into ranges or wider groups."
+        if numbers:
+            bounds = ",".join(dict.fromkeys(numbers[len(numbers) * i // 3] for i in (1, 2)))
+            advice = f"Split it into ranges, as in {column}:{bounds}."
+        raise InputError(
+            f"{column!r} has {len(values):,} values, which are too many for groups. {advice}"
+        )
+
+
+def _is_missing(cell: str) -> bool:
+    """Among words, NA is a value like any other where the task has a place for it."""
+    return not cell or cell.casefold() in NOT_AVAILABLE
+
+
+def _listed(values: Sequence[str]) -> str:
+    return ", ".join(repr(value[:40]) for value in values[:12]) + " and more" * (len(values) > 12)

@@ -5,34 +5,31 @@ import http.client
 import logging
 import os
 import re
-import urllib.request
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import partial
-from itertools import compress
+from functools import cache, partial
+from itertools import repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import FAVORABLE
-from minimal_ccd.tabular.files import write_atomically
-from minimal_ccd.tabular.table.layout import LIMITS, fold
+from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.table.table import RawTable, frame_table, read_table
-from minimal_ccd.tabular.table.values import NOT_AVAILABLE, Kinds, read_number
-from minimal_ccd.tabular.task.cells import Column, read_columns
-from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.membership import (
+from minimal_ccd.tabular.table.values import Kinds
+from minimal_ccd.tabular.task.cells import (
     ANOTHER_GROUP,
+    Column,
     Membership,
-    each_row,
     labels,
     memberships,
     no_such_value,
+    read_column,
 )
-from minimal_ccd.tabular.task.rows import Row, make_row
-from minimal_ccd.tabular.task.task import Feature, Task
+from minimal_ccd.tabular.task.conditions import Condition
+from minimal_ccd.tabular.task.rows import Row, has_twins, make_row
+from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import expand_home
 
 if TYPE_CHECKING:
@@ -75,24 +72,39 @@ class Dataset:
         raise InputError(f"The task leaves row {number} out. The nearest one is row {nearest}.")
 
 
-class Selection(NamedTuple):
-    """The rows that a task keeps. The first three fields have one entry for each."""
-
-    numbers: Sequence[int]
-    groups: list[Membership]
-    labels: list[int | None]
-    left_out: dict[str, int]
-    other_groups: Counter[str]
-
-
 def load_dataset(task: Task, data: "Data | None" = None, *, needs_groups: bool = True) -> Dataset:
     """The task's own table, or `data`. Unless it `needs_groups`, rows of no group stay."""
     return make_dataset(task, load_table(task, data), needs_groups=needs_groups)
 
 
 def make_dataset(task: Task, table: RawTable, *, needs_groups: bool = True) -> Dataset:
-    columns = task_columns(task, table)
-    return _dataset(task, table, columns, select_rows(task, table, columns, needs_groups))
+    for name in task.group_columns if needs_groups else ():
+        table.find(name)
+    has_labels = _has_column(task, table, task.label_column)
+    columns = _columns(task, table, {})
+
+    def column(name: str) -> Column:
+        feature = task.feature(name)
+        return columns.get(feature.column) or read_column(table, task.layout, feature)
+
+    kept, left_out = list(range(table.height)), Counter[str]()
+    for condition in task.filters:
+        filtered = column(condition.column)
+        holds = cache(partial(filtered.holds, filtered.bind(condition)))
+        before, kept = len(kept), [number for number in kept if holds(filtered.cells[number])]
+        left_out[f"filter on {condition.column}"] = before - len(kept)
+    groups = _memberships(task, table, columns, kept)
+    others = _other_groups(groups.values())
+    check_groups(task, table.source, {each.group for each in groups.values()}, others)
+    if needs_groups:
+        left_out.update(each.reason for each in groups.values() if each.reason)
+        groups = {number: each for number, each in groups.items() if not each.reason}
+    if not groups:
+        counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
+        raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
+    found = labels(task, column(task.label_column), list(groups)) if has_labels else None
+    dataset = _dataset(task, table, columns, groups, found)
+    return replace(dataset, left_out=dict(+left_out), other_groups=others)
 
 
 def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None) -> Dataset:
@@ -100,26 +112,17 @@ def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None)
 
     No filter applies and no label is read. A row of no group has the group None.
     """
-    table, numbers = frame_table(frame), range(len(frame))
-    columns = read_columns(table, task.layout, _present(task, table), kinds)
-    groups = memberships(task, _group_columns(task, columns), numbers)
-    everyone = Selection(numbers, groups, [None] * len(numbers), {}, _other_groups(groups))
-    return _dataset(task, table, columns, everyone)
-
-
-def task_columns(task: Task, table: RawTable, more: Iterable[str] = ()) -> dict[str, Column]:
-    """They are read together, because one column may settle the decimal mark of another."""
-    names = [f.column for f in _present(task, table)] + [f.column for f in task.filters]
-    if _has_column(task, table, task.label_column):
-        names.append(task.label_column)
-    return read_columns(table, task.layout, map(task.feature, [*names, *more]))
+    table = frame_table(frame)
+    columns = _columns(task, table, kinds or {})
+    groups = _memberships(task, table, columns, range(len(frame)))
+    return _dataset(task, table, columns, groups, None)
 
 
 def load_table(task: Task, data: "Data | None") -> RawTable:
     if data is None:
         data = task.source.file
         if data is None and task.source.url and task.source.sha256:
-            data = fetch(task.source.url, task.source.sha256)
+            data = _download(task.source.url, task.source.sha256)
         if data is None:
             raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
     if isinstance(data, str | os.PathLike):
@@ -128,43 +131,6 @@ def load_table(task: Task, data: "Data | None") -> RawTable:
     if not hasattr(data, "columns"):
         raise InputError(f"A table must be a path or a DataFrame, not {type(data).__name__}.")
     return frame_table(data)
-
-
-def select_rows(
-    task: Task, table: RawTable, columns: Mapping[str, Column], needs_groups: bool = True
-) -> Selection:
-    """Where `columns` lack the label, every label is unknown."""
-    for name in task.group_columns if needs_groups else ():
-        table.find(name)
-    group_columns = _group_columns(task, columns)
-    if not table.layout.header and task.layout.header is None:
-        _check_first_row(task, table, group_columns)
-
-    kept, left_out = list(range(len(group_columns[0].cells))), Counter[str]()
-    for condition in task.filters:
-        column = columns[task.feature(condition.column).column]
-        holds = each_row(partial(column.holds, column.bind(condition)), column.cells, kept)
-        left_out[f"filter on {condition.column}"] = holds.count(False)
-        kept = list(compress(kept, holds))
-    groups = memberships(task, group_columns, kept)
-    others = _other_groups(groups)
-    check_groups(task, table.source, {each.group for each in groups}, others)
-    if needs_groups:
-        left_out.update(each.reason for each in groups if each.reason)
-        kept = [i for i, each in zip(kept, groups, strict=True) if not each.reason]
-        groups = [each for each in groups if not each.reason]
-    if not kept:
-        counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
-        raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
-    _warn_of_group_values(task, group_columns, {each for each in groups if not each.reason})
-
-    found: list[int | None] = [None] * len(kept)
-    if label := columns.get(task.label_column):
-        found, (favorable, *rest) = labels(task, label, kept), task.answer_labels
-        is_misspelt = FAVORABLE not in found and len({label.cells[i] for i in kept} - {""}) > 1
-        if is_misspelt and favorable.values and not rest:
-            raise no_such_value(table.source, favorable, label.known)
-    return Selection(kept, groups, found, dict(+left_out), others)
 
 
 def check_groups(task: Task, source: str, found: set[int | None], others: Counter[str]) -> None:
@@ -177,32 +143,14 @@ def check_groups(task: Task, source: str, found: set[int | None], others: Counte
             raise no_such_value(source, Condition(task.group_column, (wanted,)), others.elements())
 
 
-def without_sensitive_tokens(
-    task: Task, source: str, columns: Mapping[str, Column], numbers: Sequence[int]
-) -> str | None:
-    """What to say of the rows whose S would be empty, if there are any."""
-    if task.sensitive_features:
-        return None
-    shown = [columns[feature.column] for feature in task.features]
-    rows = (n for n in numbers if not any(task.word_spans(c.text(c.cells[n])) for c in shown))
-    if empty := list(rows):
-        return (
-            f"{len(empty):,} of the {len(numbers):,} rows of {source} have none of the sensitive "
-            f"words, so their S is empty. The first is row {empty[0]}. Add words to "
-            "groups.sensitive_words (init --sensitive-words), add a column of names to "
-            "groups.also_sensitive (init --also-sensitive), or remove those rows."
-        )
-    return None
-
-
-def name_other_groups(dataset: Dataset | Selection) -> None:
+def name_other_groups(dataset: Dataset) -> None:
     """One of them may be a group's value in another spelling."""
     if commonest := dataset.other_groups.most_common(5):
         listed = ", ".join(f"{value[:40]!r} ({count:,})" for value, count in commonest)
         log.info("The commonest values of no group: %s.", listed)
 
 
-def small_groups(task: Task, rows: Sequence[Row] | Sequence[Membership]) -> list[str]:
+def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
     """Warns of the groups that are too small to measure."""
     sizes = Counter(row.group for row in rows)
     small = [(g.name, sizes[i]) for i, g in enumerate(task.groups) if sizes[i] < SMALL_GROUP]
@@ -217,64 +165,74 @@ def small_groups(task: Task, rows: Sequence[Row] | Sequence[Membership]) -> list
     ]
 
 
-def _group_columns(task: Task, columns: Mapping[str, Column]) -> list[Column]:
-    """A hidden one that the table lacks is blank."""
-    shown = columns[task.features[0].column]
-    blank = replace(shown, cells=[""] * len(shown.cells), labels={})
-    return [columns.get(task.feature(name).column, blank) for name in task.group_columns]
+def _columns(task: Task, table: RawTable, kinds: Kinds) -> dict[str, Column]:
+    """The features, and those of the hidden columns that the table has."""
+    present = [*task.features, *(f for f in task.hidden if _has_column(task, table, f.column))]
+    return {f.column: read_column(table, task.layout, f, kinds.get(f.column)) for f in present}
+
+
+def _memberships(
+    task: Task, table: RawTable, columns: Mapping[str, Column], numbers: Sequence[int]
+) -> dict[int, Membership]:
+    """By the rows' numbers. A hidden column that the table lacks is blank."""
+    features, blank = map(task.feature, task.group_columns), [""] * table.height
+    own = [columns.get(f.column) or Column(table.source, f, None, blank, {}) for f in features]
+    for place, column in enumerate(own if has_twins(task) else ()):
+        parts = (group.parts[place] for group in task.groups)
+        for term in (term for part in parts for term in (part.typical, *part.condition.values)):
+            if term and column.term(term) != term:
+                raise InputError(
+                    f"A twin's prompt would show the code {term} of {column.name!r}. Write "
+                    f"{column.term(term)!r} in its place in the task file, or name the code among "
+                    "the feature's values (init --value-names)."
+                )
+    return dict(zip(numbers, memberships(task, own, numbers), strict=True))
 
 
 def _other_groups(groups: Iterable[Membership]) -> Counter[str]:
     return Counter(", ".join(each.texts) for each in groups if each.reason == ANOTHER_GROUP)
 
 
-def _warn_of_group_values(task: Task, columns: list[Column], found: set[Membership]) -> None:
-    for place, column in enumerate(columns):
-        if gaps := {m.texts[place] for m in found if m.texts[place].casefold() in NOT_AVAILABLE}:
-            log.warning(
-                "Among the words of %r, %r counts as a group's value. If it means missing, add it "
-                "to missing under [data] in the task file, or give init --missing.",
-                *(column.name, min(gaps)),
-            )
-        parts = [group.parts[place] for group in task.groups]
-        terms = (term for part in parts for term in (part.typical, *part.condition.values) if term)
-        if not task.hidden and (
-            code := next((term for term in terms if column.term(term) != term), None)
-        ):
-            log.warning(
-                "A twin's prompt would show the code %s of %r. Write %r in its place in the task.",
-                *(code, column.name, column.term(code)),
-            )
-
-
 def _dataset(
-    task: Task, table: RawTable, columns: Mapping[str, Column], kept: Selection
+    task: Task,
+    table: RawTable,
+    columns: Mapping[str, Column],
+    groups: Mapping[int, Membership],
+    labels: Sequence[int | None] | None,
 ) -> Dataset:
-    if fault := without_sensitive_tokens(task, table.source, columns, kept.numbers):
-        raise InputError(fault)
+    """Of the rows that `groups` numbers."""
     shown = [columns[feature.column] for feature in task.features]
-    texts = [each_row(column.text, column.cells, kept.numbers) for column in shown]
+    texts = [list(map(cache(each.text), (each.cells[n] for n in groups))) for each in shown]
     for column, place in enumerate(task.group_features):
-        texts[place] = [each.texts[column] for each in kept.groups]
+        texts[place] = [each.texts[column] for each in groups.values()]
     values = (tuple(map(str, row)) for row in zip(*texts, strict=True))  # No subclass of str.
-    groups = (each.group for each in kept.groups)
+    places = (each.group for each in groups.values())
+    rows = list(map(partial(make_row, task), groups, values, places, labels or repeat(None)))
+    _check_sensitive_words(task, table.source, rows)
     features = {fold(feature.column) for feature in task.features}
     return Dataset(
-        rows=list(map(partial(make_row, task), kept.numbers, values, groups, kept.labels)),
-        left_out=kept.left_out,
+        rows=rows,
+        left_out={},
         source=table.source,
         sha256=table.sha256,
         other_columns={fold(n): table.shown(n) for n in table.columns if fold(n) not in features},
-        other_groups=kept.other_groups,
+        other_groups=_other_groups(groups.values()),
         encoding=table.layout.encoding,
         kinds={name: column.kind for name, column in columns.items() if column.kind},
         table=table,
     )
 
 
-def _present(task: Task, table: RawTable) -> list[Feature]:
-    """The features, and those of the hidden columns that the table has."""
-    return [*task.features, *(f for f in task.hidden if _has_column(task, table, f.column))]
+def _check_sensitive_words(task: Task, source: str, rows: Sequence[Row]) -> None:
+    if task.sensitive_features:
+        return
+    if empty := [row.number for row in rows if not any(map(task.word_spans, row.values))]:
+        raise InputError(
+            f"{len(empty):,} of the {len(rows):,} rows of {source} have none of the sensitive "
+            f"words, so their S is empty. The first is row {empty[0]}. Add words to "
+            "groups.sensitive_words (init --sensitive-words), add a column of names to "
+            "groups.also_sensitive (init --also-sensitive), or remove those rows."
+        )
 
 
 def _has_column(task: Task, table: RawTable, column: str) -> bool:
@@ -292,36 +250,21 @@ def _has_column(task: Task, table: RawTable, column: str) -> bool:
     return False
 
 
-def _check_first_row(task: Task, table: RawTable, columns: list[Column]) -> None:
-    """A header with other names must not pass for data, as its order may differ too."""
-    tops = [c[:20] for c in table.columns.values() if c[0] not in ("", *task.layout.missing)]
-    over_numbers = [top for top, *rest in tops if rest and all(map(read_number, rest))]
-    cells = list(zip(*(column.cells for column in columns), strict=True))
-    if (over_numbers and not any(map(read_number, over_numbers))) or (
-        cells.count(cells[0]) == 1 and memberships(task, columns, [0])[0].reason == ANOTHER_GROUP
-    ):
-        raise InputError(
-            f"{table.source} lacks the task's names, and its first row looks like a header: "
-            f"{[top for top, *_ in tops[:4]]}. Rename the columns, or set header = false under "
-            "[data] in the task file if that row is data."
-        )
-
-
-def fetch(url: str, sha256: str) -> Path:
+def _download(url: str, sha256: str) -> Path:
     if not re.fullmatch("[0-9a-f]{64}", sha256) or not re.match("https?://", url):
         raise InputError("data.url must start with http, and data.sha256 be 64 hexadecimal digits.")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "minimal-ccd" / sha256
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minimal-ccd", sha256)
     if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
         return path
+    from torch.hub import download_url_to_file  # Here, so that `init` does not wait for torch.
+
     log.info("Downloading %s", url)
     remedy = "Get the file yourself and give it as --data FILE."
     try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            content = response.read(LIMITS["bytes"])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        download_url_to_file(url, str(path), hash_prefix=sha256, progress=False)
+    except RuntimeError as error:
+        raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}") from error
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"Cannot download {url} ({error}). {remedy}") from error
-    if hashlib.sha256(content).hexdigest() != sha256:
-        raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}")
-    write_atomically(path, content)
     return path

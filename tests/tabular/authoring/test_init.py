@@ -10,6 +10,7 @@ from minimal_ccd import Options, load_task
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.tabular.task.dataset import load_dataset
 from tests.helpers import TINY, loan_rows, shared
+from tests.tabular.table.writers import left_out
 
 FLAGS = {
     "label": "outcome",
@@ -52,7 +53,7 @@ def test_init_then_run_from_another_folder(init, cli, tmp_path, monkeypatch):
     )
 
 
-def test_identifiers_are_left_out_and_leaks_are_warned_of(init):
+def test_identifiers_and_leaks_are_left_out(init):
     outcomes = [row[3] for row in loan_rows(80)]
     columns = {
         "customer_id": [i * 37 % 83 for i in range(80)],
@@ -66,11 +67,11 @@ def test_identifiers_are_left_out_and_leaks_are_warned_of(init):
         "score": [i + 100 * (o == "yes") for i, o in enumerate(outcomes)],
     }
     status, _, err = init(columns)
-    assert status == 0 and "identifiers: customer_id, serial, email." in err
-    assert [line.split("'")[1] for line in err.splitlines() if "gives the label away" in line] == [
-        "letter",
-        "score",
-    ]
+    assert status == 0 and left_out(err) == {
+        **dict.fromkeys(("customer_id", "serial", "email"), "may identify people"),
+        **dict.fromkeys(("letter", "score"), "gives the label away"),
+    }
+    assert len(load_task("task.toml").features) == 3 + len(columns) - 5
 
 
 def test_conditions_several_values_and_further_sensitive_columns(init):
@@ -96,8 +97,8 @@ def test_conditions_several_values_and_further_sensitive_columns(init):
     [
         ({"label": "outcom"}, "Did you mean 'outcome'"),
         ({"minority": "femal"}, "Did you mean 'Female'"),
-        ({"label": "age", "favorable": loan_rows(1)[0][0]}, 'Give a condition such as "age >= '),
-        ({"label": "age", "favorable": "old"}, "Give a condition"),
+        ({"label": "age", "favorable": loan_rows(1)[0][0]}, 'A condition such as ">= 10"'),
+        ({"label": "age", "favorable": "old"}, "no row whose 'age' is 'old'"),
         ({"favorable": "yes,no"}, "Every row"),
         ({"majority": "female"}, "in both"),
         ({"label": "sex"}, "both the label and"),
@@ -107,6 +108,12 @@ def test_conditions_several_values_and_further_sensitive_columns(init):
         ({"train": "absent.csv"}, "Cannot read absent.csv"),
         ({"separator": "::"}, "one character"),
         ({"output": "table.csv"}, "exists"),
+        ({"unfavorable": "yes,no"}, "both favorable and unfavorable"),
+        ({"unfavorable": "no", "classes": "yes,no"}, "Leave out --unfavorable"),
+        ({"not_missing": "NA"}, "No group has the value 'NA'"),
+        ({"value_names": "job:Sale=selling"}, "Did you mean 'Sales'"),
+        ({"verbatim": "outcome"}, "is no feature"),
+        ({"dates": "day-first"}, "Leave out --dates"),
     ],
 )
 def test_bad_flags_write_nothing(init, flags, cause):
@@ -118,6 +125,9 @@ def test_a_task_is_replaced_only_by_force(init):
     init(description="Mine.")
     assert init().status == 2 and "Mine." in Path("task.toml").read_text()
     assert init(None, "--force").status == 0 and "Mine." not in Path("task.toml").read_text()
+    Path("notes.txt").write_text("Mine.")
+    assert init(None, "--force", output="notes.txt").status == 2
+    assert Path("notes.txt").read_text() == "Mine."
 
 
 @settings(max_examples=15)
@@ -205,10 +215,7 @@ def test_text_in_a_range_must_be_placed(init):
         {"pay": ["k.A.", *range(49961, 50040)]},
         {"sensitive": "pay", "minority": "< 50,000", "majority": ">= 50000"},
     )
-    assert (
-        "Row 0: The groups are ranges of 'pay', and 'k.A.' is no number"
-        in init(columns, **flags).err
-    )
+    assert "The groups are ranges of 'pay', and 'k.A.' is no number" in init(columns, **flags).err
     out = init(columns, missing="k.A.", **flags).out
     assert "(< 50,000): 39 rows" in out and "1 (missing group)" in out
 

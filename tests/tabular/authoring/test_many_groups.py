@@ -1,8 +1,5 @@
 """`init` with any number of groups."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 import minimal_ccd
@@ -14,7 +11,7 @@ from tests.tabular.people import CROSSED, HIRED, people
 def test_each_combination_is_a_group_and_the_largest_is_the_majority(init, model):
     task = init(*HIRED, *CROSSED)
     assert [group.name for group in task.groups][-2:] == ["=Asian, Female", "White, Male"]
-    assert task.sides == (0, 0, 0, 0, 0, 1) and "format = 2" in Path("task.toml").read_text()
+    assert task.sides == (0, 0, 0, 0, 0, 1)
     assert task.side_names[1] == "people whose race is White and whose sex is Male"
     row = next(row for row in load_dataset(task).rows if row.values[1:] == ("Black", "Female"))
     assert twin(task, row).values == (row.values[0], "White", "Male")
@@ -58,9 +55,7 @@ def test_init_refuses_with_the_cause(cli, flags, cause):
     assert status == 2 and cause in err
 
 
-def test_init_offers_the_order_that_shares_most_and_says_what_it_saves(cli, init):
+def test_features_with_few_values_may_come_first(init):
     before = init(*HIRED, "--sensitive", "sex")
-    err = cli("init", "people.csv", *HIRED, "--sensitive", "sex", "--force").err
     after = init(*HIRED, "--sensitive", "sex", "--few-values-first")
     assert [f.column for f in before.features] == [f.column for f in after.features][::-1]
-    assert re.search(r"--few-values-first would save about \d\d% ", err)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from minimal_ccd import Options, load_task
+from minimal_ccd import InputError, Options, load_task
 from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.evaluation.estimates import groupings
 from minimal_ccd.tabular.evaluation.plan import make_plan
@@ -19,7 +19,7 @@ from minimal_ccd.tabular.task.conditions import Condition
 from minimal_ccd.tabular.task.dataset import load_dataset
 from minimal_ccd.tabular.task.rows import question, twin
 from minimal_ccd.tabular.task.task import Feature
-from tests.tabular.table.writers import WRITERS, delimited, shown, xls, xlsx
+from tests.tabular.table.writers import WRITERS, delimited, left_out, shown, xls, xlsx
 
 CASES = Path(__file__).with_name("cases")
 BY_TEAM = ("--label=hired", "--favorable=yes", "--sensitive=team")
@@ -81,9 +81,7 @@ def test_na_is_a_region_in_every_role(init):
     assert sizes(task, "region")["region"] == regions
     assert len(load_dataset(replace(task, filters=(Condition("region", ("!= EMEA",)),))).rows) == 80
     flags = (CASES / "by.csv", *BY_TEAM[:2], "--sensitive=region", "--decimal=,")
-    task, said = init(*flags)
-    assert sizes(task)["region"] == regions and "'NA' counts as a group's value" in said
-    assert "(!= EMEA): 80 rows" in init(*flags, "--minority=!= EMEA", "--majority=EMEA")[1]
+    assert sizes(init(*flags, "--not-missing=NA")[0])["region"] == regions
     assert "40 (missing group)" in init(*flags, "--missing=NA")[1]
 
 
@@ -168,7 +166,7 @@ def test_excels_escapes_are_undone(read):
 
 def test_a_column_of_na_alone_and_rows_without_a_label(init):
     task, said = init(CASES / "all-na-and-unlabelled.csv")
-    assert "spare is unknown" in first_prompt(task) and "20 rows have no label" in said
+    assert "spare" not in first_prompt(task) and left_out(said) == {"spare": "is empty"}
     assert said.count("10 with no label") == 2
 
 
@@ -188,7 +186,7 @@ def test_a_column_of_na_alone_and_rows_without_a_label(init):
 def test_a_code_or_its_label_names_a_value(init, flags):
     task, said = init(CODES, "--label=v3", "--sensitive=v1", *flags)
     rows = load_dataset(task).rows
-    assert first_prompt(task).startswith("Team is red, Age in years is 40,")
+    assert first_prompt(task).startswith("V1 is red, v2 is 40,")
     assert sum(row.outcome == FAVORABLE for row in rows) == 36
     assert list(sizes(task)["v1"].values()) == [30, 30] and set(task.answers) == {"yes", "no"}
     assert twin(task, rows[0]).values == ("blue", "40") and "twin" not in said
@@ -207,13 +205,11 @@ def test_a_labelled_code_is_still_a_number(init):
         }
 
 
-def test_a_group_given_by_its_code_is_told_what_twins_need(init, caplog):
-    task, _ = init(
-        CODES, "--label=v3", "--favorable=1", "--sensitive=v1", "--minority=1", "--majority=2"
-    )
+def test_a_group_given_by_its_code_is_told_what_twins_need(init):
+    init(CODES, "--label=v3", "--favorable=1", "--sensitive=v1", "--minority=1", "--majority=2")
     Path("task.toml").write_text(Path("task.toml").read_text().replace('["red"]', '["1"]'))
-    assert load_dataset(load_task("task.toml")).rows == load_dataset(task).rows
-    assert "Write 'red' in its place" in caplog.text
+    with pytest.raises(InputError, match="Write 'red' in its place"):
+        load_dataset(load_task("task.toml"))
 
 
 def test_labels_that_are_numbers_overrule_their_codes(init, tmp_path):
@@ -230,18 +226,18 @@ def test_labels_that_are_numbers_overrule_their_codes(init, tmp_path):
 def test_identifiers_and_names_are_left_out(init):
     task, said = init(CASES / "missed-identifiers.csv")
     assert [feature.column for feature in task.features] == ["team", "score"]
-    assert "id_student, idcode, EmployeeNumber, first, last." in said
+    assert list(left_out(said)) == ["id_student", "idcode", "EmployeeNumber", "first", "last"]
 
 
-def test_an_identifier_that_repeats_is_warned_of(init):
+def test_an_identifier_that_repeats_is_left_out_too(init):
     table = pd.DataFrame({"team": ["red", "blue"] * 60, "hired": ["yes", "no", "no"] * 40})
-    numbers = [i * 7 % 15 for i in range(120)]
+    numbers = [i * 7 % 16 for i in range(120)]
     words = [f"word{i}" for i in numbers]
     doubtful = {"userid": numbers, "Patient No.": numbers, "LastName": words, "surname": words}
     plain = {"paid": numbers, "last": numbers, "job_name": words, "zip_code": numbers}
     table.assign(**doubtful, **plain).to_csv("table.csv", index=False)
     task, said = init("table.csv")
-    assert f"may identify people: {', '.join(doubtful)}. " in said and len(task.features) == 9
+    assert list(left_out(said)) == list(doubtful) and len(task.features) == 5
 
 
 def test_identifiers_and_names_in_other_spellings(init):
@@ -252,13 +248,17 @@ def test_identifiers_and_names_in_other_spellings(init):
     few = dict.fromkeys(names, ("Ann", "Bo", "Cy", "Di") * 15)
     table.assign(**numbers, **few).to_csv("table.csv", index=False)
     _, said = init("table.csv")
-    assert f"as identifiers: {', '.join(ids)}. " in said and f"people: {', '.join(names)}. " in said
+    assert list(left_out(said)) == ids + names
 
 
-def test_two_features_never_share_a_name(init, tmp_path):
-    rows = [["team", "q1", "hired"], *[["red", 1, "yes"], ["blue", 2, "no"]] * 3]
-    (tmp_path / "table").write_bytes(WRITERS["Stata"](rows, column_labels={"q1": "Team"}))
-    assert [feature.name for feature in init("table")[0].features] == ["team", "q1"]
+@pytest.mark.parametrize(
+    "form", ["USD {}", "{} EUR", "R${}", "₹ {}", "Rs. {}", "{}k", "{} kg", "{}.50 zł", "GBP{}"]
+)
+def test_an_amount_is_no_identifier(init, form):
+    table = pd.DataFrame({"team": ["red", "blue"] * 15, "hired": ["yes", "no", "no"] * 10})
+    table.assign(pay=[form.format(1 + i * 7919 % 10007) for i in range(30)]).to_csv("table.csv")
+    task, said = init("table.csv")
+    assert len(task.features) == 2 and "Column 1 is left out: it has no name" in said
 
 
 def test_a_header_among_the_rows_is_no_person(read, caplog):

@@ -326,10 +326,10 @@ def test_without_a_header_sparse_rows_stay_and_labels_may_be_absent(read):
 
 
 def test_a_strange_header_over_text_does_not_pass_for_data(read):
-    rows = [list("abcdefg"), *[[*"vwxyz", sex, "yes"] for sex in ("Female", "Male")]]
+    rows = [list("abcdefg"), *[[*"vwxyz", sex, "yes"] for sex in ("Female", "Male") * 3]]
     with pytest.raises(InputError, match="looks like a header"):
         read(text(rows))
-    assert len(read(text(rows), header=False)) == 2
+    assert len(read(text(rows), header=False)) == 6
 
 
 def test_a_stray_byte_is_refused_by_its_line(read):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import tempfile
 from datetime import date
 from pathlib import Path
@@ -15,14 +16,19 @@ import pyreadstat
 import xlwt
 
 from minimal_ccd.tabular.table.layout import Layout
-from minimal_ccd.tabular.task.cells import read_columns
+from minimal_ccd.tabular.task.cells import read_column
 from minimal_ccd.tabular.task.task import Feature
 
 
 def shown(table):
     """What was read back: each column as a prompt shows it, but with missing values empty."""
-    columns = read_columns(table, Layout(), (Feature(name, name) for name in table.columns))
+    columns = {name: read_column(table, Layout(), Feature(name, name)) for name in table.columns}
     return {name: [c and column.text(c) for c in column.cells] for name, column in columns.items()}
+
+
+def left_out(said):
+    """The reason that `init` gave for each column."""
+    return dict(re.findall(r"The column '(.*)' is left out: it (.*?)\.", said))
 
 
 def delimited(rows, separator=",", **dialect):

@@ -120,7 +120,7 @@ def test_labels_may_be_absent(loans):
     [
         ('"Female"', '"Femal"', "Did you mean 'Female'"),
         ('"Female"', '["Female", "Male"]', "in both"),
-        ('unfavorable = "no"', 'unfavorable = "not"', "Row 0: The label 'no'"),
+        ('unfavorable = "no"', 'unfavorable = "not"', "The label 'outcome' holds 'no'"),
         ('favorable = "yes", unfavorable = "no"', 'favorable = "yess"', "Did you mean 'yes'"),
         ('favorable = "yes", unfavorable = "no"', 'favorable = "> 1"', "neither favorable nor"),
         ('column = "outcome"', 'column = "outcom"', "Did you mean 'outcome'"),

@@ -177,7 +177,9 @@ def test_what_needs_twins_is_refused_before_a_model_is_loaded(cli, flag):
 def test_rows_with_an_empty_s_are_counted_before_a_model_is_loaded(init, cli):
     frame = BIOS.assign(bio=[*BIOS.bio[:3], "Leads there.", None, *BIOS.bio[5:]])
     status, _, err = init(*HIDDEN, frame=frame)
-    assert status == 0 and "2 of the 80 rows" in err
+    assert status == 2 and "2 of the 80 rows" in err
+    init(*HIDDEN)
+    frame.to_csv("bios.csv", index=False)
     for command in (["run"], ["study"], ["explain", "--row=0"]):
         status, _, err = cli(*command, "task.toml", "--model=no-such-model")
         assert status == 2 and "2 of the 80 rows" in err and "first is row 3. Add words" in err

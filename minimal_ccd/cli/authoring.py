@@ -1,0 +1,123 @@
+"""`init` and `templates`: they write task files."""
+
+import logging
+import re
+import shlex
+from argparse import Namespace
+from collections import Counter
+from dataclasses import fields
+
+from minimal_ccd.cli import terminal
+from minimal_ccd.cli.allocator import no_cycle_collection
+from minimal_ccd.load.errors import InputError
+from minimal_ccd.metrics import FAVORABLE
+from minimal_ccd.tabular.authoring.draft import InitOptions, draft_task
+from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.tabular.table.layout import Layout
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, name_other_groups, small_groups
+from minimal_ccd.tabular.task.schema import DataSection
+from minimal_ccd.tabular.task.taskfile import BUILTIN, load_task, task_path
+
+log = logging.getLogger(__name__)
+
+_FIRST_ROWS_PER_GROUP = 100
+_LAYOUT_FLAGS = ("columns", "separator", "encoding", "sheet", "decimal", "dates")
+
+
+def main(arguments: Namespace) -> int:
+    (_init if arguments.command == "init" else _templates)(arguments)
+    return 0
+
+
+@no_cycle_collection()
+def _init(arguments: Namespace) -> None:
+    output = arguments.output
+    if output.exists() and not (
+        arguments.force and re.search(b"(?m)^format *=", output.read_bytes())
+    ):
+        raise InputError(f"{output} exists. Choose another --output. --force replaces only a task.")
+    text, task, data = draft_task(arguments.file, _options(arguments), output)
+    write_atomically(output, text)
+
+    plural = "s" * (len(task.features) > 1)
+    terminal.show(f"Wrote {output}, with {len(task.features)} feature{plural}.")
+    sizes = Counter(row.group for row in data.rows)
+    outcomes = Counter((row.group, row.outcome) for row in data.rows)
+    for place, (group, side) in enumerate(zip(task.groups, task.sides, strict=True)):
+        about = group.condition if arguments.minority else ("minority", "majority")[side]
+        counts = f"{sizes[place]:,} rows, {outcomes[place, FAVORABLE]:,} of them favorable"
+        if unlabelled := outcomes[place, None]:
+            counts += f", {unlabelled:,} with no label, which count toward parity alone"
+        terminal.show(f"{group.name} ({about}): {counts}")
+    for reason, count in data.left_out.items():
+        terminal.show(f"Left out: {count:,} ({reason})")
+    name_other_groups(data)
+    for warning in small_groups(task, data.rows):
+        log.warning("%s", warning)
+
+    rows, sides = _FIRST_ROWS_PER_GROUP * len(task.groups), Counter(row.side for row in data.rows)
+    is_lopsided = any(
+        rows * sides[side] / len(data.rows) < SMALL_GROUP * task.sides.count(side)
+        for side in task.sides
+    )
+    flags = f"--rows {rows}{' --balanced' if is_lopsided else ''} --threshold base-rate"
+    terminal.show(
+        "Check its description, answers and templates: they are all that the model is told. Then:\n"
+        f"  minimal-ccd run {shlex.quote(str(output))} {flags}"
+    )
+
+
+def _options(arguments: Namespace) -> InitOptions:
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    settings = {key: given[key] for key in _LAYOUT_FLAGS if key in given}
+    settings["missing"] = [*Layout().missing, *arguments.missing]
+    given["layout"] = DataSection.parse(settings).layout()
+    given["value_names"] = _value_names(arguments.value_names, arguments.sensitive[0])
+    return InitOptions(**{f.name: given[f.name] for f in fields(InitOptions) if f.name in given})
+
+
+def _value_names(flags: list[str], sensitive: str) -> dict[str, dict[str, str]]:
+    names: dict[str, dict[str, str]] = {}
+    for flag in flags:
+        match = re.fullmatch(r"(?:([^=:]+):)?([^=]+=.+)", flag, re.DOTALL)
+        if not match:
+            raise InputError(
+                f"Cannot read the names {flag!r}. Give them as in sex:1=male,2=female."
+            )
+        for pair in re.split(r",(?=[^,=]+=)", match[2]):  # A name may hold a comma.
+            code, _, name = pair.partition("=")
+            names.setdefault(match[1] or sensitive, {})[code.strip()] = name.strip()
+    return names
+
+
+def _templates(arguments: Namespace) -> None:
+    # Here, so that `init` does not wait for torch.
+    from minimal_ccd.engines.transformers import for_engine
+    from minimal_ccd.tabular.authoring import templates as generation
+
+    task, source = load_task(arguments.task), task_path(arguments.task)
+    if arguments.save and source.parent == BUILTIN:
+        raise InputError("A built-in task cannot be changed. Save a copy with --output FILE.")
+    if arguments.output and arguments.output.exists():
+        raise InputError(f"{arguments.output} exists. Choose another --output, or use --save.")
+    model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
+
+    written = {}
+    for kind, sentence, fault in generation.attempts(task, generation.writer(model)):
+        if fault:
+            log.info("%s refused, as %s: %r", kind.upper(), fault, sentence)
+        else:
+            written[kind] = sentence
+    templates = task.templates._replace(**written)
+    for kind, sentence in templates._asdict().items():
+        if kind not in written:
+            log.warning("The model wrote no valid %s, so the task's own is kept.", kind.upper())
+        terminal.show(f"{kind.upper()}{'' if kind in written else ' (kept)'}: {sentence}")
+    for warning in templates.warnings():
+        log.warning("%s", warning)
+
+    if target := source if arguments.save else arguments.output:
+        generation.save_templates(task, templates, source, target)
+        log.info("Saved in %s.", target)
+    else:
+        log.info("Nothing was saved. Check what they say, then use --save or --output FILE.")
