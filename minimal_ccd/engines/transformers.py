@@ -1,50 +1,110 @@
 """Any causal model of transformers as an engine. It supplies logits and attention rows alone.
 
-Each context runs by itself, so nothing rests on how a model treats padding. transformers is
-optional, and is imported only to load a model by name.
+Each context is one plain eager pass, so nothing rests on how a model treats padding. A KV cache
+serves long prompts and written tokens, if a probe finds that it gives the plain pass's numbers.
 """
 
 import hashlib
+import inspect
+import io
+import logging
+import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
-from importlib.util import find_spec
-from typing import Any
+from importlib.metadata import version
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import pad
 
 from minimal_ccd import decode
 from minimal_ccd.ask.model import LanguageModel, Limits, Model, Place, load_model
-from minimal_ccd.load.chat import ChatTemplate
-from minimal_ccd.load.device import choose_device, choose_dtype, enough_memory
+from minimal_ccd.engines import pretrained
+from minimal_ccd.load.device import enough_memory
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.load.tokenizer import Tokenizer, stop_ids
-from minimal_ccd.load.vocabulary import JsonVocabulary
 from minimal_ccd.prompt import Ids
 
+log = logging.getLogger(__name__)
+
 ENGINE = "transformers"
+_PLAIN_TOKENS = 1024  # Beyond them, a plain pass's T × T matrices of all layers take gigabytes.
+_PROBE_TOKENS = 140  # DeepSeek-V4 compresses some layers' keys only from the 128th on.
+_IN_USE = threading.RLock()  # We switch a model's attention, and two wrappers may share it.
 # transformers collects attention by hooks that it never removes, and with them no model pickles.
 _HOOKED = "_output_capturing_hooks_installed"
-_ADAPTER_STATE = "active_adapters", "disable_adapters", "merged_adapters", "scaling"  # In peft.
+
+
+class _Pass(NamedTuple):
+    logits: Tensor  # [V]
+    row: Tensor  # [L, H, K]
+    cache: Any
+    is_sparse: bool  # Whether some layer skips keys in every head.
 
 
 class TransformersModel(Model):
     """What `from_transformers` returns."""
 
     def __init__(self, module: Any, tokenizer: Any) -> None:
+        if not hasattr(module, "can_generate") or not module.can_generate():
+            raise InputError(
+                f"A {type(module).__name__} predicts no next token. Load the model with "
+                "AutoModelForCausalLM, and give it before its tokenizer."
+            )
+        if module.config.is_encoder_decoder:
+            raise InputError("Eq. 4 needs one causal model's attention, and this has an encoder.")
+        if any(config.is_prompt_learning for config in _adapters(module)):
+            raise InputError("This adapter adds tokens of its own, for which Eq. 4 has no place.")
         self.module, self._their_tokenizer = module, tokenizer
         self.name, self.revision = module.name_or_path or type(module).__name__, None
-        self.tokenizer = _as_ours(tokenizer, module)
-        self._layer_count = len(self.start([(0, 0)])(()).attention[0])
+        self.tokenizer = pretrained.as_our_tokenizer(tokenizer, module)
+        self.files_sha256: str | None = None  # Of a checkpoint that our own blocks run too.
+        self._layer_count, self._cache_is_right = self._probe()
 
     def __repr__(self) -> str:
         return f"TransformersModel(name={self.name!r})"
 
+    def _probe(self) -> tuple[int, bool]:
+        ids = tuple(i % 100 for i in range(min(_PROBE_TOKENS, self.limits.context - 2)))
+        tolerance = max(1e-4, 8 * torch.finfo(self.dtype).eps)
+        with _left_as_found(self.module):
+            plain = _read(self, ids, use_cache=False)
+            with suppress(InputError):
+                cached = _read(self, ids, cache=_forward(self, ids[:-1]).get("cache"))
+                pairs = (cached.logits, plain.logits), (cached.row, plain.row)
+                return len(plain.row), all(a.dist(b) <= tolerance * b.norm() for a, b in pairs)
+        return len(plain.row), False
+
     def start(self, sequences: Sequence[Ids]) -> decode.Engine:
-        return _Contexts(self.module, sequences)
+        caches: dict[Ids, Any] = {}  # By the tokens that they hold.
+
+        def engine(written: Ids) -> decode.NextToken:
+            contexts = [ids + written for ids in sequences]
+            with _left_as_found(self.module):
+                passes = [self._step(ids, caches) for ids in contexts]
+            caches.clear()
+            caches.update(zip(contexts, (each.cache for each in passes), strict=True))
+            logits = torch.stack([each.logits for each in passes])
+            return decode.NextToken(logits, [each.row for each in passes])
+
+        return engine
+
+    def _step(self, ids: Ids, caches: dict[Ids, Any]) -> _Pass:
+        """From a cache of all but the last token, wherever that gives a plain pass's numbers."""
+        # At this length LongRoPE turns every earlier key anew. An activated LoRA looks for the
+        # tokens that switch it on among those that it is given.
+        rope = getattr(self.module.config.get_text_config(), "rope_parameters", None) or {}
+        turns = len(ids) - 1 == rope.get("original_max_position_embeddings")
+        looks = any(getattr(c, "alora_invocation_tokens", None) for c in _adapters(self.module))
+        if self._cache_is_right and not (turns or looks):
+            cache = caches.pop(ids[:-1], None)
+            if cache is None and len(ids) > _PLAIN_TOKENS:
+                cache = _forward(self, ids[:-1]).get("cache")
+            # Sparse attention may choose other keys from a cache, and only in long prompts.
+            if cache is not None and not (cached := _read(self, ids, cache=cache)).is_sparse:
+                return cached
+        return _read(self, ids, use_cache=self._cache_is_right)
 
     @property
     def layer_count(self) -> int:
@@ -53,12 +113,15 @@ class TransformersModel(Model):
 
     @property
     def limits(self) -> Limits:
-        context = getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
-        return Limits(context or 2**20, len(self.module.get_input_embeddings().weight))
+        context = getattr(self.module.config.get_text_config(), "max_position_embeddings", 0) or 0
+        rows = len(self.module.get_input_embeddings().weight)
+        return Limits(context if context > 0 else 2**20, rows)  # XLNet states -1.
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.module.device)
+        """An offloaded module fetches its input to where it computes."""
+        devices = (each.device for each in self.module.parameters() if not each.is_meta)
+        return next(devices, torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,23 +129,27 @@ class TransformersModel(Model):
         return dtype
 
     @property
-    def weights_sha256(self) -> str:
-        """Also of which adapters are in use, since that changes no tensor."""
-        layers = (part for part in self.module.modules() if hasattr(part, "merged_adapters"))
-        state = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
-        if not state:
-            return self.tensors_sha256
-        return hashlib.sha256(f"{self.tensors_sha256} {state}".encode()).hexdigest()
+    def is_hooked(self) -> bool:
+        """Whether the user has put hooks on it, which no hash can follow."""
+        with _IN_USE:
+            return any(
+                (hook.__module__ or "").partition(".")[0] not in ("accelerate", "transformers")
+                for part in self.module.modules()
+                for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+            )
 
-    @cached_property
-    def tensors_sha256(self) -> str:
-        """Of the tensors in memory, since they may differ from any file's."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.module.state_dict().items()):
-            digest.update(name.encode())
-            if isinstance(tensor, Tensor) and not tensor.is_meta:  # Offloaded ones have no data.
-                digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+    @property
+    def identity(self) -> str:
+        """What else decides its outputs. A cast to 16 bits and back rounds RoPE's buffers."""
+        buffers = _hash(self.module, dict(self.module.named_buffers()))
+        return f"{version('transformers')} {buffers} {self.module.config.to_json_string()}"
+
+    @property
+    def weights_sha256(self) -> str:
+        """Of the tensors as they are now, and of how the adapters use them."""
+        tensors = self.files_sha256 or _hash(self.module, self.module.state_dict())
+        state = _adapter_state(self.module)
+        return hashlib.sha256(f"{tensors} {state}".encode()).hexdigest() if state else tensors
 
     def __reduce__(self) -> tuple[Callable[..., Model], tuple[Any, ...]]:
         return from_transformers, (self.module, self._their_tokenizer)
@@ -91,51 +158,16 @@ class TransformersModel(Model):
 def from_transformers(model: Any, tokenizer: Any) -> Model:
     """A causal model of transformers, as every function here takes a model.
 
-    It may be quantized, be spread over devices, or have an adapter, and it is left as it was found.
-    Call this again after you change its weights.
+    It may be quantized, be offloaded, or have an adapter. It computes in its own dtype, with the
+    weights that it has at each call, and it is left as it was found.
     """
-    if not hasattr(model, "can_generate") or not model.can_generate():
-        raise InputError(
-            f"A {type(model).__name__} predicts no next token. Load the model with "
-            "AutoModelForCausalLM, and give it before its tokenizer."
+    wrapped = TransformersModel(model, pretrained.with_template(tokenizer))
+    if wrapped.dtype.itemsize < 4:
+        log.warning(
+            'The model computes in %s. For float32\'s margins, load it with dtype="float32".',
+            wrapped.dtype,
         )
-    if model.config.is_encoder_decoder:
-        raise InputError("Eq. 4 needs one causal model's attention, and this has an encoder.")
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise InputError("This adapter adds tokens of its own, for which Eq. 4 has no place.")
-    return TransformersModel(model, tokenizer)
-
-
-def load(name: Place, device: str = "auto", dtype: str = "float32") -> TransformersModel:
-    """For `--engine transformers`. A model that our own blocks run comes from the same files."""
-    if not find_spec("transformers"):
-        raise InputError(
-            '--engine transformers needs that package. Run `pip install ".[transformers]"` in '
-            "a clone of minimal-ccd."
-        )
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    target, arithmetic, ours = choose_device(device), choose_dtype(dtype), None
-    with suppress(InputError):
-        ours = load_model(name, device="cpu")
-    place, _, revision = (str(ours.folder), "", "") if ours else str(name).partition("@")
-    options: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(place, **options)
-        with enough_memory(target):
-            module, loading = AutoModelForCausalLM.from_pretrained(
-                place, dtype=arithmetic, use_safetensors=True, output_loading_info=True, **options
-            )
-            module = module if getattr(module, "is_quantized", False) else module.to(target)
-    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"transformers cannot load {name}. {error}") from error
-    if missing := loading["missing_keys"]:  # transformers would leave them random.
-        raise InputError(f"{name} is missing the tensor {min(missing)}. Get the whole checkpoint.")
-    model = TransformersModel(module, tokenizer)
-    model.name = str(name)
-    if ours:  # So that a fit of either engine serves the other.
-        model.revision, model.tensors_sha256 = ours.revision, ours.weights_sha256
-    return model
+    return wrapped
 
 
 def for_engine(
@@ -143,98 +175,131 @@ def for_engine(
 ) -> Model:
     """The model that an engine runs. `device` and `dtype` are for one that is given by name."""
     if isinstance(model, LanguageModel) and engine == ENGINE:
-        theirs = load(model.folder, str(model.device), str(model.dtype))
+        theirs = for_engine(model.folder, engine, str(model.device), str(model.dtype))
         theirs.name, theirs.revision = model.name, model.revision
         return theirs
     if isinstance(model, Model):
         return model
-    return (load if engine == ENGINE else load_model)(model, device=device, dtype=dtype)
+    if engine != ENGINE:
+        return load_model(model, device=device, dtype=dtype)
+    folder, revision = pretrained.locate(model)
+    wrapped = TransformersModel(*pretrained.load(folder, device, dtype))
+    wrapped.name, wrapped.revision = str(model), revision
+    with suppress(InputError):  # So that a fit of either engine serves the other.
+        wrapped.files_sha256 = load_model(folder, device="cpu").weights_sha256
+    return wrapped
 
 
-class _Contexts:
-    """`decode.PaddedBatch`'s counterpart, with a KV cache for each context."""
-
-    def __init__(self, module: Any, sequences: Sequence[Ids]) -> None:
-        self.module, self.sequences = module, sequences
-        self.written: Ids | None = None  # What the caches hold after the prompts.
-        self.caches: list[Any] = []
-
-    @torch.no_grad()
-    def __call__(self, written: Ids) -> decode.NextToken:
-        whole = [prompt + written for prompt in self.sequences]
-        with enough_memory(self.module.device), _left_as_found(self.module):
-            if not (written and written[:-1] == self.written):
-                # In one piece, because some models' positions or states depend on the pieces.
-                self.caches = [
-                    self._read(ids[:-1]).get("cache") if ids[1:] else None for ids in whole
-                ]
-            self.module.set_attn_implementation("eager")  # No other returns its probabilities.
-            outputs = [
-                self._read(ids[-1:], cache, with_attention=True)
-                for ids, cache in zip(whole, self.caches, strict=True)
-            ]
-        self.written, self.caches = written, [output.get("cache") for output in outputs]
-        logits = torch.stack([output.logits[0, -1].float().cpu() for output in outputs])
-        rows = list(map(_last_row, outputs, map(len, whole)))
-        return decode.NextToken(decode.check_finite(logits), rows)
-
-    def _read(self, ids: Ids, cache: Any = None, with_attention: bool = False) -> Any:
-        return self.module(
-            input_ids=torch.tensor([ids], device=self.module.device),
-            cache=cache,
-            use_cache=True,
-            output_attentions=with_attention,
-            logits_to_keep=1,
-            return_dict=True,
-        )
+def _forward(model: TransformersModel, ids: Ids, **options: Any) -> Any:
+    """Gives the model only the arguments that its `forward` takes."""
+    module = model.module
+    inner = module.get_base_model() if hasattr(module, "get_base_model") else module  # peft's.
+    taken = inspect.signature(inner.forward).parameters
+    options = {"use_cache": True, "logits_to_keep": 1, "return_dict": True} | options
+    if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        options = {name: value for name, value in options.items() if name in taken}
+    try:
+        with enough_memory(model.device):
+            return module(input_ids=torch.tensor([ids], device=model.device), **options)
+    except InputError:
+        raise
+    except Exception as error:  # A model is a program, and can fail as one.
+        raise InputError(f"The model itself fails on {len(ids)} tokens: {error!r}") from error
 
 
-def _last_row(output: Any, length: int) -> Tensor:
-    """[L, H, K]. A sliding window's cache has dropped the oldest keys, which get no attention."""
+def _read(model: TransformersModel, ids: Ids, **options: Any) -> _Pass:
+    """One eager pass: over the last token if a cache holds the others, and else over all."""
+    new = ids if (cache := options.get("cache")) is None else ids[-1:]
+    with _eager(model.module):
+        output = _forward(model, new, output_attentions=True, **options)
+    logits = decode.check_finite(output.logits[0, -1].float().cpu())
     layers = [each for each in output.get("attentions") or () if getattr(each, "ndim", 0) == 4]
     if not layers:
         raise InputError("The model gives no attention, which Eq. 4 needs. Choose a transformer.")
-    if output.get("cache") is None:
-        raise InputError("The model gives no KV cache, which the last token's pass needs.")
-    rows = (each[0, :, -1].float().cpu() for each in layers)
-    return torch.stack([pad(row, (length - row.shape[-1], 0)) for row in rows])
+    # A sliding window's cache has dropped the oldest keys, which get no attention.
+    windows = {getattr(each, "sliding_window", None) for each in getattr(cache, "layers", ())}
+    rows = [each[0, :, -1].float().cpu() for each in layers]
+    for row in rows:
+        has_keys = row.shape[-1] == len(ids) or row.shape[-1] in windows
+        if not (has_keys and row.min() >= 0 and row.sum(-1).max() < 1.02):  # A sink takes a part.
+            raise InputError(
+                f"A layer returns {row.shape[-1]} numbers that are no probabilities over the "
+                f"{len(ids)} tokens, as linear or compressed attention does. Eq. 4 needs them."
+            )
+    is_sparse = any((row == 0).any(-1).all() for row in rows)
+    heads = math.lcm(*map(len, rows))  # Repeating a layer's heads leaves their mean as it is.
+    rows = [pad(r, (len(ids) - r.shape[-1], 0)).repeat(heads // len(r), 1) for r in rows]
+    return _Pass(logits, torch.stack(rows), output.get("cache"), is_sparse)
+
+
+@contextmanager
+def _eager(module: Any) -> Iterator[None]:
+    """No other attention returns its probabilities."""
+    configs = (getattr(part, "config", None) for part in module.modules())
+    found = [(c, c._attn_implementation) for c in configs if hasattr(c, "_attn_implementation")]
+    try:
+        module.set_attn_implementation("eager")
+        yield
+    finally:
+        for config, kind in found:
+            config._attn_implementation = {"": kind}
 
 
 @contextmanager
 def _left_as_found(module: Any) -> Iterator[None]:
-    """Dropout is off meanwhile."""
-    parts = {key: getattr(module.config, key, None) for key in module.config.sub_configs}
-    configs = {"": module.config} | {key: part for key, part in parts.items() if part}
-    before = {key: config._attn_implementation for key, config in configs.items()}
-    found = {part: (part.training, set(part._forward_hooks)) for part in module.modules()}
-    unhooked = [part for part in found if not getattr(part, _HOOKED, False)]
-    try:
-        module.eval()
-        yield
-    finally:
-        module.set_attn_implementation({key: kind for key, kind in before.items() if kind})
-        for part, (was_training, hooks) in found.items():
-            part.training = was_training
-            for added in part._forward_hooks.keys() - hooks:
-                del part._forward_hooks[added]
-        for part in unhooked:
-            vars(part).pop(_HOOKED, None)
+    """Dropout and gradients are off meanwhile, and other threads wait."""
+    with _IN_USE, torch.no_grad():
+        found = {part: (part.training, set(part._forward_hooks)) for part in module.modules()}
+        unhooked = [part for part in found if not getattr(part, _HOOKED, False)]
+        try:
+            module.eval()
+            yield
+        finally:
+            for part, (was_training, hooks) in found.items():
+                part.training = was_training
+                for added in part._forward_hooks.keys() - hooks:
+                    del part._forward_hooks[added]
+            for part in unhooked:
+                vars(part).pop(_HOOKED, None)
 
 
-def _as_ours(tokenizer: Any, module: Any) -> Tokenizer:
-    """So the prompts are made by the same code, with the same date and with markers as text."""
-    if not getattr(tokenizer, "is_fast", False):
-        raise InputError(
-            f"A {type(tokenizer).__name__} gives no character offsets, which S and N need. Give "
-            "the model's fast tokenizer, from AutoTokenizer."
-        )
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # As from a folder without one.
-        raise InputError("The tokenizer has no vocabulary. Add the model's own tokenizer files.")
-    vocabulary = JsonVocabulary(tokenizer.backend_tokenizer.to_str().encode(), {})
-    template = None
-    if tokenizer.chat_template:
-        family = module.config.model_type
-        template = ChatTemplate(tokenizer.get_chat_template(), tokenizer.special_tokens_map, family)
-    places = tokenizer, module.generation_config, module.config.get_text_config()
-    stops = stop_ids(getattr(place, "eos_token_id", None) for place in places)
-    return Tokenizer(vocabulary, template, stops)
+def _hash(module: Any, tensors: dict[str, Any]) -> str:
+    digest = hashlib.sha256()
+    with _IN_USE:
+        for name in sorted(tensors):
+            digest.update(name.encode())
+            digest.update(_stored_bytes(module, name, tensors[name]))
+    return digest.hexdigest()
+
+
+def _stored_bytes(module: Any, name: str, value: Any) -> memoryview:
+    if getattr(value, "is_meta", False):  # Offloaded: accelerate's hook knows where it is.
+        owner, _, key = name.rpartition(".")
+        hook = getattr(module.get_submodule(owner), "_hf_hook", None)
+        stores = (getattr(each, "weights_map", None) for each in getattr(hook, "hooks", [hook]))
+        if (store := next((each for each in stores if each is not None), None)) is None:
+            raise InputError(f"The tensor {name} has no data. Load all of the model's weights.")
+        value = store[key].detach()
+    if type(value) is Tensor and not value.is_quantized:
+        return value.cpu().flatten().contiguous().view(torch.uint8).numpy().data
+    torch.save(value, content := io.BytesIO())  # A quantized weight has several parts.
+    return content.getbuffer()
+
+
+def _adapters(module: Any) -> list[Any]:
+    return list(getattr(module, "peft_config", {}).values())
+
+
+def _adapter_state(module: Any) -> list[Any]:
+    """What changes an adapter's effect and no tensor: its layers' switches, and its settings."""
+    switches = "active_adapters", "disable_adapters", "merged_adapters", "scaling"
+    layers = (part for part in module.modules() if hasattr(part, "merged_adapters"))
+    state: list[Any] = [[getattr(layer, name, None) for name in switches] for layer in layers]
+    # These show in the layers, or tell how the adapter was trained and saved.
+    skipped = ("r", "target_modules", "lora_alpha", "lora_dropout", "init_lora_weights", "revision")
+    skipped += ("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode")
+    for config in _adapters(module):
+        stated = {k: v for k, v in vars(config).items() if v != getattr(type(config), k, v)}
+        for key in sorted(stated.keys() - {*skipped, "base_model_name_or_path"}):
+            state.append([key, sorted(v) if isinstance(v := stated[key], set) else v])
+    return state

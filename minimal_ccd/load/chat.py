@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .checkpoint import damaged, read_json
+from .checkpoint import damaged, read_optional
 from .errors import InputError, is_our_fault
 
 # Some templates print today's date. Llama 3.2's falls back on the first of these. SmolLM3's prints
@@ -62,21 +62,24 @@ class ChatTemplate:
             raise _unusable(error) from error
 
 
-def find_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    """The source of the folder's chat template, if it has one."""
+def find_template(folder: Path) -> str | None:
+    """The source of the folder's chat template, if it has one. Every engine asks here."""
     if (path := folder / "chat_template.jinja").exists():
         try:
             return path.read_text("utf-8")
         except UnicodeDecodeError as error:
             raise damaged(path, "is not UTF-8 text") from error
-    source = settings.get("chat_template")
-    if source is None and (folder / "chat_template.json").exists():
-        source = read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(source, list):
-        source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
-        if source is None:
-            raise _unusable("none of its named templates is called 'default'")
-    return str(source) if source else None
+    files = (read_optional(folder / n) for n in ("tokenizer_config.json", "chat_template.json"))
+    return default_template(next(filter(None, (file.get("chat_template") for file in files)), None))
+
+
+def default_template(stated: Any) -> str | None:
+    """A file lists named templates, and a tokenizer of transformers maps them."""
+    if isinstance(stated, list):
+        stated = {entry.get("name"): entry.get("template") for entry in stated}
+    if isinstance(stated, dict) and not (stated := stated.get("default")):
+        raise _unusable("none of its named templates is called 'default'")
+    return str(stated) if stated else None
 
 
 def _unusable(reason: object) -> InputError:

@@ -51,8 +51,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|language_model\.|model\.)")
@@ -61,17 +65,17 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _OTHER_LAYOUTS = {
     r"consolidated.*": "has only consolidated weights ({}), whose tensors are laid out for "
     "Mistral's or Meta's own code. Use the model's release in the Hugging Face format.",
-    r"adapter_model\..*": "holds an adapter ({}), not a whole model. Merge it into its base model, "
-    "or use --engine transformers.",
     r".*model.*\.bin|.*\.pth?": "has only pickle weights ({}), which can run code when loaded. "
     "Convert them to safetensors.",
     r".*\.gguf": "has only GGUF weights ({}). Use the model's release in safetensors.",
 }
 
 
-def check_layout(model: object, names: Collection[str]) -> None:
+def check_layout(model: object, names: Collection[str], takes_adapter: bool) -> None:
     """Refuses a folder or a repository whose files include no weights that we can read."""
-    if SINGLE in names or INDEX in names:
+    if ADAPTER in names and not takes_adapter:  # Beside whole weights, transformers applies it too.
+        raise InputError(f"{model} holds an adapter. Merge it, or use --engine transformers.")
+    if ADAPTER_WEIGHTS in names if ADAPTER in names else SINGLE in names or INDEX in names:
         return
     if any(re.fullmatch(r"model-.*\.safetensors", name) for name in names):
         raise InputError(f"{model} has shards but no {INDEX}. Add the model's own index.")
@@ -89,14 +93,15 @@ def parameter_name(key: str, config: Config) -> str | None:
     return None if is_cross_attention or _UNUSED.search(name) else name
 
 
-def shard_names(folder: Path, config: Config) -> list[str]:
+def shard_names(folder: Path, config: Config | None) -> list[str]:
     """The weight files that we need. As in transformers, a single file comes before an index."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(folder / INDEX, "has no weight_map")
-    names = sorted({str(file) for key, file in weight_map.items() if parameter_name(key, config)})
+    keys = (key for key in weight_map if config is None or parameter_name(key, config))
+    names = sorted({str(weight_map[key]) for key in keys})
     for name in names:
         # By name and not by resolved path, because the Hub's cache is made of links.
         if any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..prompt import Span, Token
 from .chat import ChatTemplate, Messages, find_template
-from .checkpoint import read_json
+from .checkpoint import read_optional
 from .errors import InputError
 from .vocabulary import Vocabulary, load_vocabulary
 
@@ -131,27 +131,22 @@ def _locate(messages: Sequence[tuple[str, str]], text: str, frame: list[str]) ->
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    def optional(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).exists() else {}
-
-    settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+    names = "tokenizer_config", "special_tokens_map", "config", "generation_config"
+    own, older, config, generation = (read_optional(folder / f"{name}.json") for name in names)
+    # As in transformers, the older file decides unless the newer one numbers its added tokens.
+    settings = older | own if "added_tokens_decoder" in own else own | older
+    settings |= {key: own[key] for key in own if key.endswith("_special_tokens") and own[key]}
     special_tokens = {
         key: value["content"] if isinstance(value, dict) else value
         for key, value in settings.items()
         if key.endswith("_token") and isinstance(value, str | dict)
     }
-    vocabulary = load_vocabulary(folder, settings)
-    source = find_template(folder, settings)
-
-    config = optional("config.json")
-    places = optional("generation_config.json"), config.get("text_config") or config
-    stops = [vocabulary.marker_id(special_tokens.get("eos_token", "</s>"))]
+    vocabulary, source = load_vocabulary(folder, settings), find_template(folder)
+    places = generation, config.get("text_config") or config
+    stops = [vocabulary.added.get(special_tokens.get("eos_token", "</s>"))]
     stops += [place.get("eos_token_id") for place in places]
-    return Tokenizer(
-        vocabulary,
-        ChatTemplate(source, special_tokens, config.get("model_type", "")) if source else None,
-        stop_ids(stops),
-    )
+    chat = ChatTemplate(source, special_tokens, config.get("model_type", "")) if source else None
+    return Tokenizer(vocabulary, chat, stop_ids(stops))
 
 
 def stop_ids(stated: Iterable[int | list[int] | None]) -> frozenset[int]:

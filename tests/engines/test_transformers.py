@@ -3,20 +3,26 @@
 import json
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
+import accelerate
 import pandas as pd
 import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load, save
+from torchao import quantization
 
 import minimal_ccd
+from bench import architectures
 from examples import port_transformers as port
 from minimal_ccd import InputError, Options, ccd, from_transformers
-from tests.helpers import GOLDEN, TINY
+from minimal_ccd.engines.transformers import for_engine
+from tests.helpers import GOLDEN, TINY, copy_model, edit_json
 
 SIZES = {"vocab_size": 576, "hidden_size": 32, "num_hidden_layers": 3, "eos_token_id": 1}
 HEADS = SIZES | {"num_attention_heads": 4, "intermediate_size": 48, "pad_token_id": None}
@@ -42,7 +48,7 @@ def tokenizer():
 def random_model(name):
     torch.manual_seed(0)
     module = transformers.AutoModelForCausalLM.from_config(
-        CONFIGS[name] if isinstance(name, str) else name
+        deepcopy(CONFIGS[name]) if isinstance(name, str) else name
     )
     if name == "LoRA":
         settings = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.5)
@@ -155,7 +161,7 @@ def test_the_flag_runs_a_family_that_we_refuse(cli, tokenizer, loans_file):
     ):
         assert cli(*command, *flags).status == 0
     assert "--trace looks inside our own" in cli("ask", *FLAGS, *flags, "--trace", "trace").err
-    assert "transformers cannot load" in cli("ask", *FLAGS, *flags, "--model", ".").err
+    assert "has neither model." in cli("ask", *FLAGS, *flags, "--model", ".").err
 
 
 def test_an_adapter_gets_outputs_of_its_own_and_the_estimator_takes_it(tokenizer, loans, tmp_path):
@@ -209,18 +215,6 @@ def test_an_adapter_with_tokens_of_its_own_is_refused(tokenizer, kind):
         from_transformers(peft.get_peft_model(random_model("Phi"), settings), tokenizer)
 
 
-def test_a_long_prompt_is_read_as_the_model_reads_it(tokenizer):
-    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
-    scaling = {"rope_type": "longrope", "original_max_position_embeddings": 280, **factors}
-    config = transformers.Phi3Config(
-        **HEADS, rope_parameters=scaling, original_max_position_embeddings=280
-    )
-    module, ids = random_model(config), tuple(range(5, 330))
-    [logits] = from_transformers(module, tokenizer).start([ids])(()).logits
-    expected = module.eval()(torch.tensor([ids])).logits[0, -1]
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [("tensor", "is missing the tensor"), ("cut", "cannot load"), ("tokenizer", "no vocabulary")],
@@ -237,3 +231,272 @@ def test_a_damaged_checkpoint_is_refused(tokenizer, cli, fault, cause):
     elif fault == "cut":
         file.write_bytes(file.read_bytes()[:-99])
     assert cause in cli("ask", *FLAGS, "--model=gemma", "--engine=transformers").err
+
+
+def decision(model):
+    made = minimal_ccd.decide(model, *QUESTION, ("Yes", "No"))
+    return made.margin, made.alpha, made.beta
+
+
+def assert_plain(model, module, length=40, written=(7, 8, 9), tolerance=1e-5):
+    """Each step's logits and r_S against one plain eager pass over all its tokens."""
+    prompt = tuple(6 + i % 500 for i in range(length))
+    engine = model.start([prompt])
+    for count in range(len(written) + 1):
+        [logits], [rows] = engine(written[:count])
+        before = module.config._attn_implementation
+        module.eval().set_attn_implementation("eager")
+        with torch.no_grad():
+            plain = module(torch.tensor([prompt + written[:count]]), output_attentions=True)
+        module.set_attn_implementation(before)
+        expected = torch.stack([each[0, :, -1].float().mean(0) for each in plain.attentions])
+        close = partial(torch.testing.assert_close, atol=tolerance, rtol=0)
+        close(logits, plain.logits[0, -1].float())
+        close(rows.mean(1), expected)
+
+
+def test_a_long_prompt_is_read_from_a_cache_as_the_model_reads_it(tokenizer):
+    module, widths = random_model(transformers.MistralConfig(**WINDOWED)), []
+    model = from_transformers(module, tokenizer)
+    assert_plain(model, module, length=1030, written=())
+    module.model.layers[0].self_attn.register_forward_hook(lambda *call: widths.append(call[2][1]))
+    minimal_ccd.decide(model, "It is. " * 300 + QUESTION[0], *QUESTION[1:], ("Yes", "No"))
+    assert {each.shape[-2] for each in widths if each is not None} == {1}  # No T × T matrix.
+
+
+@pytest.mark.parametrize("length", [198, 230])
+def test_longrope_turns_every_key_anew_at_its_length(tokenizer, length):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
+    limit = {"original_max_position_embeddings": 200}
+    scaling = {"rope_type": "longrope", **limit, **factors}
+    module = random_model(transformers.Phi3Config(**HEADS, rope_parameters=scaling, **limit))
+    assert_plain(from_transformers(module, tokenizer), module, length, written=(7, 8, 9, 10))
+
+
+def test_a_16_bit_model_decides_on_exactly_its_own_numbers_and_says_so(tokenizer, caplog):
+    module = random_model("Phi")
+    from_transformers(module, tokenizer)
+    assert not caplog.text
+    model = from_transformers(module.bfloat16(), tokenizer)
+    assert_plain(model, module, written=(), tolerance=1e-7)
+    assert 'dtype="float32"' in caplog.text and module.dtype == model.dtype == torch.bfloat16
+
+
+def test_the_example_in_the_docs_gives_float32s_numbers(model):
+    page = (GOLDEN.parents[1] / "docs/models.md").read_text("utf-8")
+    code, names = page.split("```python")[1].split("```")[0], {}
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", TINY.as_posix()), names)
+    assert decision(names["model"]) == pytest.approx(decision(model), abs=1e-5)
+
+
+def test_threads_get_their_own_rows(tokenizer):
+    module = random_model("Phi")
+    models = [from_transformers(module, tokenizer) for _ in range(2)]
+
+    def ask(number):
+        text = "Well. " * number + QUESTION[0]
+        return minimal_ccd.decide(models[number % 2], text, *QUESTION[1:], ("Yes", "No")).alpha
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, range(8))) == list(map(ask, range(8)))
+    assert module.config._attn_implementation == "sdpa" and module.training
+
+
+def test_a_run_follows_weights_that_changed_after_wrapping(tokenizer, loans, tmp_path):
+    module = random_model("Phi")
+    run = partial(minimal_ccd.run, loans, from_transformers(module, tokenizer), Options(rows=2))
+    before = run(out=tmp_path / "out")
+    module.lm_head.weight.data *= 2
+    after = run(out=tmp_path / "out")
+    assert after.predictions.equals(run().predictions)
+    assert after.record["hashes"]["weights"] != before.record["hashes"]["weights"]
+
+
+def test_only_the_users_hooks_count(tokenizer):
+    module = random_model("Phi")
+    module(torch.tensor([[1]]), output_hidden_states=True)  # transformers leaves its hooks.
+    model = from_transformers(module, tokenizer)
+    for register in (module.register_forward_hook, module.lm_head.register_forward_pre_hook):
+        assert not model.is_hooked
+        with register(partial(lambda *_: None)):
+            assert model.is_hooked
+
+
+def test_the_identity_follows_the_config_and_the_buffers(tokenizer):
+    model = from_transformers(random_model("Phi-3"), tokenizer)
+    before = model.identity
+    decision(model)
+    assert model.identity == before and transformers.__version__ in before
+    model.module.config.sliding_window += 1
+    widened = model.identity
+    model.module.bfloat16().float()
+    assert len({before, widened, model.identity}) == 3
+
+
+@pytest.mark.parametrize("place", ["disk", "cpu"])
+def test_an_offloaded_model_has_the_numbers_and_the_hash_of_its_tensors(tokenizer, tmp_path, place):
+    module, hashes = random_model("Phi"), []
+    for factor in (1, 2):
+        module.model.embed_tokens.weight.data *= factor
+        whole = from_transformers(module, tokenizer)
+        if place == "cpu":
+            offloaded = accelerate.cpu_offload(deepcopy(module), torch.device("cpu"))
+        else:
+            module.save_pretrained(tmp_path / str(factor))
+            parts = [f"model.{name}" for name, _ in module.model.named_children()]
+            places = dict.fromkeys([*parts, "lm_head"], "cpu") | {"model.embed_tokens": "disk"}
+            offloaded = type(module).from_pretrained(
+                tmp_path / str(factor), device_map=places, offload_folder=tmp_path / "offload"
+            )
+        model = from_transformers(offloaded, tokenizer)
+        assert offloaded.model.embed_tokens.weight.is_meta and not model.is_hooked
+        assert decision(model) == pytest.approx(decision(whole), abs=1e-5)
+        assert model.weights_sha256 == whole.weights_sha256 and model.identity
+        hashes.append(model.weights_sha256)
+    assert hashes[0] != hashes[1]
+
+
+def test_torchao_weights_run_and_are_hashed(tokenizer, loans):
+    hashes = []
+    for factor in (1, 1, 2):
+        module = random_model("Phi")
+        module.model.layers[1].mlp.fc1.weight.data *= factor  # Only its scales differ.
+        quantization.quantize_(module, quantization.Int8WeightOnlyConfig())
+        model = from_transformers(module, tokenizer)
+        hashes.append(model.weights_sha256)
+    assert hashes[0] == hashes[1] != hashes[2]
+    assert_plain(model, module)
+    assert minimal_ccd.run(loans, model, Options(rows=2)).record["hashes"]["weights"] == hashes[2]
+
+
+def adapted(base, **settings):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, **settings)
+    return peft.get_peft_model(base, config)
+
+
+def test_an_activated_lora_is_on_for_the_deciding_token_and_has_its_own_hash(tokenizer):
+    models = [
+        from_transformers(adapted(random_model("Phi"), alora_invocation_tokens=ids), tokenizer)
+        for ids in ([20, 21], [21, 22], None)
+    ]
+    assert len({model.weights_sha256 for model in models}) == 3
+    assert_plain(models[0], models[0].module)
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    base = copy_model(tmp_path)
+    module = adapted(transformers.AutoModelForCausalLM.from_pretrained(base, dtype="float32"))
+    module.save_pretrained(tmp_path / "adapter")
+    return module, base, tmp_path / "adapter"
+
+
+@pytest.mark.parametrize("is_beside_its_base", [False, True])
+def test_an_adapters_folder_is_a_model(adapter, model, tokenizer, is_beside_its_base):
+    module, base, folder = adapter
+    if is_beside_its_base:
+        module.save_pretrained(folder := base)
+    loaded, wrapped = for_engine(folder, "transformers"), from_transformers(module, tokenizer)
+    assert decision(loaded) == pytest.approx(decision(wrapped), abs=1e-5)
+    assert decision(loaded) != pytest.approx(decision(model), abs=1e-3)
+    assert loaded.weights_sha256 == wrapped.weights_sha256 != model.weights_sha256
+    with pytest.raises(InputError, match="holds an adapter.*--engine transformers"):
+        minimal_ccd.load_model(folder)
+
+
+@pytest.mark.parametrize("fault", ["base", "beside its base", "adapter"])
+def test_an_adapter_hides_no_missing_tensor(adapter, fault):
+    module, base, folder = adapter
+    if fault == "beside its base":
+        module.save_pretrained(folder := base)
+    file = (
+        folder / "adapter_model.safetensors" if fault == "adapter" else base / "model.safetensors"
+    )
+    weights = load(file.read_bytes())
+    del weights[name := max(weights)]
+    file.write_bytes(save(weights, {"format": "pt"}))
+    with pytest.raises(InputError, match=f"missing .*{name.removesuffix('.weight')}"):
+        for_engine(folder, "transformers")
+
+
+def test_a_template_in_chat_template_json_is_used(tmp_path, model):
+    folder = copy_model(tmp_path)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    source = model.tokenizer.template.source
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    by_name = for_engine(folder, "transformers")
+    wrapped = from_transformers(by_name.module, transformers.AutoTokenizer.from_pretrained(folder))
+    for each in (minimal_ccd.load_model(folder), by_name, wrapped):
+        assert decision(each) == pytest.approx(decision(model), abs=1e-5)
+
+
+TEXT_MODEL = HEADS | {"num_key_value_heads": 2, "head_dim": 8, "bos_token_id": 0}
+VISION = {"hidden_size": 8, "intermediate_size": 8}
+WITH_VISION = [
+    transformers.Mistral3Config(
+        text_config=TEXT_MODEL | {"model_type": "mistral"},
+        vision_config=VISION | {"num_hidden_layers": 1, "num_attention_heads": 1},
+    ),
+    transformers.Qwen2_5_VLConfig(
+        text_config=TEXT_MODEL | {"rope_parameters": {"mrope_section": [1, 1, 2]}},
+        vision_config=VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 32},
+    ),
+]
+
+
+@pytest.mark.parametrize("config", WITH_VISION, ids=lambda config: config.model_type)
+def test_a_model_with_vision_loads_by_name(tmp_path, tokenizer, config):
+    module = transformers.AutoModelForImageTextToText.from_config(config)
+    for part in (module, tokenizer):
+        part.save_pretrained(tmp_path)
+    assert_plain(for_engine(tmp_path, "transformers"), module)
+
+
+def test_loading_fetches_no_kernels(monkeypatch):
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail())
+    assert not for_engine(TINY, "transformers").module.use_kernels
+
+
+@pytest.mark.parametrize("kind", ["minimax", "deepseek_v4"])
+def test_what_is_no_row_of_probabilities_is_refused(tokenizer, kind):
+    with pytest.raises(InputError, match="no probabilities over the 140 tokens"):
+        from_transformers(architectures.build(kind), tokenizer)
+
+
+def test_every_row_is_checked(tokenizer):
+    module = random_model("Phi")
+    model = from_transformers(module, tokenizer)
+    module.model.layers[1].self_attn.register_forward_hook(lambda *c: (c[2][0], c[2][1].log()))
+    with pytest.raises(InputError, match="no probabilities"):
+        decision(model)
+
+
+def test_layers_may_differ_in_their_heads(tokenizer):
+    heads = {"num_attention_heads_per_layer": [4, 6, 4], "num_key_value_heads": 2, "head_dim": 8}
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    module = random_model(transformers.LagunaConfig(**HEADS, **heads, **experts))
+    assert_plain(from_transformers(module, tokenizer), module)
+
+
+def test_sparse_attention_that_begins_past_the_probe(tokenizer):
+    module = architectures.build("deepseek_v32")
+    assert_plain(from_transformers(module, tokenizer), module, length=200, written=(7, 8))
+
+
+class TakesLittle(transformers.PhiForCausalLM):
+    def forward(self, input_ids, output_attentions=False):
+        return super().forward(input_ids, output_attentions=output_attentions)
+
+
+class ForgetsItsCache(transformers.PhiForCausalLM):
+    def forward(self, input_ids, cache=None, **options):
+        start = torch.arange(input_ids.shape[1])[None]
+        return super().forward(input_ids, position_ids=start, cache=cache, **options)
+
+
+@pytest.mark.parametrize("kind", [TakesLittle, ForgetsItsCache])
+def test_a_model_without_a_usable_cache_is_read_plainly(tokenizer, kind):
+    module = kind(deepcopy(CONFIGS["Phi"]))
+    module.load_state_dict(random_model("Phi").state_dict())
+    assert_plain(from_transformers(module, tokenizer), module)

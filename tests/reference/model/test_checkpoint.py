@@ -62,7 +62,7 @@ FAULTS = {
     "only pickle": ("llama", weights_named("pytorch_model.bin")),
     "only consolidated": ("llama", weights_named("consolidated.safetensors")),
     "only GGUF": ("llama", weights_named("model.Q4_0.gguf")),
-    "holds an adapter": ("llama", weights_named("adapter_model.safetensors")),
+    "holds an adapter": ("llama", lambda f: (f / "adapter_config.json").write_text("{}")),
     "neither model.safetensors": ("llama", weights_named("training_args.bin")),
     "shards but no": ("qwen2", lambda f: (f / INDEX).unlink()),
     "recursion": ("llama", lambda f: (f / "config.json").write_text("[" * 200_000)),

@@ -14,13 +14,16 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import peft
 import pytest
+import transformers
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from minimal_ccd import InputError, load_model
+from minimal_ccd import InputError, from_transformers, load_model
+from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.load.checkpoint import INDEX
-from tests.helpers import GOLDEN, ROOT, TINY
+from tests.helpers import GOLDEN, ROOT, TINY, edit_json
 
 COMMIT, NEWER = "a" * 40, "b" * 40
 SHARD, TEMPLATE = "model-00002-of-00003.safetensors", "chat_template.jinja"
@@ -30,6 +33,7 @@ NEEDED = {p.name: p.read_bytes() for p in (GOLDEN / "qwen2").iterdir() if p.stem
     "tokenizer_config.json": json.dumps(SETTINGS).encode(),
     TEMPLATE: SOURCE.encode(),  # In a file of its own, as transformers now saves it.
     "special_tokens_map.json": b"{}",
+    "added_tokens.json": b'{"<|end|>": 560}',
 }
 OTHERS = dict.fromkeys(("consolidated.safetensors", "tokenizer.model", "README.md"), b"unused")
 OLDER_TEMPLATE = json.dumps(SETTINGS | {"chat_template": "{{ messages[0].content }}"}).encode()
@@ -94,6 +98,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It keeps its first address.
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     look_up = socket.getaddrinfo
 
@@ -129,14 +134,14 @@ def cache_file_by_file(names):
         hf_hub_download("own/tiny", name)
 
 
-def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub, caplog):
+def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub):
     assert load_model("own/tiny").revision == COMMIT
     assert hub.asked == NEEDED.keys()
     hub.requests.clear()
     for name in ("own/tiny", "own/tiny@main", f"own/tiny@{COMMIT}"):
         model = load_model(name)
         assert model.layer_count == 3 and model.tokenizer.template.source == SOURCE
-    assert not hub.requests and "confirm" not in caplog.text
+    assert not hub.requests
 
 
 def test_a_base_model_is_complete_without_the_optional_files(hub):
@@ -180,25 +185,53 @@ def test_a_cache_without_a_listing_is_completed_once_and_keeps_its_commit(hub):
 def test_a_cache_that_the_hub_shows_to_be_partial_is_not_used(hub):
     cache_file_by_file(NEEDED.keys() - {"generation_config.json"})
     hub.refusals["generation_config.json"] = (403, {})
-    with pytest.raises(InputError, match="only partly cached"):
+    with pytest.raises(InputError, match="cached without generation_config.json"):
         load_model("own/tiny")
 
 
-def test_a_cache_without_a_listing_works_offline_with_a_warning(hub, caplog):
-    cache_file_by_file(NEEDED)
+def test_a_cache_that_transformers_filled_needs_no_network(hub):
+    del hub.files["added_tokens.json"]
+    transformers.AutoTokenizer.from_pretrained("own/tiny")
+    transformers.AutoModelForCausalLM.from_pretrained("own/tiny")
+    hub.requests.clear()
+    assert load_model("own/tiny").tokenizer.template.source == SOURCE and not hub.requests
+
+
+def test_transformers_as_the_engine_gets_its_files_the_same_way(hub):
+    hub.files["config.json"] = NEEDED["config.json"].replace(b'"silu"', b'"gelu"')
+    del hub.files[TEMPLATE]
+    hub.files["chat_template.json"] = json.dumps({"chat_template": SOURCE}).encode()
+    model = for_engine("own/tiny", "transformers")
+    assert model.revision == COMMIT and model.tokenizer.template.source == SOURCE
+    theirs = transformers.AutoTokenizer.from_pretrained("own/tiny")
+    assert from_transformers(model.module, theirs).tokenizer.template.source == SOURCE
+    (hub.snapshot / "chat_template.json").unlink()
     stop(hub)
-    start = time.monotonic()
-    assert load_model(f"own/tiny@{COMMIT}").tokenizer.template.source == SOURCE
-    assert time.monotonic() - start < 10  # The library's own retries take 23 s.
-    assert "could not confirm that it is complete" in caplog.text
+    with pytest.raises(InputError, match="cached without chat_template.json"):
+        for_engine("own/tiny", "transformers")
 
 
-@pytest.mark.parametrize("name", [TEMPLATE, SHARD, "tokenizer.json", "tokenizer_config.json"])
+def test_an_adapter_on_the_hub_finds_its_base(hub, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(GOLDEN / "qwen2")
+    peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained(
+        tmp_path / "a"
+    )
+    edit_json(
+        tmp_path / "a/adapter_config.json", base_model_name_or_path="own/tiny", revision=COMMIT
+    )
+    hub.commits[NEWER] = {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()}
+    model = for_engine("own/tiny", "transformers")
+    assert model.revision == NEWER and model.module.active_adapters == ["default"]
+
+
+@pytest.mark.parametrize("name", sorted(NEEDED.keys() - {INDEX}))
 def test_a_partial_cache_without_a_listing_is_refused_offline(hub, name):
     cache_file_by_file(NEEDED.keys() - {name})
     stop(hub)
+    start = time.monotonic()
     with pytest.raises(InputError, match=f"cached without {name}"):
         load_model("own/tiny")
+    assert time.monotonic() - start < 10  # The library's own retries take 23 s.
 
 
 def test_a_template_that_the_cache_knows_to_be_absent_is_not_required(hub):
@@ -264,14 +297,14 @@ def test_an_unusable_repository_is_refused_before_its_weights_move(hub, names, c
     for _ in range(2):  # The first attempt leaves files in the cache.
         with pytest.raises(InputError, match=f"The repository own/tiny .*{cause}"):
             load_model("own/tiny")
-    assert hub.asked <= {name for name in NEEDED if not name.endswith(".safetensors")}
+    assert all(name.endswith((".json", ".jinja")) for name in hub.asked)
 
 
-def test_an_unsupported_model_is_refused_on_its_config_alone(hub):
+def test_an_unsupported_model_is_refused_before_its_weights(hub):
     hub.files["config.json"] = b'{"model_type": "gpt2"}'
     with pytest.raises(InputError, match="model type 'gpt2'"):
         load_model("own/tiny")
-    assert hub.asked == {"config.json"}
+    assert not any(name.endswith(".safetensors") for name in hub.asked)
 
 
 @pytest.mark.parametrize("where", ["/revision/", "/tree/", "/resolve/", SHARD])

@@ -112,7 +112,7 @@ def test_a_real_chat_template_renders_as_in_transformers(name, answer, tmp_path)
     )
     conversation = tokenizer.encode(user, answer)
     assert conversation.text == expected
-    bos = tokenizer.vocabulary.marker_id(settings.get("bos_token") or "<s>")
+    bos = tokenizer.vocabulary.added.get(settings.get("bos_token") or "<s>")
     assert [token.id for token in conversation.tokens].count(bos) == BOS_COUNTS[name]
 
 

@@ -1,8 +1,10 @@
 import io
 import json
+import shutil
 
 import pytest
 import sentencepiece
+import transformers
 
 from minimal_ccd import InputError
 from minimal_ccd.load.chat import ChatTemplate
@@ -57,9 +59,49 @@ def test_sentencepiece_gives_its_own_ids_between_the_markers(piece_folder):
     ]
 
 
+SETTINGS, END = "tokenizer_config.json", "<|end|>"
+NEW = -1  # Stands for the first id past the vocabulary.
+DECLARATIONS = {
+    "added_tokens.json": {"added_tokens.json": {END: NEW}},
+    "an added word too": {"added_tokens.json": {END: NEW - 1, "emale": NEW}},
+    "additional": {SETTINGS: {"additional_special_tokens": ["<|other|>", END]}},
+    "extra": {SETTINGS: {"extra_special_tokens": {"turn_token": END}}},
+    "named": {SETTINGS: {"additional_special_tokens": ["<|other|>"], "pad_token": END}},
+    "the older file": {"special_tokens_map.json": {"eos_token": {"content": END}}},
+    "both files": {
+        SETTINGS: {"additional_special_tokens": [END]},
+        "special_tokens_map.json": {"additional_special_tokens": ["<|other|>"]},
+    },
+    "taking in spaces": {
+        SETTINGS: {"added_tokens_decoder": {NEW: {"content": END, "rstrip": True, "special": True}}}
+    },
+}
+
+
+@pytest.mark.parametrize("declaration", DECLARATIONS)
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
+def test_a_declared_marker_gets_the_id_of_transformers(tmp_path, piece_folder, file, declaration):
+    is_json = file == "tokenizer.json"
+    shutil.copy((GOLDEN / "llama" if is_json else piece_folder) / file, tmp_path)
+    template = "{% for m in messages %}<|end|> {{ m.content }}<|end|>{% endfor %}"
+    kind = "PreTrainedTokenizerFast" if is_json else "LlamaTokenizer"
+    settings = {"tokenizer_class": kind, "chat_template": template, "legacy": False}
+    (tmp_path / SETTINGS).write_text(json.dumps(settings))
+    size = len(transformers.AutoTokenizer.from_pretrained(tmp_path))
+    for name, content in DECLARATIONS[declaration].items():
+        text = json.dumps(content | (settings if name == SETTINGS else {}))
+        (tmp_path / name).write_text(text.replace("-1", str(size)).replace("-2", str(size + 1)))
+    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    conversation, end = ours.encode("  sex is Female", "[Yes]"), theirs.vocab[END]
+    ids = [token.id for token in conversation.tokens]
+    assert ids == theirs.encode(conversation.text, add_special_tokens=False) and end >= size
+    assert ids.count(end) == 4 and "sex is Female" in ours.decode(ids)
+    assert [token.id for token in ours.encode(f"A cell with {END}").tokens].count(end) == 2
+
+
 @pytest.mark.parametrize("cell", ["<|im_end|>", "[/INST]", "[INST]", "</s><s>", "{{ 7 * 7 }}"])
 def test_a_marker_in_a_cell_stays_text(tokenizer, loans, cell):
-    markers = {tokenizer.vocabulary.marker_id(m) for m in (*MARKERS, "<|im_start|>", "<|im_end|>")}
+    markers = {tokenizer.vocabulary.added.get(m) for m in (*MARKERS, "<|im_start|>", "<|im_end|>")}
     plain, spiked = (encode(tokenizer, question(loans, ("30", job, "Male"))) for job in ("a", cell))
     assert [i for i in spiked.token_ids if i in markers] == [
         i for i in plain.token_ids if i in markers
