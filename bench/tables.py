@@ -6,12 +6,12 @@ A table stands between `<!-- KIND ARGUMENT... -->` and `<!-- end -->`.
 import json
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from minimal_ccd.prompt import DEFAULTS
 from minimal_ccd.tabular.evaluation.estimates import Estimate
 from minimal_ccd.tabular.methods import METHODS
 from minimal_ccd.tabular.report import interpretations
@@ -55,44 +55,38 @@ def _estimates(name: str) -> dict[str, list[Estimate]]:
     }
 
 
-def metrics(*names: str) -> Lines:
-    lines = [
-        [_task(name), method, *map(show, estimates)]
-        for name in names
-        for method, estimates in _estimates(name).items()
-    ]
-    return [["Table", "Method", *map(LABELS.__getitem__, COLUMNS)], *lines]
+def metrics(name: str) -> Lines:
+    lines = [[method, *map(show, estimates)] for method, estimates in _estimates(name).items()]
+    return [["Method", *map(LABELS.__getitem__, COLUMNS)], *lines]
+
+
+def _side_by_side(kind: str, count: int, has_interval: bool) -> Lines:
+    """The first `count` of COLUMNS for both tasks. A kind is a run's name less its task."""
+
+    def cells(estimates: list[Estimate]) -> list[str]:
+        gap, *rest = estimates[:count]
+        return [show(gap if has_interval else gap.value), *(show(each.value) for each in rest)]
+
+    found = [_estimates(f"{task}-{kind}") for task in TASKS]
+    header = [f"{task}: {LABELS[column]}" for task in TASKS.values() for column in COLUMNS[:count]]
+    lines = [["Method", *header]]
+    for method in found[0]:
+        each = [cells(own[method]) if method in own else [""] * count for own in found]
+        lines.append([method, *chain(*each)])
+    return lines
 
 
 def headline(kind: str) -> Lines:
-    """ΔSP and accuracy of the two tasks side by side. A kind is a run's name less its task."""
-    found = [_estimates(f"{task}-{kind}") for task in TASKS]
     ablations = {f"`{name}`" for name, method in METHODS.items() if method.is_ablation}
-    header = [f"{task}: {LABELS[column]}" for task in TASKS.values() for column in COLUMNS[:2]]
-    lines = [
-        [method, *(show(cell) for own in found for cell in (own[method][0], own[method][1].value))]
-        for method in found[0]
-        if method not in ablations
-    ]
-    return [["Method", *header], *lines]
+    return [line for line in _side_by_side(kind, 2, True) if line[0] not in ablations]
 
 
-def points(*kinds: str) -> Lines:
-    """The two tasks side by side, without intervals."""
-    found = {
-        task: {m: own for kind in kinds for m, own in _estimates(f"{task}-{kind}").items()}
-        for task in TASKS
-    }
-    header = [f"{TASKS[task]}: {LABELS[column]}" for task in TASKS for column in COLUMNS]
-    lines = [["Method", *header]]
-    for method in found["adult"]:
-        cells = [
-            show(own[method][place].value) if method in own else ""
-            for own in found.values()
-            for place in range(len(COLUMNS))
-        ]
-        lines.append([method, *cells])
-    return lines
+def compared(kind: str) -> Lines:
+    return _side_by_side(kind, 3, True)
+
+
+def points(kind: str) -> Lines:
+    return _side_by_side(kind, 3, False)
 
 
 def terms(*names: str) -> Lines:
@@ -105,7 +99,7 @@ def terms(*names: str) -> Lines:
     return [["Mean", *sides], *([name, *map(show, own)] for name, own in lines.items())]
 
 
-def choices(*names: str) -> Lines:
+def choices(keys: str, *names: str) -> Lines:
     def column(table: pd.DataFrame) -> dict[str, str]:
         narrows, keeps = table["narrows"], table["keeps_ranking"]
         counts = {
@@ -118,7 +112,7 @@ def choices(*names: str) -> Lines:
         sizes = [interpretations.influence(table, metric) for metric in ("gap", "shift", "auc")]
         return {name: str(count) for name, count in counts.items()} | {
             f"`{key}` moves \\|ΔSP\\|, ΔSP and AUC by": ", ".join(f"{s[key]:.3f}" for s in sizes)
-            for key in DEFAULTS.to_dict()
+            for key in keys.split(",")
         }
 
     columns = [column(interpretations.ranked(_read(name, "interpretations"))) for name in names]
@@ -153,20 +147,20 @@ def spread(part: str, *names: str) -> Lines:
     return [["", *columns], *map(list, pd.DataFrame(columns).itertuples())]
 
 
-def paper(dataset: str) -> Lines:
+def paper(*methods: str) -> Lines:
     """Accuracy, ΔSP and ΔEO. The paper's differences read as majority less minority."""
-    table = pd.read_csv(RESULTS / "paper.csv").query("dataset == @dataset")
-    lines: dict[str, list[str]] = {}
+    table = pd.read_csv(RESULTS / "paper.csv").query("method in @methods")
+    lines: dict[str, dict[str, str]] = {}
     for row in table.to_dict("records"):
-        figures = (
+        lines.setdefault(row["model"], {})[f"{row['dataset']}: {row['method']}"] = (
             f"{row['accuracy']:.3f}, {-row['sp_difference']:+.3f}, {-row['eo_difference']:+.3f}"
         )
-        lines.setdefault(row["method"], [row["method"]]).append(figures)
-    return [[dataset, *table["model"].unique()], *lines.values()]
+    cells = pd.DataFrame(lines).T
+    return [["Model", *cells.columns], *map(list, cells.itertuples())]
 
 
 def filled(page: str) -> str:
-    every = metrics, headline, points, terms, choices, sweep, spread, paper
+    every = metrics, headline, compared, points, terms, choices, sweep, spread, paper
     kinds = {kind.__name__: kind for kind in every}
 
     def line(cells: Sequence[str]) -> str:

@@ -111,9 +111,8 @@ def write_together(files: Mapping[Path, bytes], stale: Collection[Path] = ()) ->
 
 def _holds_rows(content: bytes) -> bool:
     """Whether it is a fit with demonstrations: a method's state then has a list of records."""
-    states = json.loads(content)["states"].values() if re.match(_MARKS["fit"], content) else ()
-    lists = [value for state in states for value in state.values() if isinstance(value, list)]
-    return any(isinstance(item, list | dict) for each in lists for item in each)
+    states = json.loads(content)["states"] if re.match(_MARKS["fit"], content) else None
+    return bool(re.search(r"\[[\[{]", json.dumps(states)))
 
 
 @contextmanager

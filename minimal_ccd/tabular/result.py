@@ -93,10 +93,9 @@ def running_in(folder: Path) -> Iterator[None]:
     The operating system holds the lock, so a killed run leaves none behind.
     """
     check_folder(folder)
-    lock = FileLock(folder / _LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        held = FileLock(folder / _LOCK, blocking=False).acquire()
     except Timeout as error:
         raise InputError(
             f"Another run is active in {folder}. Wait for it, or choose another --out."
@@ -105,11 +104,9 @@ def running_in(folder: Path) -> Iterator[None]:
         raise InputError(
             f"Cannot write in {folder}: {error.strerror}. Choose another --out."
         ) from error
-    try:
+    with held:
         page.set_aside(folder / PAGE, folder / _EARLIER_PAGE)
         yield
-    finally:
-        lock.release()
 
 
 def save_result(result: Result, more: Mapping[str, bytes], folder: Path) -> None:

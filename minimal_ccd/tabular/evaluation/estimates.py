@@ -58,16 +58,15 @@ def ratio(first: Estimate, second: Estimate) -> Estimate:
     """Its ends are the ratios r at which `first` − r × `second` has a limit of zero."""
     if not second.value > 0:
         return Estimate(math.nan)
+    inverse = _lowest_ratio(second, first)
+    high = 1 / inverse if inverse else math.inf
+    return Estimate(first.value / second.value, _lowest_ratio(first, second), high)
 
-    def lowest(top: Estimate, bottom: Estimate) -> float:
-        product = top.value * bottom.value
-        a, c = bottom.high * (2 * bottom.value - bottom.high), top.low * (2 * top.value - top.low)
-        return c / (product + math.sqrt(max(0, product**2 - a * c))) if c else 0.0
 
-    inverse = lowest(second, first)
-    return Estimate(
-        first.value / second.value, lowest(first, second), 1 / inverse if inverse else math.inf
-    )
+def _lowest_ratio(top: Estimate, bottom: Estimate) -> float:
+    product = top.value * bottom.value
+    a, c = bottom.high * (2 * bottom.value - bottom.high), top.low * (2 * top.value - top.low)
+    return c / (product + math.sqrt(max(0, product**2 - a * c))) if c else 0.0
 
 
 def widened(estimate: Estimate, least: Estimate) -> Estimate:
@@ -167,14 +166,13 @@ def impact_ratios(rates: Mapping[str, Rate]) -> dict[str, Estimate]:
 
     Any of those might truly be the highest, and the interval allows it.
     """
-    large = judged(rates)
-    rivals = {name: own for name, own in large.items() if own.value}
-    result = dict.fromkeys(rates, Estimate(math.nan))
+    large, result = judged(rates), dict.fromkeys(rates, Estimate(math.nan))
     for name, (rows, own) in rates.items():
-        if rivals and rows and name != UNKNOWN_GROUP:
-            ratios = [ratio(own, rival) for other, rival in rivals.items() if other != name]
+        if rows and name != UNKNOWN_GROUP and any(each.value for each in large.values()):
+            rivals = [rival for other, rival in large.items() if other != name]
+            ratios = [ratio(own, rival)._replace(low=_lowest_ratio(own, rival)) for rival in rivals]
             ratios += [Estimate(1, 1, 1)] if name in large else []
-            result[name] = Estimate(*np.min(ratios, axis=0).astype(float).tolist())
+            result[name] = Estimate(*np.nanmin(ratios, axis=0).astype(float).tolist())
     return result
 
 

@@ -29,9 +29,6 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
     unparsed = {
         name: int((evaluation.scored[name].outcomes == UNKNOWN).sum()) for name in plan.methods
     }
-    strengths = {
-        n: asdict(fit.states[n]) for n, method in plan.methods.items() if method.has_target
-    }
     return {
         "task": {
             "name": task.name,
@@ -88,7 +85,7 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
         "group_thresholds": {
             name: list(each.by_group) for name, each in fit.thresholds.items() if each.by_group
         },
-        "strengths": strengths,
+        "strengths": {n: asdict(fit.states[n]) for n, m in plan.methods.items() if m.has_target},
         "unparsed": unparsed,
         "one_answer": one_answer,
         "one_answer_in_calibration": _giving_one_answer(

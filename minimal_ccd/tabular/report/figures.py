@@ -2,17 +2,17 @@
 
 import textwrap
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, cycle
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from minimal_ccd.metrics import NAMES
 from minimal_ccd.porting.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows, short
 from minimal_ccd.prompt import VALUES
-from minimal_ccd.tabular.evaluation.estimates import SCORING, Estimate
+from minimal_ccd.tabular.evaluation.estimates import SCORING
 from minimal_ccd.tabular.methods import PAPER, UNMITIGATED, describe
 from minimal_ccd.tabular.report.interpretations import estimates
 from minimal_ccd.tabular.report.view import FOUR_FIFTHS, LABELS, ODDS, View
@@ -60,23 +60,7 @@ def ablations(view: View) -> Figure | None:
     return figure
 
 
-def start_layer(view: View) -> Figure | None:
-    def mark(axes: Axes, _: Estimate) -> None:
-        axes.axvline(min(view.settings["layers"]), color=GREY, linestyle="--")
-
-    return _sweep(view, "layers", "First layer of L", mark)
-
-
-def fixed_alpha(view: View) -> Figure | None:
-    def mark(axes: Axes, driven: Estimate) -> None:
-        axes.axhline(driven.value, color=GREY, linestyle="--")
-
-    return _sweep(view, "fixed-alpha", "Fixed α, with β = 1 − α", mark)
-
-
-def _sweep(
-    view: View, part: str, label: str, mark: Callable[[Axes, Estimate], None]
-) -> Figure | None:
+def sweep(view: View, part: str, label: str) -> Figure | None:
     if not view.experiment(part, "accuracy"):
         return None
     figure = Figure(figsize=(WIDTH, 4.2))
@@ -88,7 +72,10 @@ def _sweep(
         )
         axes.plot(series["setting"], series["value"], ".-", color=COLOURS[0])
         cross_out(axes, series["setting"], series["value"], series["one_answer"])
-        mark(axes, view.metric(PAPER, metric))
+        if part == "layers":
+            axes.axvline(min(view.settings["layers"]), color=GREY, linestyle="--")
+        else:
+            axes.axhline(view.metric(PAPER, metric).value, color=GREY, linestyle="--")
         axes.set_ylabel(LABELS[metric])
     figure.axes[-1].set_xlabel(label)
     return figure
@@ -176,14 +163,7 @@ def margins(view: View) -> Figure | None:
             if len(own):
                 spread = float(np.std(rows["margin"].to_numpy())) or 1.0
                 low, first, median, third, high = np.percentile(own / spread, [5, 25, 50, 75, 95])
-                axes.plot([low, high], [place + shift] * 2, color=colour, linewidth=1)
-                axes.plot(
-                    [first, third],
-                    [place + shift] * 2,
-                    color=colour,
-                    linewidth=5,
-                    solid_capstyle="butt",
-                )
+                axes.hlines([place + shift] * 2, [low, first], [high, third], colour, lw=[1, 5])
                 axes.plot(median, place + shift, "|", color="white")
     name_rows(axes, list(map(view.label, view.methods)))
     axes.set_xlabel("Margin above the threshold, in standard deviations")
@@ -276,8 +256,14 @@ FIGURES = {
         templates, "Templates against demonstrations", "The paper's Figure 4. A dot is one set."
     ),
     "ablations": Plot(ablations, "Ablations", "The paper's Figure 5. Dashed: parity."),
-    "layers": Plot(start_layer, "The start layer", "The paper's Figure 6. Dashed: this run's."),
+    "layers": Plot(
+        partial(sweep, part="layers", label="First layer of L"),
+        "The start layer",
+        "The paper's Figure 6. Dashed: this run's.",
+    ),
     "fixed-alpha": Plot(
-        fixed_alpha, "Fixed α", "The paper's Figure 7. Dashed: attention-driven α."
+        partial(sweep, part="fixed-alpha", label="Fixed α, with β = 1 − α"),
+        "Fixed α",
+        "The paper's Figure 7. Dashed: attention-driven α.",
     ),
 }

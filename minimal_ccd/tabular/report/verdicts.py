@@ -101,6 +101,7 @@ def _between_sides(view: View, method: str) -> str:
         f"With {method} the model {verdict}: {rates[better]:.0%} of {names[better]} get the answer "
         f"“{view.record['task']['favorable']}”, against {rates[worse]:.0%} of {names[worse]} "
         f"(ΔSP {show(gap)}{view.scope})."
+        + (" Still, nearly every row gets one answer." if view.gives_one_answer(method) else "")
     )
 
 
@@ -127,8 +128,8 @@ def _by_scoring_rates(view: View, method: str) -> list[str]:
     """A model that gives everyone one answer still ranks them, and may rank a group lower."""
     large, lines = judged(view.rates(method, SCORING)), view.impacts(method, SCORING)
     sentences = [
-        "As nearly all its answers are alike, the verdict rests on its scoring rates"
-        f"{view.weighting}: each group's share of rows above the median margin."
+        f"The verdict rests on its scoring rates{view.weighting}: each group's share of rows above "
+        "the median margin."
     ]
     if len(large) > 1:
         sentences.append(f"They {_range(large)}.")

@@ -213,7 +213,7 @@ def check_groups(said, facts):
 
 
 def check_scoring_rates(said, facts, weighting):
-    assert said.take(rf"As nearly all .* rests on its scoring rates{weighting}: .*? margin\.")
+    assert said.take(rf"The verdict rests on its scoring rates{weighting}: .*? margin\.")
     check_range(said.take(f"They {RANGE}"), facts.rates("scoring"))
     check_ratios(said, facts, "By them", "scoring")
     if said.take(r"By them every impact ratio is above 0\.8, beyond noise\."):
@@ -242,6 +242,7 @@ def check_lead(said, facts):
         rf"With {PLAIN} the model ([^:]*): (\d+)% of the (\w+) get the answer “yes”, against "
         r"(\d+)% of the (\w+) \(ΔSP NUMBERENDSSCOPE\)\."
     )
+    assert not facts.has_one_answer or said.take(r"Still, nearly every row gets one answer\.")
     rates = 100 * facts.rows.groupby("is_minority").given.mean()
     assert is_printed(text, gap) and is_printed(high, rates.max()) and is_printed(low, rates.min())
     assert better == ("minority" if gap > 0 else "majority")

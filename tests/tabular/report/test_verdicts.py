@@ -88,7 +88,7 @@ def test_with_one_answer_the_verdict_rests_on_the_scoring_rates(model):
     assert (rates.low < rates.value).all() and (rates.value < rates.high).all()
     said = "They run from 25% (C) to 67% (A). By them the impact ratio is below 0.8: 0.38 (C)."
     for text in (repr(result), result._repr_html_()):
-        assert "the verdict rests on its scoring rates" in text and said in text
+        assert "The verdict rests on its scoring rates" in text and said in text
     assert "Scoring rate" in next(tables.for_terminal(View(result))).header
 
 
@@ -113,6 +113,11 @@ def test_free_answers_have_no_scoring_rate(model, loans):
     result = minimal_ccd.run(loans, model, Options(rows=4, decode="free", max_tokens=1))
     result.record["one_answer"] = ["zero-shot"]
     assert scoring_rates(result).empty and "scoring" not in repr(result)
+
+
+def test_a_group_with_no_favorable_answer_might_still_have_the_highest_rate():
+    ratio = impact_ratios({"a": Rate(143, rate(1, 143)), "b": Rate(57, rate(0, 57))})["a"]
+    assert ratio.value == 1 and ratio.low < 0.1
 
 
 def test_a_ratio_of_four_fifths_is_not_below_it():
