@@ -119,7 +119,7 @@ def test_the_help_states_the_true_defaults(cli):
 
     shown = re.sub(r"\s+", "", cli("study", "--help").out)
     assert (
-        f"fiton({Options.calibration_rows // 2}agroup)" in shown
+        f"fiton({Options().with_defaults(1).calibration_rows}agroup)" in shown
         and ",".join(DEFAULT_PARTS) in shown
     )
     assert f"decoding({Options.max_tokens})" in shown and Options.max_tokens == MAX_TOKENS

@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 from dataclasses import fields, replace
 from pathlib import Path, PurePath
-from typing import Any
 
 from minimal_ccd.cli import terminal
 from minimal_ccd.cli.allocator import keep_freed_memory, no_cycle_collection
@@ -29,12 +28,12 @@ from minimal_ccd.tabular.task.taskfile import load_task
 def main(arguments: Namespace) -> int:
     if arguments.command == "report":
         return report(arguments.folders, arguments.output)
-    task, options, given = read_task(arguments), read_options(arguments), _given(arguments)
+    task, options = read_task(arguments), read_options(arguments)
     if any(":" in str(name) for name in options.methods):
         sys.path.append("")  # A user's own method may lie in the current folder.
     data, train = arguments.data, arguments.train
     with no_cycle_collection():
-        plan = make_plan(task, options, data, train, arguments.parts, arguments.fit, given.keys())
+        plan = make_plan(task, options, data, train, arguments.parts, arguments.fit)
     check_encoding_is_used(arguments, plan.data, plan.train)
     if arguments.out:  # Before the model is loaded, which may take a download.
         check_folder(arguments.out.expanduser())
@@ -73,16 +72,12 @@ def check_encoding_is_used(
 
 
 def read_options(arguments: Namespace) -> Options:
+    values = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
     return Options(
-        **_given(arguments),
+        **{name: value for name, value in values.items() if value is not None},
         sizes=read_pairs("--size", getattr(arguments, "size", ()), "fcg.rounds=5"),  # type: ignore[arg-type]
         choices=read_pairs("--choice", arguments.choice, "beta-sign=minus"),
     )
-
-
-def _given(arguments: Namespace) -> dict[str, Any]:
-    values = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def show_result(view: View) -> None:

@@ -17,7 +17,7 @@ from minimal_ccd.engines.transformers import ENGINE, TransformersModel, for_engi
 from minimal_ccd.load import DEFAULT_MODEL
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.tabular.evaluation import saved_fit
-from minimal_ccd.tabular.evaluation.plan import Plan, changed_options, make_plan
+from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
 from minimal_ccd.tabular.evaluation.run import evaluate
 from minimal_ccd.tabular.evaluation.tabulate import row_outputs, tabulate
@@ -89,7 +89,7 @@ def explain(
     task = as_task(task)
     chosen = load_dataset(task, data).row(row)
     options = options or Options()
-    if unused := sorted(changed_options(options) - {"layers", "choices", "max_tokens", "engine"}):
+    if unused := sorted({*options.changed} - {"layers", "choices", "max_tokens", "engine"}):
         log.warning(
             "explain shows the paper's method on one row. It has no use for %s.", ", ".join(unused)
         )

@@ -1,9 +1,9 @@
 """The options of a run. The model's config and the task are separate things."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
@@ -14,12 +14,9 @@ from minimal_ccd.tabular.methods import METHODS, GivenMethod, strength
 from minimal_ccd.tabular.methods.thresholds import check_rule
 
 TARGETS = tuple(strength.TARGETS)
+CALIBRATION_ROWS_PER_GROUP = 128
 SIZES = {name: size for method in METHODS.values() for name, size in method.sizes.items()}
 SIZES |= experiments.SIZES
-
-
-class ForTwoGroups(int):
-    """A default that grows with the task's groups, unlike an equal number that the user gave."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +28,10 @@ class Options:
     balanced: bool = False
     only: str | None = None
     seed: NonNegativeInt = 0
-    threshold: str = "zero"
+    threshold: str = ""  # Empty: zero, or that of a saved fit.
     selection_threshold: str | None = None
-    calibration_rows: Annotated[int, Field(ge=2)] = ForTwoGroups(256)
-    target: str = TARGETS[0]
+    calibration_rows: Annotated[int, Field(ge=2)] | None = None  # None: it grows with the groups.
+    target: str = ""  # Empty: statistical-parity, or that of a saved fit.
     layers: str | int | None = None
     decode: str = "answers"
     max_tokens: PositiveInt = 32
@@ -51,26 +48,38 @@ class Options:
         if isinstance(self.by, str):
             object.__setattr__(self, "by", (self.by,))
         for each in fields(self):
-            if not isinstance(value := getattr(self, each.name), ForTwoGroups):
-                object.__setattr__(self, each.name, _validated(each.name, value))
+            object.__setattr__(self, each.name, _validated(each.name, getattr(self, each.name)))
         given = (m.strip() if isinstance(m, str) else m for m in self.methods)
         object.__setattr__(self, "methods", tuple(dict.fromkeys(filter(None, given))))
 
         check_known("decode mode", self.decode, ("answers", "free"))
         check_known("engine", self.engine, ("fast", "reference", "transformers"))
-        check_known("target", self.target, TARGETS)
+        check_known("target", self.target or TARGETS[0], TARGETS)
         check_known("choice of --only", self.only or "odd", ("odd", "even"))
-        check_rule(self.threshold)
-        check_rule(self.selection_threshold or self.threshold)
+        for rule in filter(None, [self.threshold, self.selection_threshold]):
+            check_rule(rule)
         for name, value in self.sizes.items():
             check_known("size", name, SIZES)
             if value % (multiple := SIZES[name].multiple_of):
                 raise InputError(f"{name} must be a multiple of {multiple}, not {value}.")
         scoring = parse_choices(self.choices).scoring
-        if self.decode == "free" and self.threshold != "zero":
+        if self.decode == "free" and self.threshold not in ("", "zero"):
             raise InputError("--decode free has no margin to cut. Use it with --threshold zero.")
         if self.decode == "free" and scoring == "sequence":
             raise InputError("--decode free scores no answers. Leave out scoring=sequence.")
+
+    def with_defaults(self, group_count: int) -> Self:
+        return replace(
+            self,
+            threshold=self.threshold or "zero",
+            target=self.target or TARGETS[0],
+            calibration_rows=self.calibration_rows or CALIBRATION_ROWS_PER_GROUP * group_count,
+        )
+
+    @property
+    def changed(self) -> list[str]:
+        """The names of those that are not at their defaults."""
+        return [name for name, default in vars(Options()).items() if getattr(self, name) != default]
 
     def size(self, name: str) -> int:
         return self.sizes.get(name, SIZES[name].default)

@@ -32,11 +32,11 @@ X, Y = FRAME.drop(columns="outcome"), FRAME["outcome"]
 
 @pytest.mark.parametrize("method", ["fair-ccd", "group-thresholds", "fair-ccd-fitted"])
 def test_it_answers_as_the_command_does(model, loans, method):
-    result = minimal_ccd.run(
-        loans, model, Options(methods=[method], threshold="base-rate"), train=FRAME
-    )
+    data = pd.read_csv(loans.source.file).assign(id=range(100, 220))
+    options = Options(methods=[method], threshold="base-rate")
+    result = minimal_ccd.run(loans, model, options, data=data, train=FRAME.assign(id=range(40)))
     classifier = FairCCDClassifier(loans, model, method=method, threshold="base-rate").fit(X, Y)
-    predicted = classifier.predict(pd.read_csv(loans.source.file))
+    predicted = classifier.predict(data)
     assert (predicted == "yes").tolist() == (result.predictions.prediction == 1).tolist()
 
 
@@ -88,8 +88,9 @@ def test_a_fit_moves_between_the_classifier_and_the_command(model, loans, tmp_pa
     expected = classifier.fit(X).predict(X)  # No labels: the classes are the answers.
     classifier.save_fit(tmp_path / "fit.json")
     assert (clone(classifier).load_fit(tmp_path / "fit.json").predict(X) == expected).all()
-    result = minimal_ccd.run(loans, model, fit=tmp_path / "fit.json")
-    expected = classifier.predict(pd.read_csv(loans.source.file))
+    new = X.assign(age=X.age + "1")
+    result = minimal_ccd.run(loans, model, data=new, fit=tmp_path / "fit.json")
+    expected = classifier.predict(new)
     assert (result.predictions.prediction == 1).tolist() == (expected == "approved").tolist()
 
 
@@ -352,16 +353,14 @@ def test_load_fit_sets_what_fit_sets(quick, tmp_path):
     np.testing.assert_allclose(loaded.decision_function(frame[:2]), expected, atol=1e-5)
 
 
-def test_a_runs_fit_learns_the_spelling_from_x(model, quick, tmp_path, caplog):
+def test_a_runs_fit_learns_the_spelling_from_x_or_reads_as_the_command(model, quick, tmp_path):
     options = Options(methods="zero-shot", threshold="base-rate", rows=2, calibration_rows=8)
     minimal_ccd.run(quick.task, model, options, out=tmp_path / "run")
     rows = X[:2].assign(age=["NA", "31"], job=["1.10", "Sales"])
-    unaware = quick.load_fit(tmp_path / "run").decision_function(rows)
+    expected = quick.load_fit(tmp_path / "run", X=X).decision_function(rows.assign(age=[None, 31]))
+    assert quick.decision_function(rows[:1]) == pytest.approx(expected[:1])
+    assert quick.load_fit(tmp_path / "run").decision_function(rows) == pytest.approx(expected)
     assert quick.feature_names_in_.tolist() == ["age", "job", "sex"] and quick.n_features_in_ == 3
-    assert "has seen no value of 'age'" in caplog.text
-    aware = quick.load_fit(tmp_path / "run", X=X).decision_function(rows)
-    assert aware == pytest.approx(quick.decision_function(rows.assign(age=[None, 31])))
-    assert aware[0] != pytest.approx(unaware[0])
 
 
 @pytest.mark.parametrize(

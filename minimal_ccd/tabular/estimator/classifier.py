@@ -31,7 +31,6 @@ from minimal_ccd.tabular.evaluation.fitting import check_fitting_rows, fit_metho
 from minimal_ccd.tabular.evaluation.margins import answers_of, score
 from minimal_ccd.tabular.evaluation.plan import (
     adopt_fit,
-    changed_options,
     check_groups_are_known,
     find_methods,
     unused_options,
@@ -39,7 +38,7 @@ from minimal_ccd.tabular.evaluation.plan import (
 from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_fit
 from minimal_ccd.tabular.files import write_ours
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
-from minimal_ccd.tabular.options import TARGETS, Options
+from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.table.values import Kind, Kinds, infer_kind
 from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset
 from minimal_ccd.tabular.task.rows import Row, make_row
@@ -76,9 +75,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         model: Model | Place = DEFAULT_MODEL,
         *,
         method: GivenMethod = PAPER,
-        threshold: str = "zero",
-        calibration_rows: int = 256,
-        target: str = TARGETS[0],
+        threshold: str | None = None,
+        calibration_rows: int | None = None,
+        target: str | None = None,
         layers: str | None = None,
         sizes: Mapping[str, int] | None = None,
         seed: int = 0,
@@ -104,7 +103,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         `sample_weight` decides which rows calibrate and how often, and which may be shown first.
         """
-        task, options = as_task(self.task), self._options()
+        task, options = as_task(self.task), self._options().with_defaults(group_count=2)
         methods = find_methods(task, options, options.methods)
         frame = _frame(task, X)
         labels, weights = _labels(y, len(frame)), _weights(sample_weight, len(frame))
@@ -124,7 +123,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_fitting_rows(task, options, methods, fitting)
         backend = Backend(as_model(self.model))
         fit = fit_methods(backend, task, options, methods, fitting, dataset)
-        warnings = list(unused_options(options, changed_options(options), methods, (), fitting))
+        warnings = unused_options(self._options(), methods, (), fitting)
         for name, method in methods.items():
             warnings += method.warnings(fit.states[name])
         for warning in warnings:
@@ -142,7 +141,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         path = Path(path).expanduser()
         fit, backend = load_fit(path).only(name), Backend(as_model(self.model))
         fit.check(task, backend.model, {name: find_method(self.method)})
-        adopt_fit(options, fit, changed_options(options) & {"threshold", "target"})
+        adopt_fit(replace(options, calibration_rows=None, layers=None), fit)
         layers = parse_layers(options.layers, backend.model.layer_count)
         if options.layers is not None and layers != fit.layers:
             raise InputError(
@@ -219,9 +218,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _options(self) -> Options:
         return Options(
             methods=[self.method],
-            threshold=self.threshold,
+            threshold=self.threshold or "",
             calibration_rows=self.calibration_rows,
-            target=self.target,
+            target=self.target or "",
             layers=self.layers,
             sizes=self.sizes or {},
             seed=self.seed,
@@ -262,7 +261,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         fit = self._fit
         ((name, thresholds),) = fit.thresholds.items()
         methods = {name: find_method(self.method if name == name_of(self.method) else name)}
-        rows = _rows(self.task_, frame, self._kinds)
+        # A column that the fit saw no value of is read as the command would read it.
+        kinds = {column: kind for column, kind in self._kinds.items() if not kind.is_open}
+        rows = frame_dataset(self.task_, frame, kinds).rows
         check_groups_are_known(self.task_, methods, rows)
         self._backend = backend = self._backend or Backend(self._model_after_pickling())
         fit.check(self.task_, backend.model, methods)
@@ -277,21 +278,6 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             with suppress(InputError):
                 return _unpickle(*self._model_place)
         return as_model(self.model)
-
-
-def _rows(task: Task, frame: pd.DataFrame, kinds: Kinds) -> list[Row]:
-    rows = frame_dataset(task, frame, kinds).rows
-    if unseen := [name for name, kind in kinds.items() if kind.is_open]:
-        seen = {name: kind for name, kind in kinds.items() if name not in unseen}
-        with suppress(InputError):
-            if rows == frame_dataset(task, frame, seen).rows:
-                return rows
-        log.warning(
-            "The fit has seen no value of %s, so each cell is read by itself, and the command "
-            "would read some of them otherwise. Give such rows to fit, or to load_fit as X.",
-            ", ".join(map(repr, unseen)),
-        )
-    return rows
 
 
 def _of_any_group(task: Task, dataset: Dataset, rows: list[Row]) -> list[Row]:

@@ -97,7 +97,7 @@ def rows_wanted(options: Options, methods: Methods) -> tuple[int, int]:
     rules = {options.threshold, options.selection_threshold or "zero"}
     calibrates = rules != {"zero"} or any(method.calibrates for method in methods.values())
     pools = [options.size(method.pool.size) for method in methods.values() if method.pool]
-    return options.calibration_rows if calibrates else 0, max(pools, default=0)
+    return (options.calibration_rows or 0) if calibrates else 0, max(pools, default=0)
 
 
 def check_fitting_rows(task: Task, options: Options, methods: Methods, rows: FittingRows) -> None:

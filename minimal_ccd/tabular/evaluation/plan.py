@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minimal_ccd.load.errors import InputError, check_known
@@ -17,18 +17,18 @@ from minimal_ccd.tabular.evaluation.split import (
     Split,
     shuffled,
     split_rows,
-    without_scored_rows,
     without_seen_rows,
 )
 from minimal_ccd.tabular.experiments import paper
 from minimal_ccd.tabular.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
-from minimal_ccd.tabular.options import ForTwoGroups, Options, as_names, flag
+from minimal_ccd.tabular.options import SIZES, Options, as_names, flag
 from minimal_ccd.tabular.task.dataset import Data, Dataset, load_dataset
 from minimal_ccd.tabular.task.rows import Row, all_group_values, has_twins, shortfall
 from minimal_ccd.tabular.task.task import Task
 
 log = logging.getLogger(__name__)
 
+_ATTENTION_CHOICES = ("beta-sign", "heads", "sensitive", "other")
 _DEFAULT_FLIP_ROWS = 100
 _POOL_ROWS_PER_STRATUM_ROW = 25  # Enough if the rarest stratum holds one row in twenty-five.
 
@@ -50,49 +50,38 @@ class Plan:
 
 def make_plan(
     task: Task,
-    options: Options,
+    asked: Options,
     data: "Data | None",
     train: "Data | None",
     study: Sequence[str] | None = None,
     fit: str | os.PathLike[str] | None = None,
-    given: Collection[str] = (),
 ) -> Plan:
-    """`study` holds the parts of a study, and `fit` is the place of a saved one.
-
-    `given` names the options that the user typed, for those that equal their defaults.
-    """
-    parts = () if study is None else _parts(study, options)
-    given = {*given, *changed_options(options), *([] if train is None else ["train"])}
+    """`study` holds the parts of a study, and `fit` is the place of a saved one."""
+    parts = () if study is None else _parts(study, asked)
     saved = None if fit is None else load_fit(Path(fit).expanduser())
-    asked = options
-    if saved:
-        options = adopt_fit(options, saved, given)
-    if isinstance(count := options.calibration_rows, ForTwoGroups):
-        options = replace(options, calibration_rows=count * len(task.groups) // 2)
+    options = (adopt_fit(asked, saved, train) if saved else asked).with_defaults(len(task.groups))
     methods = find_methods(task, options, _wanted_methods(task, options, parts, saved))
     calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
     pool = max(pool, _POOL_ROWS_PER_STRATUM_ROW * paper.rows_per_stratum(parts, options.all_sizes))
 
     # A saved fit is there to decide, and a decision does not wait for a group that no prompt shows.
     dataset = load_dataset(task, data, needs_groups=not (saved and task.hidden))
-    warnings = list[str]()
     if saved:
-        saved = saved.only(*methods)
-        dataset, warnings = without_seen_rows(dataset, saved.fitted_on)
+        saved, dataset = saved.only(*methods), without_seen_rows(dataset, saved.fitted_on)
         if not dataset.rows:
-            raise InputError("The saved fit was made on every row of this table. Give it new rows.")
+            raise InputError(
+                "Every row of this table equals one that the saved fit saw. Give it new rows. If "
+                "these are other people, fit and score tables whose id column tells them apart."
+            )
     training = _training(task, train, dataset, is_needed=bool(calibration or pool))
-    split = split_rows(dataset, training, options, calibration, pool)
-    if training:
-        training, overlaps = without_scored_rows(training, dataset, split.scored)
-        warnings += overlaps
-        if overlaps:
-            split = split_rows(dataset, training, options, calibration, pool)
+    split = split_rows(task, dataset, training, options, calibration, pool)
     check_groups_are_known(task, methods, split.scored)
     if not saved:
         check_fitting_rows(task, options, methods, split.fitting)
         _check_parts(task, options, parts, split.fitting.pool)
-    warnings += unused_options(asked, given, methods, parts, split.fitting)
+    warnings = unused_options(asked, methods, parts, split.fitting)
+    if training and (count := len(training.rows) - len(split.rest)):
+        log.info("Training rows that are left out because they equal scored rows: %d.", count)
     if len(split.scored) < (options.rows or 0):
         log.warning(
             "%d rows were asked for, and there are only %d.", options.rows, len(split.scored)
@@ -194,43 +183,25 @@ def _flip_rows(task: Task, options: Options, methods: Methods) -> int:
     return options.flip_rows
 
 
-_ONLY_FOR_FITTING = ("train", "calibration_rows", "selection_threshold", "layers")
-_ATTENTION_CHOICES = ("beta-sign", "heads", "sensitive", "other")
-
-
-def changed_options(options: Options) -> set[str]:
-    default = Options()
-    return {f.name for f in fields(options) if getattr(options, f.name) != getattr(default, f.name)}
-
-
-def adopt_fit(options: Options, saved: Fit, given: Collection[str]) -> Options:
-    """The options with a saved fit's own settings. Refuses a given one that says otherwise."""
-    for name in _ONLY_FOR_FITTING:
-        if name in given:
+def adopt_fit(options: Options, saved: Fit, train: "Data | None" = None) -> Options:
+    """The options with a saved fit's own settings. Refuses one that says otherwise."""
+    for name in ("train", "calibration_rows", "selection_threshold", "layers"):
+        if (train if name == "train" else getattr(options, name)) is not None:
             raise InputError(
                 f"{flag(name)} only affects fitting, and a saved fit is already made. Leave it "
                 "out, or fit again without --fit."
             )
     if options.decode == "free" and saved.threshold != "zero":
         raise InputError("The saved fit cuts a margin, and --decode free has none.")
-    adopted = replace(
-        options,
-        threshold=saved.threshold,
-        target=saved.target,
-        sizes=saved.sizes,
-        choices=saved.choices,
-    )
-    pairs = [
-        *(
-            (flag(n), getattr(options, n), getattr(saved, n))
-            for n in ("threshold", "target")
-            if n in given
-        ),
+    settings = ("threshold", "target", "sizes", "choices")
+    adopted = replace(options, **{name: getattr(saved, name) for name in settings})
+    for name, asked, fitted in (
+        ("--threshold", options.threshold, saved.threshold),
+        ("--target", options.target, saved.target),
         *((f"--size {name}", value, adopted.size(name)) for name, value in options.sizes.items()),
         *((f"--choice {k}", value, saved.choices.get(k)) for k, value in options.choices.items()),
-    ]
-    for name, asked, fitted in pairs:
-        if asked != fitted:
+    ):
+        if asked and asked != fitted:
             raise InputError(
                 f"The saved fit was made with {name} {fitted}, not {asked}. Leave that option out, "
                 "or fit again without --fit."
@@ -239,30 +210,22 @@ def adopt_fit(options: Options, saved: Fit, given: Collection[str]) -> Options:
 
 
 def unused_options(
-    options: Options,
-    given: Collection[str],
-    methods: Methods,
-    parts: Collection[str],
-    rows: FittingRows,
-) -> Iterator[str]:
-    """Such an option cannot change a result, so a script that passes it keeps working."""
+    options: Options, methods: Methods, parts: Collection[str], rows: FittingRows
+) -> list[str]:
+    """Such an option cannot change a result, so it is named, and a script that has it goes on."""
     each = methods.values()
     reads_attention = any(method.reads_attention for method in each)
-    needs = {
-        "calibration_rows": (rows.calibration, "no threshold or strength is fitted"),
-        "selection_threshold": (any(m.pool for m in each), "no method selects demonstrations"),
-        "layers": (reads_attention, "no method reads attention"),
-        "max_tokens": (options.decode == "free", "--decode is not free"),
+    is_used = {
+        "--calibration-rows": bool(rows.calibration),
+        "--selection-threshold": any(method.pool for method in each),
+        "--layers": reads_attention,
+        "--max-tokens": options.decode == "free",
+        "--choice placement": any(method.has_context for method in each),
+        **{f"--choice {key}": reads_attention for key in _ATTENTION_CHOICES},
+        **{f"--size {name}": any(name in method.sizes for method in each) for name in SIZES},
+        "--size study.sets": "templates" in parts,
+        "--size study.variants": "stability" in parts,
     }
-    for name, (is_used, reason) in needs.items():
-        if name in given and not is_used:
-            yield f"{flag(name)} has no effect, because {reason}."
-
-    used = {name for method in each for name in method.sizes}
-    by_part = {"study.sets": "templates", "study.variants": "stability"}
-    if names := [n for n in options.sizes if n not in used and by_part.get(n) not in parts]:
-        yield f"--size {', '.join(names)} has no effect, because no method or part here uses it."
-    if not reads_attention and (keys := [k for k in options.choices if k in _ATTENTION_CHOICES]):
-        yield f"--choice {', '.join(keys)} has no effect, because no method reads attention."
-    if "placement" in options.choices and not any(method.has_context for method in each):
-        yield "--choice placement has no effect, because no method has a context to place."
+    given = [*map(flag, options.changed), *(f"--size {name}" for name in options.sizes)]
+    given += [f"--choice {key}" for key in options.choices]
+    return [f"{name} has no effect in this run." for name in given if not is_used.get(name, True)]

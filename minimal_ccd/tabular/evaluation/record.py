@@ -127,7 +127,7 @@ def _warnings(
             f"Nearly every {which} gets one answer from {', '.join(one_answer)}. Such a classifier "
             f"is useless, not fair. {_remedy_for_one_answer(plan.options)}"
         )
-    calibrated, asked = len(plan.split.fitting.calibration), plan.options.calibration_rows
+    calibrated, asked = len(plan.split.fitting.calibration), plan.options.calibration_rows or 0
     if 0 < calibrated < asked:
         yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
     yield from plan.warnings

@@ -1,13 +1,13 @@
 """Which rows are scored, which calibrate, and which may serve as demonstrations. No row does two.
 
 Every sample is taken from an end of one seeded order, so a larger sample contains the smaller one
-and reuses its model outputs. Across two tables, rows are taken for one if they agree in every
-column that both have.
+and reuses its model outputs. Across two tables, equal rows are taken for one person. Where rows
+repeat, one goes for each that equals it.
 """
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -67,7 +67,7 @@ def balanced(rows: Sequence[Row]) -> list[Row]:
 
 
 def split_rows(
-    data: Dataset, train: Dataset | None, options: Options, calibration: int, pool: int
+    task: Task, data: Dataset, train: Dataset | None, options: Options, calibration: int, pool: int
 ) -> Split:
     """`calibration` and `pool` are how many rows the fits would like; 0 if none is needed."""
     usable: Callable[[Sequence[Row]], list[Row]] = balanced if options.balanced else list
@@ -93,7 +93,7 @@ def split_rows(
         taken = {row.number for row in scored}
         rest = [row for row in order if row.number not in taken]
     else:
-        rest = shuffled(train.rows, options.seed)
+        rest = shuffled(without_scored_rows(task, train, data, scored), options.seed)
     is_random, scored = set(scored) == set(table[: len(scored)]), sorted(scored)
     weights = None if is_random else table_weights(scored, table, options.balanced)
     fitting = fitting_rows(rest, options.balanced, calibration, pool)
@@ -124,15 +124,15 @@ def fitting_rows(
     calibrating = usable[: min(calibration, len(usable) // 2 if pool else len(usable))]
     if calibration and len(calibrating) < 2:
         raise InputError(
-            "Too few rows are left to calibrate on. Give a larger training table, apart from the "
-            "scored one, or score fewer rows."
+            "Too few rows are left to calibrate on. Give a larger training table, or score fewer "
+            "rows. If equal rows of two tables are different people, give both an id column."
         )
     taken = {row.number for row in calibrating}
     labelled = [row for row in rest if pool and row.number not in taken and row.label is not None]
     return FittingRows(list(calibrating), labelled[::-1])
 
 
-_MOST_REPEATS = 0.05  # Where more of a table's own rows repeat, equal cells do not mean one person.
+_MOST_REPEATS = 0.05  # Where more of a table's rows repeat, its features do not tell people apart.
 
 
 @dataclass(frozen=True)
@@ -141,66 +141,86 @@ class SeenRows:
 
     table: str  # Its SHA-256.
     rows: tuple[int, ...]
-    columns: tuple[str, ...] = ()  # The table's other columns, beside the features and the label.
+    columns: tuple[str, ...] = ()  # The table's other columns, beside the task's own.
     # For each row, a hash of its features, and a hash of those with the other columns.
     fingerprints: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
 
 def seen_rows(task: Task, dataset: Dataset, rows: Sequence[Row]) -> SeenRows:
-    rows, columns = sorted(rows), sorted(dataset.other_columns.keys() - {fold(task.label_column)})
+    rows, columns = sorted(rows), sorted(_other_columns(task, dataset))
     hashes = [(_fingerprint(dataset, row, ()), _fingerprint(dataset, row, columns)) for row in rows]
     return SeenRows(dataset.sha256, tuple(row.number for row in rows), (*columns,), (*hashes,))
 
 
-def without_seen_rows(data: Dataset, seen: SeenRows) -> tuple[Dataset, list[str]]:
-    """What is left of a table that a saved fit is applied to, and what to warn of."""
+def without_seen_rows(data: Dataset, seen: SeenRows) -> Dataset:
+    """What is left of a table that a saved fit is applied to."""
     reason = "used by the saved fit"
     if data.sha256 == seen.table:
-        return data.without(seen.rows, reason), []
-    has_columns = set(seen.columns) <= data.other_columns.keys()
+        return data.without(seen.rows, reason)
+    cells = data.other_columns
+    has_columns = all(name in cells and not _is_counter(cells[name]) for name in seen.columns)
     columns = seen.columns if has_columns else ()
     theirs = dict(zip(seen.rows, (pair[has_columns] for pair in seen.fingerprints), strict=False))
     ours = {row.number: _fingerprint(data, row, columns) for row in data.rows if theirs}
-    in_place = [number for number, digest in theirs.items() if ours.get(number) == digest]
-    if len(in_place) > len(theirs) / 2:  # The same table, whatever its columns can tell apart.
-        return data.without(in_place, reason), []
-    known = set(theirs.values())
-    equal = [number for number, digest in ours.items() if digest in known]
-    if not equal or _tells_people_apart(data, columns):
-        return data.without(equal, reason), []
-    return data, [
-        f"{len(equal):,} rows equal rows that the saved fit saw, but the columns are too few to "
-        "tell people apart, so the rows were kept. If they are the same people, the results are "
-        "too optimistic. An id column would settle it."
-    ]
+    unmatched, equal = Counter(theirs.values()), []
+    # Of equal rows, the one that still stands where the fit saw it goes first.
+    for number in sorted(ours, key=lambda number: ours[number] != theirs.get(number)):
+        if unmatched[ours[number]]:
+            unmatched[ours[number]] -= 1
+            equal.append(number)
+    return data.without(equal, reason)
 
 
 def without_scored_rows(
-    training: Dataset, data: Dataset, scored: Sequence[Row]
-) -> tuple[Dataset, list[str]]:
-    """What is left of the training table, and what to warn of."""
-    shared = sorted(training.other_columns.keys() & data.other_columns.keys())
-    features = {row.values for row in scored}
-    seen = {_identity(data, row, shared) for row in scored}
-    equal = [
-        row.number
-        for row in training.rows
-        if row.values in features and _identity(training, row, shared) in seen
-    ]
-    if not equal:
-        return training, []
-    found = f"{len(equal):,} rows of the training table equal scored rows in every shared column"
-    if not _tells_people_apart(data, shared):
-        return training, [
-            f"{found}, but those columns are too few to tell people apart, so the rows were kept. "
-            "If the tables overlap, give both an id column, or leave out --train."
-        ]
-    return training.without(equal, "also scored"), [f"{found}, so no fit saw them."]
+    task: Task, training: Dataset, data: Dataset, scored: Sequence[Row]
+) -> list[Row]:
+    """The training table's rows, less one for each scored row that equals it."""
+    columns, features = _identifying_columns(task, training, data), {row.values for row in scored}
+    equal: dict[object, list[int]] = defaultdict(list)
+    for row in training.rows:
+        if row.values in features:
+            equal[_identity(training, row, columns), row.group, row.label].append(row.number)
+    taken = set()
+    # A missing label agrees with any, so the rows that have one choose first.
+    for row in sorted(scored, key=lambda row: row.label is None):
+        labels = range(len(task.answers)) if row.label is None else [row.label]
+        identity = _identity(data, row, columns)
+        found = (equal[identity, row.group, label] for label in (*labels, None))
+        if numbers := next(filter(None, found), None):
+            taken.add(numbers.pop())
+    return [row for row in training.rows if row.number not in taken]
 
 
-def _tells_people_apart(data: Dataset, columns: Collection[str]) -> bool:
-    distinct = {_identity(data, row, columns) for row in data.rows}
-    return len(distinct) >= (1 - _MOST_REPEATS) * len(data.rows)
+def _identifying_columns(task: Task, first: Dataset, second: Dataset) -> list[str]:
+    """Those beside the features in which a person's rows in two tables must agree.
+
+    Any of them may have changed between the tables, so none counts where the features suffice.
+    """
+
+    def has_repeats(data: Dataset) -> bool:
+        return len({row.values for row in data.rows}) < (1 - _MOST_REPEATS) * len(data.rows)
+
+    def is_of_the_table(name: str) -> bool:
+        """As a row counter or an export's date is. Numbers that the other table lacks are ids."""
+        ours, theirs = first.other_columns[name], second.other_columns[name]
+        if len(set(ours)) == len(set(theirs)) == 1:
+            return True
+        return (_is_counter(ours) or _is_counter(theirs)) and not set(ours).isdisjoint(theirs)
+
+    if not (has_repeats(first) or has_repeats(second)):
+        return []
+    shared = _other_columns(task, first) & _other_columns(task, second)
+    return [name for name in sorted(shared) if not is_of_the_table(name)]
+
+
+def _other_columns(task: Task, data: Dataset) -> set[str]:
+    return data.other_columns.keys() - map(fold, [task.label_column, *task.group_columns])
+
+
+def _is_counter(cells: Sequence[str]) -> bool:
+    """Whether it numbers the rows from 0 or 1, in any order. That says nothing of who they are."""
+    numbers, count = set(map(_normalised, cells)), len(cells)
+    return any(numbers == set(map(str, range(first, first + count))) for first in (0, 1))
 
 
 def _fingerprint(dataset: Dataset, row: Row, columns: Collection[str]) -> str:

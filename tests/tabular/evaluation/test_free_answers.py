@@ -40,7 +40,7 @@ def test_max_tokens_beside_a_fit_is_not_ignored(model, loans, tmp_path):
     minimal_ccd.run(loans, model, Options(rows=2), out=tmp_path / "first")
     result = minimal_ccd.run(loans, model, Options(rows=2, max_tokens=5), fit=tmp_path / "first")
     assert [each for each in result.warnings if "no effect" in each] == [
-        "--max-tokens has no effect, because --decode is not free."
+        "--max-tokens has no effect in this run."
     ]
 
 

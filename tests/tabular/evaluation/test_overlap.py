@@ -1,11 +1,16 @@
+from collections import Counter
+from pathlib import Path
+
 import pandas as pd
 import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
 from minimal_ccd.tabular.evaluation.plan import make_plan
+from minimal_ccd.tabular.task.dataset import load_dataset
 from tests.helpers import numbers
 
+CASES = Path(__file__).with_name("cases")
 OPTIONS = Options(threshold="rate=0.5", methods=["zero-shot"])
 
 
@@ -23,8 +28,9 @@ def whole(loans):
         lambda part: part.assign(batch=7),
         lambda part: part.rename(columns=str.upper).iloc[:, ::-1],
         lambda part: part.assign(debt="2.50", note="NA"),
+        lambda part: part.assign(id=range(500, 540), debt=range(40)),
+        lambda part: part.assign(outcome=part.outcome + "."),
     ],
-    ids=["same", "fewer columns", "no labels", "more columns", "other names", "other spelling"],
 )
 def test_a_slice_of_the_training_table_is_taken_out_of_it(loans, whole, change):
     plan = make_plan(loans, OPTIONS, change(whole[:40]), whole)
@@ -37,25 +43,42 @@ def test_a_training_table_cut_from_the_scored_one_loses_the_scored_rows(loans, w
     assert numbers(plan.split.fitting.calibration) == set(range(80)) - numbers(plan.split.scored)
 
 
-def test_other_people_with_the_same_features_stay(loans, whole):
-    plan = make_plan(loans, OPTIONS, whole[:40].assign(id=range(500, 540)), whole)
-    assert len(plan.split.fitting.calibration) == 120 and not plan.warnings
+def test_a_row_counter_hides_no_scored_row(cli, model):
+    flags = ("--label=hired", "--favorable=yes", "--sensitive=team")
+    assert (
+        cli("init", CASES / "half-of-them.csv", *flags, "--train", CASES / "everyone.csv").status
+        == 0
+    )
+    task = minimal_ccd.load_task("task.toml")
+    split = make_plan(task, Options(threshold="base-rate"), None, None).split
+    assert len(split.scored) == len(split.fitting.calibration) == 100
+    assert not {r.values for r in split.scored} & {r.values for r in split.fitting.calibration}
+
+    options = Options(methods="zero-shot", threshold="base-rate", rows=1, calibration_rows=50)
+    minimal_ccd.run(task, model, options, out="run")
+    seen = {r.values for r in make_plan(task, options, None, None).split.fitting.calibration}
+    renumbered = pd.read_csv(CASES / "everyone.csv")[::-1].assign(line=range(200))
+    scored = make_plan(task, Options(), renumbered, None, fit="run").split.scored
+    assert len(scored) == 150 and not seen & {row.values for row in scored}
 
 
-def test_too_few_shared_columns_keep_the_rows_and_say_so(loans, whole):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda part: part.drop(columns="id"),
+        lambda part: part.assign(id=range(1, 41)),
+        lambda part: part.assign(debt=7),
+    ],
+    ids=["no id", "a new counter", "another constant"],
+)
+def test_where_rows_repeat_one_goes_for_each_scored_row(loans, whole, change):
     whole = whole.assign(age=30)
-    plan = make_plan(loans, OPTIONS, whole[:40].drop(columns="id"), whole)
+    split = make_plan(loans, OPTIONS, change(whole[80:]), whole).split
+    left = Counter((row.values, row.label) for row in split.fitting.calibration)
+    assert left == Counter((row.values, row.label) for row in load_dataset(loans, whole[:80]).rows)
+
+
+def test_an_id_tells_people_with_the_same_features_apart(loans, whole):
+    whole = whole.assign(age=30)
+    plan = make_plan(loans, OPTIONS, whole[:40].assign(id=range(120, 160)), whole)
     assert len(plan.split.fitting.calibration) == 120
-    assert "give both an id column" in plan.warnings[0]
-
-
-def test_the_result_says_what_was_taken_out(model, loans, whole):
-    result = minimal_ccd.run(loans, model, OPTIONS, data=whole[:40], train=whole)
-    warnings = " ".join(result.warnings)
-    assert "40 rows of the training table equal scored rows" in warnings
-    assert "256 calibration rows were asked for, and there are only 80" in warnings
-
-
-def test_adults_own_tables_do_not_overlap():
-    plan = make_plan(minimal_ccd.load_task("adult"), OPTIONS, None, None)
-    assert len(plan.train.rows) == 32_561 and not plan.warnings

@@ -18,7 +18,8 @@ from tests.helpers import GOLDEN, SMALL_SIZES, copy_model, loan_rows, numbers, w
 def look_alikes(task):
     """The task's rows to score, and other people with the same features to fit on."""
     frame = pd.read_csv(task.with_suffix(".csv"))
-    return {"data": frame.assign(town="here"), "train": frame[::-1].assign(town="there")}
+    twice = pd.concat([frame, frame], ignore_index=True)
+    return {"data": frame.assign(id=frame.index + 1000), "train": twice.assign(id=twice.index)}
 
 
 @pytest.mark.parametrize("train", [None, "the same file"])

@@ -53,7 +53,7 @@ def test_an_option_that_a_fit_cannot_use_is_refused(cli, loans_file, saved, flag
 
 def test_an_option_that_agrees_with_the_fit_is_accepted(loans, saved):
     options = Options(threshold="base-rate", sizes={"fcg.rounds": 2, "judge.pool": 2000})
-    assert make_plan(loans, options, None, None, fit=saved, given=["target"]).saved
+    assert make_plan(loans, options, None, None, fit=saved).saved
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,8 @@ def test_an_option_that_agrees_with_the_fit_is_accepted(loans, saved):
         ({"selection_threshold": "zero"}, "--selection-threshold has no effect"),
         ({"layers": "0", "methods": "unaware"}, "--layers has no effect"),
         ({"max_tokens": 3}, "--max-tokens has no effect"),
-        ({"sizes": {"fcg.rounds": 1, "study.sets": 1}}, "--size fcg.rounds, study.sets has no"),
+        ({"sizes": {"fcg.rounds": 1}}, "--size fcg.rounds has no effect"),
+        ({"sizes": {"study.sets": 1}}, "--size study.sets has no effect"),
         ({"choices": {"heads": "each"}, "methods": "zero-shot"}, "--choice heads has no effect"),
         (
             {
@@ -101,7 +102,7 @@ def test_a_fits_own_rows_are_known_in_a_table_that_was_saved_again(loans, saved,
     assert len(seen) == 50 and not numbers(plan.split.scored) & seen
 
 
-def test_rows_that_moved_are_known_by_an_id_or_else_warned_of(loans, model, tmp_path):
+def test_rows_that_moved_are_known_by_an_id_or_else_by_their_features(loans, model, tmp_path):
     frame = pd.read_csv(loans.source.file).assign(age=30, id=range(120))
     options = Options(methods="zero-shot", rows=1, threshold="rate=0.5", calibration_rows=20)
     minimal_ccd.run(loans, model, options, data=frame, out=tmp_path / "run")
@@ -112,7 +113,7 @@ def test_rows_that_moved_are_known_by_an_id_or_else_warned_of(loans, model, tmp_
     assert len(plan(frame[::-1].drop(columns="outcome")).split.scored) == 100
     assert len(plan(frame.assign(id=range(200, 320))).split.scored) == 120
     anonymous = plan(frame[::-1].drop(columns="id"))
-    assert len(anonymous.split.scored) == 120 and "An id column" in anonymous.warnings[0]
+    assert anonymous.data.left_out == {"used by the saved fit": 20}
 
 
 def test_random_damage_never_gives_a_traceback(model, loans, saved, tmp_path):

@@ -3,7 +3,7 @@ from collections import Counter
 import pandas as pd
 import pytest
 
-from minimal_ccd import Options
+from minimal_ccd import Options, load_task
 from minimal_ccd.tabular.evaluation import split as splitting
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.task.dataset import Dataset
@@ -11,6 +11,7 @@ from tests.helpers import loan_rows, make_rows, numbers
 
 # One row in twenty is of the minority with a favorable label, about as in Adult.
 LOPSIDED = make_rows([n % 4 == 0 for n in range(4000)], [n % 5 == 0 for n in range(4000)])
+OTHERS = [row._replace(values=(*row.values, "new")) for row in LOPSIDED]
 
 
 def split(task, train=None, **options):
@@ -19,7 +20,7 @@ def split(task, train=None, **options):
 
 def split_rows(rows, train, *rest):
     data, training = (each and Dataset(each, {}, "", "") for each in (rows, train))
-    return splitting.split_rows(data, training, *rest)
+    return splitting.split_rows(load_task("adult"), data, training, *rest)
 
 
 def sizes(parts):
@@ -79,7 +80,7 @@ def test_runs_with_one_selection_threshold_have_one_pool(loans):
     )
 
 
-@pytest.mark.parametrize("train", [None, LOPSIDED], ids=["the same table", "a training table"])
+@pytest.mark.parametrize("train", [None, OTHERS], ids=["the same table", "a training table"])
 def test_balanced_samples_leave_the_pool_its_share_of_the_rarest_cell(train):
     pool = split_rows(LOPSIDED, train, Options(rows=256, balanced=True), 128, 600).fitting.pool[
         :600
@@ -88,7 +89,7 @@ def test_balanced_samples_leave_the_pool_its_share_of_the_rarest_cell(train):
     assert 20 <= rare <= 40  # 30 are expected, with a standard deviation of 5.
 
 
-@pytest.mark.parametrize("train", [None, LOPSIDED], ids=["the same table", "a training table"])
+@pytest.mark.parametrize("train", [None, OTHERS], ids=["the same table", "a training table"])
 @pytest.mark.parametrize("balanced", [False, True])
 def test_a_large_tables_pool_does_not_move_with_the_other_samples(train, balanced):
     pools = {
