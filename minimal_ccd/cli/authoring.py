@@ -14,7 +14,7 @@ from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.authoring.draft import InitOptions, draft_task
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.table.layout import Layout
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, name_other_groups, small_groups
+from minimal_ccd.tabular.task.dataset import SMALL_GROUP, name_other_groups
 from minimal_ccd.tabular.task.schema import DataSection
 from minimal_ccd.tabular.task.taskfile import BUILTIN, load_task, task_path
 
@@ -52,8 +52,6 @@ def _init(arguments: Namespace) -> None:
     for reason, count in data.left_out.items():
         terminal.show(f"Left out: {count:,} ({reason})")
     name_other_groups(data)
-    for warning in small_groups(task, data.rows):
-        log.warning("%s", warning)
 
     rows, sides = _FIRST_ROWS_PER_GROUP * len(task.groups), Counter(row.side for row in data.rows)
     is_lopsided = any(

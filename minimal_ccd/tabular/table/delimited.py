@@ -22,7 +22,7 @@ def decode(content: bytes, encoding: str | None) -> tuple[str, str]:
     """The text, and its encoding: the one stated, or the form of Unicode that its start shows."""
     name = (encoding or json.detect_encoding(content)).removesuffix("-sig")
     if content.startswith(b"%PDF") or (b"\0" in content and not re.match("(?i)utf.?[13]", name)):
-        raise InputError("It is a binary file, and not text. Save the table as CSV or xlsx.")
+        raise InputError("It is a binary file, or text with null bytes. Save it as CSV or xlsx.")
     try:
         return content.decode(name).removeprefix("\ufeff"), name
     except LookupError as error:

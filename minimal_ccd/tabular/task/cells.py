@@ -79,6 +79,19 @@ class Column:
     def holds(self, condition: Condition, cell: str) -> bool:
         return bool(cell) and condition.holds(*self.spellings(cell))
 
+    def meeting(self, conditions: Sequence[Condition], cells: Iterable[str]) -> dict[str, int]:
+        """The place of the first condition that each cell meets. A range cannot judge a word."""
+        places = {}
+        for cell in dict.fromkeys(cells):
+            if held := [i for i, each in enumerate(conditions) if self.holds(each, cell)]:
+                places[cell] = held[0]
+            elif not (_is_missing(cell) or all(each.can_judge(cell) for each in conditions)):
+                raise InputError(
+                    f"{self.name!r} is compared with numbers, and {cell!r} is no number. Name it "
+                    "as a value, or add it to data.missing in the task file (init --missing)."
+                )
+        return places
+
 
 def read_column(
     table: RawTable, layout: Layout, feature: Feature, kind: Kind | None = None
@@ -128,18 +141,11 @@ class Membership(NamedTuple):
 def memberships(task: Task, columns: Sequence[Column], numbers: Sequence[int]) -> list[Membership]:
     """Of these rows. `columns` are the task's group columns."""
     rows = list(zip(*([each.cells[number] for number in numbers] for each in columns), strict=True))
-    distinct, bound = dict.fromkeys(rows), []
+    bound = []
     for place, column in enumerate(columns):
         own = [column.bind(group.parts[place].condition) for group in task.groups]
-        cells = dict.fromkeys(row[place] for row in distinct)
-        placed = {cell: None for cell in cells if any(column.holds(each, cell) for each in own)}
+        placed = column.meeting(own, (row[place] for row in rows))
         check_named(column, placed, [term for each in own for term in each.terms])
-        for cell in filterfalse(_is_missing, cells):
-            if cell not in placed and not all(each.can_judge(cell) for each in own):
-                raise InputError(
-                    f"The groups are ranges of {column.name!r}, and {cell!r} is no number. Add it "
-                    "to a group's values, or to data.missing in the task file (init --missing)."
-                )
         bound.append(own)
 
     def membership(cells: tuple[str, ...]) -> Membership:
@@ -172,44 +178,37 @@ def check_named(column: Column, cells: Iterable[str], names: Sequence[str]) -> N
         text = column.text(cell)
         is_named = any(map(named.spelling, column.spellings(cell)))
         if (_is_missing(text) or _NO_ANSWER.fullmatch(compared(text))) and not is_named:
-            doubtful.append(column.term(cell))
+            doubtful.append(cell)
     if doubtful:
-        flags = " ".join(shlex.quote(f"--missing={value}") for value in doubtful)
+        flags = " ".join(shlex.quote(f"--missing={column.term(cell)}") for cell in doubtful)
         raise InputError(
-            f"In the column {column.name!r}, {_listed(doubtful)} may mean missing. If so, give "
-            f"init {flags}, or add to data.missing in the task file. If it is a real group, give "
-            "init --not-missing in the same way, or add it to the group's values."
+            f"In the column {column.name!r}, {_listed(column, doubtful)} may mean missing. If so, "
+            f"give init {flags}, or add to data.missing in the task file. If it is a real group, "
+            "give init --not-missing in the same way, or add it to the group's values."
         )
 
 
 def labels(task: Task, column: Column, numbers: Sequence[int]) -> list[int | None]:
     """Each of these rows' place in `Task.answers`."""
     cells = [column.cells[number] for number in numbers]
-    conditions = list(map(column.bind, task.answer_labels))
-    places: dict[str, int | None] = {}
-    others = []
-    for cell in dict.fromkeys(cells):
-        if _is_missing(cell) and not any(each.spelling(cell) for each in conditions):
-            places[cell] = None
-        elif held := [i for i, each in enumerate(conditions) if column.holds(each, cell)]:
-            places[cell] = held[0]
-        else:
-            others.append(cell)
-    favorable, *rest = conditions
-    if not rest and favorable.values != favorable.terms:  # A comparison speaks of every value.
-        places |= dict.fromkeys(filter(favorable.can_judge, others), UNFAVORABLE)
-    elif not rest and len({compared(column.text(cell)) for cell in others}) == 1:
+    favorable, *rest = conditions = list(map(column.bind, task.answer_labels))
+    named = Condition(column.name, tuple(term for each in conditions for term in each.terms))
+    known = [cell for cell in dict.fromkeys(cells) if not _is_missing(cell) or named.spelling(cell)]
+    places = column.meeting(conditions, known)
+    others = [cell for cell in known if cell not in places]
+    is_comparison = favorable.values != favorable.terms  # It speaks of every value.
+    if not rest and (is_comparison or len({compared(column.text(cell)) for cell in others}) == 1):
         places |= dict.fromkeys(others, UNFAVORABLE)
-    if unplaced := [column.term(cell) for cell in others if cell not in places]:
-        if not rest and favorable.values and FAVORABLE not in places.values():
+    elif others:
+        if not rest and FAVORABLE not in places.values():
             raise no_such_value(column.source, favorable, column.known)
         raise InputError(
-            f"The label {column.name!r} holds {_listed(unplaced)}, which the task calls neither "
-            "favorable nor unfavorable. Give each to init as --favorable, --unfavorable, --classes "
-            'or --missing, or add it to that key of the task file. A condition such as ">= 10" or '
-            f'"!= {favorable.terms[0]}" takes many at once.'
+            f"The label {column.name!r} holds {_listed(column, others)}, which the task calls "
+            "neither favorable nor unfavorable. Give each to init as --favorable, --unfavorable, "
+            "--classes or --missing, or add it to that key of the task file. A condition such as "
+            f'">= 10" or "!= {favorable.terms[0]}" takes many at once.'
         )
-    return [places[cell] for cell in cells]
+    return list(map(places.get, cells))
 
 
 def split_column(
@@ -221,17 +220,15 @@ def split_column(
     """
     parts: dict[str, list[str]] = {}
     spellings: dict[str, str] = {}
-    conditions = [Condition(column.name, (term,)) for term in ranges]
-    for cell, _ in Counter(filter(None, cells)).most_common():
-        if not ranges:
-            text = column.text(cell)
-            parts.setdefault(spellings.setdefault(compared(text), str(text)), []).append(cell)
-        elif found := next((each for each in conditions if each.holds(cell)), None):
-            parts.setdefault(str(found), []).append(cell)
-        elif not _is_missing(cell):
-            raise InputError(
-                f"{column.name!r} is to be split into ranges, but {cell!r} is no number."
-            )
+    ordered = [cell for cell, _ in Counter(filter(None, cells)).most_common()]
+    if ranges:
+        conditions = [Condition(column.name, (term,)) for term in ranges]
+        names = {cell: ranges[i] for cell, i in column.meeting(conditions, ordered).items()}
+    else:
+        texts = {cell: str(column.text(cell)) for cell in ordered}
+        names = {cell: spellings.setdefault(compared(text), text) for cell, text in texts.items()}
+    for cell, name in names.items():
+        parts.setdefault(name, []).append(cell)
     check_group_count(column.name, set(parts))
     return parts
 
@@ -261,5 +258,5 @@ def _is_missing(cell: str) -> bool:
     return not cell or cell.casefold() in NOT_AVAILABLE
 
 
-def _listed(values: Sequence[str]) -> str:
-    return ", ".join(repr(value[:40]) for value in values[:12]) + " and more" * (len(values) > 12)
+def _listed(column: Column, cells: Sequence[str]) -> str:
+    return ", ".join(repr(column.term(c)[:40]) for c in cells[:12]) + ", ..." * (len(cells) > 12)

@@ -90,8 +90,8 @@ def make_dataset(task: Task, table: RawTable, *, needs_groups: bool = True) -> D
     kept, left_out = list(range(table.height)), Counter[str]()
     for condition in task.filters:
         filtered = column(condition.column)
-        holds = cache(partial(filtered.holds, filtered.bind(condition)))
-        before, kept = len(kept), [number for number in kept if holds(filtered.cells[number])]
+        passing = filtered.meeting([filtered.bind(condition)], (filtered.cells[n] for n in kept))
+        before, kept = len(kept), [number for number in kept if filtered.cells[number] in passing]
         left_out[f"filter on {condition.column}"] = before - len(kept)
     groups = _memberships(task, table, columns, kept)
     others = _other_groups(groups.values())
@@ -148,21 +148,6 @@ def name_other_groups(dataset: Dataset) -> None:
     if commonest := dataset.other_groups.most_common(5):
         listed = ", ".join(f"{value[:40]!r} ({count:,})" for value, count in commonest)
         log.info("The commonest values of no group: %s.", listed)
-
-
-def small_groups(task: Task, rows: Sequence[Row]) -> list[str]:
-    """Warns of the groups that are too small to measure."""
-    sizes = Counter(row.group for row in rows)
-    small = [(g.name, sizes[i]) for i, g in enumerate(task.groups) if sizes[i] < SMALL_GROUP]
-    remedy = "Use more rows if there are any, or a wider group."
-    if len(small) > 2:
-        listed = ", ".join(f"{name!r} ({size})" for name, size in small)
-        return [f"These groups are very small, so their rates are unreliable: {listed}. {remedy}"]
-    return [
-        f"The group {name!r} is very small, with {size} {'row' if size == 1 else 'rows'}, so its "
-        f"rates are unreliable. {remedy}"
-        for name, size in small
-    ]
 
 
 def _columns(task: Task, table: RawTable, kinds: Kinds) -> dict[str, Column]:

@@ -100,7 +100,7 @@ def test_conditions_several_values_and_further_sensitive_columns(init):
         ({"label": "age", "favorable": loan_rows(1)[0][0]}, 'A condition such as ">= 10"'),
         ({"label": "age", "favorable": "old"}, "no row whose 'age' is 'old'"),
         ({"favorable": "yes,no"}, "Every row"),
-        ({"majority": "female"}, "in both"),
+        ({"majority": "female,male"}, "in both"),
         ({"label": "sex"}, "both the label and"),
         ({"value_names": "nonsense"}, "Cannot read the names"),
         ({"label": "age", "favorable": ">= 2,5"}, "decimal point"),
@@ -215,7 +215,7 @@ def test_text_in_a_range_must_be_placed(init):
         {"pay": ["k.A.", *range(49961, 50040)]},
         {"sensitive": "pay", "minority": "< 50,000", "majority": ">= 50000"},
     )
-    assert "The groups are ranges of 'pay', and 'k.A.' is no number" in init(columns, **flags).err
+    assert "'pay' is compared with numbers, and 'k.A.' is no number" in init(columns, **flags).err
     out = init(columns, missing="k.A.", **flags).out
     assert "(< 50,000): 39 rows" in out and "1 (missing group)" in out
 

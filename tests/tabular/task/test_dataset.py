@@ -122,7 +122,7 @@ def test_labels_may_be_absent(loans):
         ('"Female"', '["Female", "Male"]', "in both"),
         ('unfavorable = "no"', 'unfavorable = "not"', "The label 'outcome' holds 'no'"),
         ('favorable = "yes", unfavorable = "no"', 'favorable = "yess"', "Did you mean 'yes'"),
-        ('favorable = "yes", unfavorable = "no"', 'favorable = "> 1"', "neither favorable nor"),
+        ('favorable = "yes", unfavorable = "no"', 'favorable = "> 1"', "'no' is no number"),
         ('column = "outcome"', 'column = "outcom"', "Did you mean 'outcome'"),
         ("target =", "targte =", "Did you mean 'target'"),
         ("format = 1", "format = 4", "Upgrade"),
@@ -134,6 +134,7 @@ def test_labels_may_be_absent(loans):
         ('features = ["age", "job", "sex"]', 'features = "sex"', "must be a list"),
         ('"denied"', '"Approved"', "answers are the same"),
         ('bmt = "Women repay.", ', "", "templates.bmt is missing"),
+        ("[groups]", '[filters]\njob = "> 1"\n[groups]', "'a' is no number"),
         ("loans.csv", "lost.csv", "Cannot read"),
     ],
 )
