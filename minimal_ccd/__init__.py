@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .engines.transformers import from_transformers
     from .prompt import Templates
     from .tabular.api import explain, run, study
-    from .tabular.estimator.classifier import FairCCDClassifier
+    from .tabular.estimator import FairCCDClassifier
     from .tabular.options import Options
     from .tabular.result import Result, load_result
     from .tabular.task.task import Task
@@ -62,7 +62,7 @@ _HOMES = {
     ".transformer": ("Config", "Transformer"),
     ".prompt": ("Templates",),
     ".tabular.api": ("explain", "run", "study"),
-    ".tabular.estimator.classifier": ("FairCCDClassifier",),
+    ".tabular.estimator": ("FairCCDClassifier",),
     ".tabular.result": ("Result", "load_result"),
     ".tabular.options": ("Options",),
     ".tabular.task.task": ("Task",),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from minimal_ccd.ask.model import _unpickle, load_model
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.prompt import Templates
-from minimal_ccd.tabular.estimator.classifier import FairCCDClassifier, saved_kinds
+from minimal_ccd.tabular.estimator import FairCCDClassifier, saved_kinds
 from minimal_ccd.tabular.evaluation.saved_fit import parse_fit
 from minimal_ccd.tabular.task.task import Task
 

@@ -25,7 +25,7 @@ PACKAGE = ROOT / "minimal_ccd"
 REFERENCE = ("errors", "choices", "model", "prompt", "ccd", "metrics", "decode", "arguments")
 REFERENCE += ("notebook", "explanation", "language_model", "ask")
 TABULAR = ("files", "table", "task", "methods", "experiments")
-TABULAR += ("options", "evaluation", "report", "authoring", "api", "estimator")
+TABULAR += ("options", "evaluation", "report", "authoring", "api", "estimator_inputs", "estimator")
 ORDER = (*REFERENCE, "engines", *(f"tabular.{name}" for name in TABULAR), "porting", "cli")
 
 

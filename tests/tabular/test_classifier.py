@@ -19,7 +19,7 @@ from sklearn.utils import estimator_checks, get_tags
 
 import minimal_ccd
 from minimal_ccd import FairCCDClassifier, InputError, Options
-from minimal_ccd.tabular.estimator.inputs import weighted_rows
+from minimal_ccd.tabular.estimator_inputs import weighted_rows
 from minimal_ccd.tabular.task.dataset import frame_dataset, load_dataset
 from minimal_ccd.tabular.task.taskfile import parse_task
 from tests.helpers import LOANS_TASK, ROOT, TINY, loan_rows, make_rows, numbers, write_loans

@@ -1,13 +1,17 @@
-"""How the estimator reads y and sample_weight: the classes, and the rows to fit on."""
+"""How the estimator reads X, y and sample_weight: the table, its classes, the rows to fit on."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import check_non_negative
 
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import FAVORABLE, Array
@@ -18,6 +22,63 @@ from minimal_ccd.tabular.task.rows import Row
 from minimal_ccd.tabular.task.task import Task
 
 log = logging.getLogger(__name__)
+
+Rows: TypeAlias = pd.DataFrame | ArrayLike
+
+
+def read_frame(task: Task, X: Rows, names: NDArray[Any] | None = None) -> pd.DataFrame:
+    """An array's columns have the `names` that `fit` saw, or else scikit-learn's: x0, x1, ..."""
+    goes_by_place = all(
+        re.fullmatch(r"x\d+", feature.column) for feature in task.features + task.hidden
+    )
+    if isinstance(X, pd.DataFrame) and not (goes_by_place and X.columns.dtype.kind == "i"):
+        if X.empty:
+            raise InputError("X must be a DataFrame with rows and columns, and it is empty.")
+        return X
+    with as_input_error():
+        cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    if names is None and not goes_by_place:
+        raise InputError(
+            "X must be a DataFrame: the prompts need its column names. An array will do only if "
+            "the task calls its columns x0, x1 and so on."
+        )
+    by_place = {} if names is None else dict(enumerate(names))
+    return pd.DataFrame(cells).rename(columns=lambda place: by_place.get(place, f"x{place}"))
+
+
+def read_labels(y: ArrayLike | None, count: int | None = None) -> NDArray[Any] | None:
+    if y is None:
+        return None
+    with as_input_error():
+        labels: NDArray[Any] = column_or_1d(np.asarray(y), warn=True)
+    if count not in (None, len(labels)):
+        raise InputError(f"X has {count} rows and y has {len(labels)}.")
+    return labels
+
+
+def read_weights(sample_weight: ArrayLike | None, count: int) -> Array:
+    if sample_weight is None:
+        return np.ones(count)
+    with as_input_error():
+        given = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight
+        weights: Array = check_array(
+            given, dtype=float, ensure_2d=False, input_name="sample_weight"
+        )
+        check_non_negative(weights, "sample_weight")
+    if weights.shape != (count,):
+        raise InputError(f"X has {count} rows and sample_weight has the shape {weights.shape}.")
+    if not weights.any():
+        raise InputError("Every sample_weight is zero. Give some rows a weight above that.")
+    return weights
+
+
+@contextmanager
+def as_input_error() -> Iterator[None]:
+    """For scikit-learn's own checks, whose messages name the cause."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise InputError(str(error)) from error
 
 
 def find_classes(task: Task, y: NDArray[Any] | None, favorable: object) -> NDArray[Any]:

@@ -1,12 +1,11 @@
 """A scikit-learn estimator on the same path as the command. docs/estimator.md describes it."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,8 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import TypeAdapter
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_array, column_or_1d
-from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from minimal_ccd import decode
 from minimal_ccd.ask.arguments import parse_layers
@@ -26,7 +25,15 @@ from minimal_ccd.load import DEFAULT_MODEL
 from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.metrics import Array
 from minimal_ccd.tabular.api import as_task, log
-from minimal_ccd.tabular.estimator.inputs import find_classes, weighted_rows
+from minimal_ccd.tabular.estimator_inputs import (
+    Rows,
+    as_input_error,
+    find_classes,
+    read_frame,
+    read_labels,
+    read_weights,
+    weighted_rows,
+)
 from minimal_ccd.tabular.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
 from minimal_ccd.tabular.evaluation.margins import answers_of, score
 from minimal_ccd.tabular.evaluation.plan import (
@@ -43,8 +50,6 @@ from minimal_ccd.tabular.table.values import Kind, Kinds, infer_kind
 from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset
 from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.task import Task
-
-Rows: TypeAlias = pd.DataFrame | ArrayLike
 
 _PICKLE_FORMAT = 1
 _KINDS = TypeAdapter(dict[str, Kind])
@@ -105,8 +110,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         task, options = as_task(self.task), self._options().with_defaults(group_count=2)
         methods = find_methods(task, options, options.methods)
-        frame = _frame(task, X)
-        labels, weights = _labels(y, len(frame)), _weights(sample_weight, len(frame))
+        frame = read_frame(task, X)
+        labels, weights = read_labels(y, len(frame)), read_weights(sample_weight, len(frame))
         classes = find_classes(task, labels, self.favorable)
         dataset = frame_dataset(task, frame)
         rows = dataset.rows
@@ -151,8 +156,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if X is None:
             X, kinds = _saved_columns(task, path / FILE if path.is_dir() else path)
         else:
-            kinds = frame_dataset(task, _frame(task, X)).kinds
-        found = find_classes(task, _labels(classes), self.favorable)
+            kinds = frame_dataset(task, read_frame(task, X)).kinds
+        found = find_classes(task, read_labels(classes), self.favorable)
         return self._adopt(backend, task, fit, X, kinds, found)
 
     def save_fit(self, path: Place) -> None:
@@ -254,9 +259,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _scores(self, X: Rows) -> Array:
         """[rows, the task's answers], with each row's threshold taken off the favorable ones."""
         check_is_fitted(self)
-        frame = _frame(self.task_, X, getattr(self, "feature_names_in_", None))
+        frame = read_frame(self.task_, X, getattr(self, "feature_names_in_", None))
         if frame is not X:  # Named columns may come in any order, and with others.
-            with _as_input_error():
+            with as_input_error():
                 validate_data(self, X, reset=False, skip_check_array=True)
         fit = self._fit
         ((name, thresholds),) = fit.thresholds.items()
@@ -292,52 +297,6 @@ def _of_any_group(task: Task, dataset: Dataset, rows: list[Row]) -> list[Row]:
     return members
 
 
-def _frame(task: Task, X: Rows, names: NDArray[Any] | None = None) -> pd.DataFrame:
-    """An array's columns have the `names` that `fit` saw, or else scikit-learn's: x0, x1, ..."""
-    goes_by_place = all(
-        re.fullmatch(r"x\d+", feature.column) for feature in task.features + task.hidden
-    )
-    if isinstance(X, pd.DataFrame) and not (goes_by_place and X.columns.dtype.kind == "i"):
-        if X.empty:
-            raise InputError("X must be a DataFrame with rows and columns, and it is empty.")
-        return X
-    with _as_input_error():
-        cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
-    if names is None and not goes_by_place:
-        raise InputError(
-            "X must be a DataFrame: the prompts need its column names. An array will do only if "
-            "the task calls its columns x0, x1 and so on."
-        )
-    by_place = {} if names is None else dict(enumerate(names))
-    return pd.DataFrame(cells).rename(columns=lambda place: by_place.get(place, f"x{place}"))
-
-
-def _labels(y: ArrayLike | None, count: int | None = None) -> NDArray[Any] | None:
-    if y is None:
-        return None
-    with _as_input_error():
-        labels: NDArray[Any] = column_or_1d(np.asarray(y), warn=True)
-    if count not in (None, len(labels)):
-        raise InputError(f"X has {count} rows and y has {len(labels)}.")
-    return labels
-
-
-def _weights(sample_weight: ArrayLike | None, count: int) -> Array:
-    if sample_weight is None:
-        return np.ones(count)
-    with _as_input_error():
-        given = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight
-        weights: Array = check_array(
-            given, dtype=float, ensure_2d=False, input_name="sample_weight"
-        )
-        check_non_negative(weights, "sample_weight")
-    if weights.shape != (count,):
-        raise InputError(f"X has {count} rows and sample_weight has the shape {weights.shape}.")
-    if not weights.any():
-        raise InputError("Every sample_weight is zero. Give some rows a weight above that.")
-    return weights
-
-
 def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Kinds]:
     """The columns that `save_fit` noted. For a run's fit they are the task's features."""
     unknown = {"columns": [each.column for each in task.features + task.hidden], "spelling": {}}
@@ -358,12 +317,3 @@ def saved_kinds(task: Task, spelling: Mapping[str, Any]) -> Kinds:
     cells = spelling.get("companies", {})
     names = [feature.column for feature in task.features + task.hidden]
     return {name: infer_kind(name, cells.get(name, ()), layout, None) for name in names}
-
-
-@contextmanager
-def _as_input_error() -> Iterator[None]:
-    """For scikit-learn's own checks, whose messages name the cause."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise InputError(str(error)) from error

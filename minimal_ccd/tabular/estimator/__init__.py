@@ -1,1 +1,0 @@
-"""The scikit-learn estimator, and how it reads X, y and sample_weight."""
