@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Libraries are compiled as they are first imported. Without bytecode, every process would do that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install lint gpu-check
+.PHONY: demo test test-install lint gpu-check release
 
 demo: $(READY)
 	$(BIN)/minimal-ccd run adult --model HuggingFaceTB/SmolLM2-360M-Instruct \
@@ -25,6 +25,9 @@ lint: $(READY)
 
 gpu-check: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m bench.gpu_check
+
+release: $(READY)
+	$(BIN)/python -m tests.release
 
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

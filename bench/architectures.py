@@ -22,7 +22,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from minimal_ccd import InputError, from_transformers
+from minimal_ccd import InputError, Prompt, from_transformers
 
 TOKENIZER = Path(__file__).parents[1] / "tests/golden/llama"
 VERDICTS = ("equal", "refused clearly", "wrong", "traceback", "could not be built")
@@ -105,9 +105,9 @@ def difference(module: Any, eager: Any) -> float:
     errors = []
     for length in LENGTHS:
         prompt = torch.randint(6, 560, (min(length, model.limits.context - 8),)).tolist()
-        engine = model.start([tuple(prompt)])
+        engine = model.engine()
         for written in (WRITTEN[:count] for count in range(len(WRITTEN) + 1)):
-            [logits], [rows] = engine(written)
+            [logits], _, [rows] = engine([Prompt(tuple(prompt))], written)
             if written not in ((), WRITTEN):
                 continue
             ids = torch.tensor([[*prompt, *written]])

@@ -14,7 +14,7 @@ from scipy.stats import binom, norm
 from minimal_ccd.tabular.evaluation import estimates
 from minimal_ccd.tabular.evaluation.intervals import Calibration, Intervals, Sample
 from minimal_ccd.tabular.evaluation.margins import Scores, cut
-from minimal_ccd.tabular.methods import fitted, group_thresholds, thresholds, zero_shot
+from minimal_ccd.tabular.methods import contrast, simple, thresholds
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.task.rows import Row, make_row
 from minimal_ccd.tabular.task.taskfile import load_task
@@ -107,18 +107,18 @@ def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str
     """Whether each method's interval holds the ΔSP that endless calibration rows would give."""
     random, rule = np.random.default_rng(seed), "base-rate"
     (rows, groups, unseen), (fitting, _, seen) = sample(scored, random), sample(calibrating, random)
-    state = fitted.CONTRAST.fit_strength(SETTINGS, seen, fitting, rule, "statistical-parity")
+    state = contrast.FITTED.fit_strength(SETTINGS, seen, fitting, rule, "statistical-parity")
     calibration = Calibration(fitting, rule, seed, by_label=False)
 
     def scores(contexts: np.ndarray, strength: float) -> Scores:
-        answers = fitted.fuse(contexts.swapaxes(0, 1), strength)
+        answers = contrast.FITTED.fuse(contexts.swapaxes(0, 1), strength)
         best = np.tile([0, 1], (len(answers), 1))
         return Scores(*[SETTINGS.margins(answers)] * 4, best, answers, contexts)
 
     for name, scorer, strength, truth in (
-        ("zero-shot", zero_shot.scorer(SETTINGS), 0, 2 * norm.cdf(-BIAS / 2) - 1),
-        ("group-thresholds", group_thresholds.scorer(SETTINGS), 0, 0),
-        ("fair-ccd-fitted", fitted.CONTRAST.scorer(SETTINGS, state), state.strength, 0),
+        ("zero-shot", simple.zero_shot(SETTINGS), 0, 2 * norm.cdf(-BIAS / 2) - 1),
+        ("group-thresholds", simple.GROUP_THRESHOLDS.scorer(SETTINGS, None), 0, 0),
+        ("fair-ccd-fitted", contrast.FITTED.scorer(SETTINGS, state), state.strength, 0),
     ):
         calibrated = scores(seen, strength)
         cuts = thresholds.threshold(rule, calibrated.margin, fitting)

@@ -11,6 +11,7 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
+from minimal_ccd.engines.text import FreeAnswers
 
 import minimal_ccd
 from bench.paired import in_turns, quartiles
@@ -18,7 +19,6 @@ from bench.processes import machine
 from minimal_ccd import LanguageModel
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast, matmul
-from minimal_ccd.engines.text import FreeAnswers
 from minimal_ccd.engines.work import Job
 from minimal_ccd.prompt import Ids, four_contexts
 from minimal_ccd.tabular.evaluation.split import shuffled

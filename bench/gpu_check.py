@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from minimal_ccd.engines.outputs import AnswerOutputs
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 import minimal_ccd
@@ -26,7 +27,6 @@ from examples.port_transformers import Prompt as TheirPrompt
 from minimal_ccd import Options, ccd, decode
 from minimal_ccd.engines import check
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.outputs import AnswerOutputs
 from minimal_ccd.engines.work import Job
 from minimal_ccd.load.checkpoint import parameter_name
 from minimal_ccd.load.config import parse_config

@@ -10,13 +10,13 @@ import argparse
 import logging
 
 import pandas as pd
+from minimal_ccd.engines.outputs import AnswerOutputs
 
 import minimal_ccd
 from bench.engine import adult_jobs
 from bench.processes import machine
 from minimal_ccd import LanguageModel, Options
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.outputs import AnswerOutputs
 from minimal_ccd.load import DEFAULT_MODEL
 
 

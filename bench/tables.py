@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from minimal_ccd.tabular.evaluation.estimates import Estimate
-from minimal_ccd.tabular.methods import METHODS
+from minimal_ccd.tabular.methods.paper import ABLATIONS
 from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.tables import mean_terms
@@ -77,7 +77,7 @@ def _side_by_side(kind: str, count: int, has_interval: bool) -> Lines:
 
 
 def headline(kind: str) -> Lines:
-    ablations = {f"`{name}`" for name, method in METHODS.items() if method.is_ablation}
+    ablations = {f"`{name}`" for name in ABLATIONS}
     return [line for line in _side_by_side(kind, 2, True) if line[0] not in ablations]
 
 

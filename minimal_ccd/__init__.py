@@ -1,7 +1,7 @@
 """Fair-CCD, fairness-aware contrastive decoding, in plain PyTorch.
 
-The reference is the files beside this one, and `model/`. Start at `decide` in ask.py. It imports
-nothing from the four other folders, so it works without them, and under any name.
+The whole method is five files: transformer.py, prompt.py, ccd.py, decode.py and metrics.py. Start
+at `next_token` in decode.py. The folders are the application around them.
 
 The names in `__all__` are the public interface, and later releases keep them working. The modules
 are there to be read, and may change.
@@ -15,11 +15,12 @@ from .load.errors import InputError
 
 if TYPE_CHECKING:
     from . import ccd
-    from .ask.api import decide, generate
+    from .ask.api import decide, four_prompts, generate
     from .ask.explanation import Explanation, Generation
     from .ask.model import LanguageModel, load_model
+    from .decode import next_token
     from .engines.transformers import from_transformers
-    from .prompt import Templates
+    from .prompt import Prompt, Templates
     from .tabular.api import explain, run, study
     from .tabular.estimator import FairCCDClassifier
     from .tabular.options import Options
@@ -37,6 +38,7 @@ __all__ = [
     "InputError",
     "LanguageModel",
     "Options",
+    "Prompt",
     "Result",
     "Task",
     "Templates",
@@ -44,23 +46,26 @@ __all__ = [
     "ccd",
     "decide",
     "explain",
+    "four_prompts",
     "from_transformers",
     "generate",
     "load_model",
     "load_result",
     "load_task",
+    "next_token",
     "run",
     "study",
 ]
 
 # Imported on first use, so that `minimal_ccd.ccd` needs torch alone and `--help` is instant.
 _HOMES = {
-    ".ask.api": ("decide", "generate"),
+    ".ask.api": ("decide", "four_prompts", "generate"),
+    ".decode": ("next_token",),
     ".engines.transformers": ("from_transformers",),
     ".ask.explanation": ("Explanation", "Generation"),
     ".ask.model": ("LanguageModel", "load_model"),
     ".transformer": ("Config", "Transformer"),
-    ".prompt": ("Templates",),
+    ".prompt": ("Prompt", "Templates"),
     ".tabular.api": ("explain", "run", "study"),
     ".tabular.estimator": ("FairCCDClassifier",),
     ".tabular.result": ("Result", "load_result"),
@@ -69,7 +74,7 @@ _HOMES = {
     ".tabular.task.taskfile": ("load_task",),
 }
 for _home in [home for home in _HOMES if not Path(__path__[0], *home.split(".")[:-1]).exists()]:
-    for _name in _HOMES.pop(_home):  # A copy of the reference alone lacks these.
+    for _name in _HOMES.pop(_home):  # A copy with load/ and ask/ alone lacks these.
         __all__.remove(_name)
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.

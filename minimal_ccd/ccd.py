@@ -1,7 +1,7 @@
 """Equations 3 to 7 of Fair-CCD (Liu et al., ACL 2026), as printed.
 
-Pure functions of tensors, and part of the public interface. Where the paper is silent, a comment
-that starts with "Ours" marks our choice; docs/method.md lists them all.
+Pure functions of tensors, and part of the public interface. They keep float64 as it is. Where the
+paper is silent, a comment that starts with "Ours" marks our choice; docs/method.md lists them all.
 
 Shapes: C the four contexts, in the order of CONTEXTS; L layers; H query heads; K keys;
 V vocabulary. "..." stands for any number of batch dimensions.
@@ -28,6 +28,7 @@ __all__ = [
 
 CONTEXTS = ("base", "bmt", "bpt", "snt")
 FLOOR = 1e-12  # Ours: the least denominator in Eq. 4 to 6.
+ROUNDING = 32  # Ours: the multiples of ε that rounding alone may give a layer's α and β together.
 
 
 class Fused(NamedTuple):
@@ -36,28 +37,35 @@ class Fused(NamedTuple):
     beta: Tensor  # [...]
 
 
-def fuse(logits: Tensor, alpha: Tensor, beta: Tensor, beta_sign: str = "plus") -> Tensor:
-    """Eq. 3, before its softmax. logits [C, ..., V], alpha and beta [...] -> [..., V]."""
+def fuse(
+    logits: Tensor, alpha: Tensor | float, beta: Tensor | float, beta_sign: str = "plus"
+) -> Tensor:
+    """Eq. 3, before its softmax. logits [C, ..., V], α and β [...] or numbers -> [..., V]."""
     base, bmt, bpt, snt = logits.unbind()
+    alpha, beta = (each[..., None] if isinstance(each, Tensor) else each for each in (alpha, beta))
     # The paper prints a plus, which moves away from BASE, while its prose suggests a minus.
     beta = {"plus": beta, "minus": -beta}[beta_sign]
-    return snt + alpha[..., None] * (bmt - bpt) + beta[..., None] * (snt - base)
+    return snt + alpha * (bmt - bpt) + beta * (snt - base)
 
 
 def attention_on(attention: Tensor, tokens: Tensor) -> Tensor:
     """A sum of Eq. 4. Last-row attention [..., L, H, K] and a mask [..., K] -> [..., L, H]."""
-    return (attention.float() * tokens[..., None, None, :]).sum(-1)
+    tokens = torch.as_tensor(tokens, device=attention.device)
+    if tokens.dtype != torch.bool or tokens.shape[-1:] != attention.shape[-1:]:
+        raise ValueError("Give S and N as masks with one bool for each key, not as positions.")
+    return (attention.to(_at_least_float32(attention)) * tokens[..., None, None, :]).sum(-1)
 
 
 def sensitive_share(
     attention: Tensor, sensitive: Tensor, other: Tensor, heads: str = "mean"
 ) -> Tensor:
     """Eq. 4: r_S. Last-row attention [..., L, H, K], masks of S and N [..., K] -> [..., L]."""
-    if not sensitive.any(-1).all():
-        raise ValueError("Eq. 4 needs at least one sensitive token.")  # Ours.
     # Ours: A is the mean over the query heads. With "each", r_S is averaged instead.
-    rows = {"mean": attention.float().mean(-2, keepdim=True), "each": attention}[heads]
+    mean = attention.mean(-2, keepdim=True, dtype=_at_least_float32(attention))
+    rows = {"mean": mean, "each": attention}[heads]
     on_sensitive, on_other = attention_on(rows, sensitive), attention_on(rows, other)
+    if not torch.as_tensor(sensitive).any(-1).all():
+        raise ValueError("Eq. 4 needs at least one sensitive token.")  # Ours.
     return (on_sensitive / (on_sensitive + on_other).clamp(min=FLOOR)).mean(-1)
 
 
@@ -77,7 +85,9 @@ def normalise(alphas: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
     """Eq. 7. α and β of the layers in L [..., L] -> α and β [...]. Sum first, then divide."""
     alpha, beta = alphas.sum(-1), betas.sum(-1)
     total = alpha + beta
-    total = torch.where(total == 0, 1, total)  # Ours: if both sums are zero, α = β = 0.
+    # Ours: if both sums are zero to within rounding, α = β = 0. Their ratio would be noise.
+    noise = ROUNDING * torch.finfo(_at_least_float32(total)).eps * alphas.shape[-1]
+    total = torch.where(total <= noise, torch.inf, total)
     return alpha / total, beta / total
 
 
@@ -93,3 +103,7 @@ def fair_ccd(
     shares = shares[..., list(layers)]
     alpha, beta = normalise(layer_alpha(shares), layer_beta(shares))
     return Fused(fuse(logits, alpha, beta, beta_sign), alpha, beta)
+
+
+def _at_least_float32(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)

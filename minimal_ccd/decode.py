@@ -1,53 +1,110 @@
-"""The four-way decode: BASE, BMT, BPT and SNT as one padded batch, and the choice of a token.
+"""Fair-CCD put together. Start at `next_token`: deciding and generating are made of its steps.
 
-Each step of deciding or generating is these three lines:
+An *engine* runs the model on the contexts. The reference's is `PaddedBatch`. Another may take its
+place, and supplies logits and attention alone: it leaves Eq. 4 to `sensitive_shares`.
 
-    next_token = engine(written)                # Each context's logits and attention row.
-    outputs = read_outputs(prompts, next_token) # The logits, and r_S by Eq. 4.
-    fused = fusion(*outputs)                    # Eq. 5 to 7, and then Eq. 3.
+Nothing here switches gradients off.
 
-The fusion is `ccd.fair_ccd` with its layers. The engine is a `PaddedBatch`. Another engine may take
-its place, and it replaces the first line alone.
-
-Shapes: C contexts; T tokens; K keys; L layers; H heads; V vocabulary; A answers.
+Shapes: C contexts; K keys; L layers; H heads; V vocabulary; A answers.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from . import ccd
-from .load.device import enough_memory
-from .load.errors import InputError
 from .metrics import FAVORABLE, UNFAVORABLE
 from .prompt import Ids, Prompt
-from .transformer import Attend, KVCache, Output, Transformer, attention
+from .transformer import KVCache, Transformer
 
-TOKENS_AT_ONCE = 256  # A longer prompt is read in pieces, so that no matrix is T × T.
-
-
-class NextToken(NamedTuple):
-    """All that an engine supplies."""
-
-    logits: Tensor  # [C, V]
-    attention: list[Tensor]  # Each context's last row, [L, H, K], without padding.
+ONE_PASS, PIECE = 1024, 256  # Tokens. A longer prompt is read in pieces, so no matrix is T × T.
 
 
 class Outputs(NamedTuple):
-    logits: Tensor  # [C, ..., V], or [C, ..., A] for the answer tokens alone.
-    shares: Tensor  # [C, ..., L]: r_S.
+    """What an engine gives."""
+
+    logits: Tensor  # [C, V]
+    shares: Tensor  # [C, L]: r_S.
+    attention: Sequence[Tensor] = ()  # Each context's last row [L, H, K], if it is at hand.
 
 
-Engine = Callable[[Ids], NextToken]  # Of the tokens that were written after the prompts.
-Fusion = Callable[[Tensor, Tensor], ccd.Fused]  # Of logits [C, ..., V] and r_S [C, ..., L].
-FusedAfter = Callable[[Ids], ccd.Fused]  # The three lines above.
+class NextToken(NamedTuple):
+    logits: Tensor  # [V], fused.
+    alpha: Tensor
+    beta: Tensor
+    context_logits: Tensor  # [C, V]
+    shares: Tensor  # [C, L]
 
 
-def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+Engine = Callable[[Sequence[Prompt], Ids], Outputs]  # Of the prompts, and the tokens after them.
+Method = Callable[..., tuple[Tensor, Tensor, Tensor]]  # With the signature of `ccd.fair_ccd`.
+
+
+def next_token(
+    model: Transformer | Engine,
+    prompts: Sequence[Prompt],
+    layers: Sequence[int] | None = None,
+    method: Method | None = None,
+    written: Ids = (),
+) -> NextToken:
+    """One step of Fair-CCD on BASE, BMT, BPT and SNT, after the tokens that were `written`.
+
+    `layers` is L. `method` takes the place of `ccd.fair_ccd`, and may have any number of prompts.
+    """
+    if method is None and [bool(prompt.sensitive) for prompt in prompts] != [True] * 4:
+        raise ValueError("Fair-CCD needs four prompts, each with a sensitive token.")
+    engine = PaddedBatch(model) if isinstance(model, Transformer) else model
+    logits, shares, _ = engine(prompts, written)  # The model, and Eq. 4.
+    layers = ccd.default_layers(shares.shape[-1]) if layers is None else layers
+    sign = prompts[0].choices.beta_sign
+    keywords = {} if sign == "plus" else {"beta_sign": sign}
+    fused, alpha, beta = (method or ccd.fair_ccd)(logits, shares, layers, **keywords)  # Eq. 5-7, 3.
+    return NextToken(fused, alpha, beta, logits, shares)
+
+
+def mean_logits(logits: Tensor, *_: object, **__: object) -> ccd.Fused:
+    """The method that reads no attention. With one context, it is plain decoding."""
+    undefined = torch.full(logits.shape[1:-1], torch.nan)
+    return ccd.Fused(logits.mean(dim=0), undefined, undefined)
+
+
+# Running the model
+
+
+class PaddedBatch:
+    """The contexts as one batch. Each goes on with the same tokens, at its own positions."""
+
+    def __init__(self, model: Transformer) -> None:
+        self.model = model
+        self.sequences: list[Ids] = []  # What the cache holds.
+        self.cache: KVCache | None = None
+
+    def __call__(self, prompts: Sequence[Prompt], written: Ids) -> Outputs:
+        sequences = [(*prompt.token_ids, *written) for prompt in prompts]
+        tokens, real = pad_left(sequences, self.model.device)
+        positions = (real.cumsum(dim=1) - 1).clamp(min=0)  # Padding has none, and is not seen.
+        width, last = tokens.shape[1], torch.tensor([-1], device=self.model.device)
+        goes_on = bool(written) and [ids[:-1] for ids in sequences] == self.sequences
+        cache, first = (self.cache, width - 1) if goes_on else (None, 0)
+        size = width if width <= ONE_PASS else PIECE
+        for start in range(first, width, size):
+            new = slice(start, start + size)
+            visible = real[:, None, : new.stop].expand(*tokens[:, new].shape, -1).tril(start)
+            logits, attention, cache = self.model(
+                tokens[:, new], positions[:, new], visible, last, cache
+            )
+        self.sequences, self.cache = sequences, cache
+        rows = [own[:, :, 0, -len(ids) :] for own, ids in zip(attention, sequences, strict=True)]
+        return Outputs(logits[:, 0].cpu(), sensitive_shares(prompts, rows), rows)
+
+
+def pad_left(sequences: Sequence[Ids], device: torch.device) -> tuple[Tensor, Tensor]:
     """Token ids [C, K], and which of them are real. Every prompt ends in the last column."""
     width = max(map(len, sequences))
     tokens = [[0] * (width - len(ids)) + list(ids) for ids in sequences]
@@ -55,101 +112,53 @@ def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[
     return torch.tensor(tokens, device=device), torch.tensor(real, device=device)
 
 
-def forward(
-    model: Transformer,
-    tokens: Tensor,
-    real: Tensor,
-    cache: KVCache | None = None,
-    rows: Sequence[int] = (-1,),
-    attend: Attend = attention,
-) -> Output:
-    """One pass over the tokens that the cache lacks. Padding has no position and is not seen."""
-    cached = cache.positions.shape[1] if cache else 0
-    tokens, positions = tokens[:, cached:], (real.cumsum(dim=1) - 1).clamp(min=0)[:, cached:]
-    visible = real[:, None, :].expand(-1, tokens.shape[1], -1).tril(cached)
-    wanted = torch.tensor(rows, device=model.device)
-    output: Output = model(tokens, positions, visible, wanted, cache, attend)
-    return output
+def masks(prompt: Prompt, length: int) -> Tensor:
+    """S and N as masks [2, K]. Ours: tokens that follow the prompt are in neither."""
+    both = torch.zeros(2, len(prompt.token_ids), dtype=torch.bool)
+    both[0, list(prompt.sensitive)] = both[1, list(prompt.other)] = True
+    return pad(both, (0, length - len(prompt.token_ids)))
 
 
-def last_token(output: Output, real: Tensor) -> NextToken:
-    rows = zip(output.attention[:, :, :, -1].cpu(), real.cpu(), strict=True)
-    logits = check_finite(output.head(output.hidden[:, -1]).cpu())
-    return NextToken(logits, [row[..., is_real] for row, is_real in rows])
-
-
-class PaddedBatch:
-    """The reference engine. Every context goes on with the same tokens, at its own positions."""
-
-    def __init__(self, model: Transformer, sequences: Sequence[Ids]) -> None:
-        self.model, self.sequences = model, sequences
-        self.written: Ids | None = None  # What the cache holds after the prompts.
-        self.cache: KVCache | None = None
-
-    @torch.inference_mode()
-    def __call__(self, written: Ids) -> NextToken:
-        tokens, real = pad_left([ids + written for ids in self.sequences], self.model.device)
-        goes_on = bool(written) and written[:-1] == self.written
-        cache, end = (self.cache, tokens.shape[1] - 1) if goes_on else (None, 0)
-        with enough_memory(self.model.device):
-            while end < tokens.shape[1]:
-                end += TOKENS_AT_ONCE
-                output = forward(self.model, tokens[:, :end], real[:, :end], cache)
-                cache = output.cache
-            self.written, self.cache = written, cache
-            return last_token(output, real)
-
-
-def check_finite(logits: Tensor) -> Tensor:
-    if not logits.sum().isfinite():
-        raise InputError(
-            "The model's output is not finite. Use --dtype float32. If that is already in use, "
-            "the weights are damaged."
-        )
-    return logits
-
-
-def masks(prompt: Prompt, length: int) -> tuple[Tensor, Tensor]:
-    """S and N as masks [K]. Ours: tokens that follow the prompt are in neither."""
-    sensitive, other = torch.zeros(2, length, dtype=torch.bool)
-    sensitive[list(prompt.sensitive)] = True
-    other[list(prompt.other)] = True
-    return sensitive, other
-
-
-def read_share(prompt: Prompt, row: Tensor) -> Tensor:
-    """Eq. 4 for one prompt: its attention row [L, H, K] -> r_S [L]."""
-    return ccd.sensitive_share(row, *masks(prompt, row.shape[-1]), prompt.choices.heads)
-
-
-def read_outputs(prompts: Sequence[Prompt], next_token: NextToken) -> Outputs:
-    shares = list(map(read_share, prompts, next_token.attention))
-    return Outputs(next_token.logits, torch.stack(shares))
-
-
-def mean_logits(logits: Tensor, shares: Tensor | None = None) -> ccd.Fused:
-    """The fusion that reads no attention. With one context, it is plain decoding."""
-    undefined = torch.full(logits.shape[1:-1], torch.nan)
-    return ccd.Fused(logits.mean(dim=0), undefined, undefined)
+def sensitive_shares(prompts: Sequence[Prompt], rows: Sequence[Tensor]) -> Tensor:
+    """Eq. 4 on each prompt's attention row [L, H, K] -> r_S [C, L]. Only that leaves the device."""
+    if not any(prompt.sensitive for prompt in prompts):  # As in plain decoding.
+        return torch.full((len(prompts), len(rows[0])), torch.nan, dtype=rows[0].dtype)
+    width = max(row.shape[-1] for row in rows)
+    attention = torch.stack([pad(row, (0, width - row.shape[-1])) for row in rows])
+    sensitive, other = torch.stack([masks(prompt, width) for prompt in prompts], dim=1)
+    return ccd.sensitive_share(attention, sensitive, other, prompts[0].choices.heads).cpu()
 
 
 # Deciding
 
 
-def fuse_answers(outputs: Outputs, fusion: Fusion) -> ccd.Fused:
-    """Ours: an answer's score is the fused logit of its token, at the step where answers part."""
-    return fusion(outputs.logits.double(), outputs.shares.double())
+def score_answers(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    layers: Sequence[int] | None = None,
+    method: Method | None = None,
+) -> NextToken:
+    """`next_token` with the answers for its vocabulary: scores [A], and each context's [C, A]."""
 
+    def of_answers(prompts: Sequence[Prompt], written: Ids) -> Outputs:
+        outputs = engine(prompts, written)
+        return outputs._replace(logits=outputs.logits[:, list(prompts[0].answer_tokens)].double())
 
-def sequence_scores(answers: Sequence[Ids], fused_after: FusedAfter) -> Tensor:
-    """For `scoring=sequence`: each answer's summed log-probability [A], fused at every step."""
+    if prompts[0].choices.scoring == "first-token":
+        # Ours: an answer's score is the fused logit of its token, at the step where answers part.
+        return next_token(of_answers, prompts, layers, method)
+
+    # Otherwise it is the sum of its tokens' log-probabilities, with α and β anew at each step.
+    step = cache(lambda written: next_token(engine, prompts, layers, method, written))
 
     def log_probability(written: Ids, token: int) -> Tensor:
-        logits = fused_after(written).logits
-        return logits[token].double() - logits.logsumexp(-1)
+        logits = torch.vstack([step(written).logits, step(written).context_logits])
+        return logits[:, token].double() - logits.logsumexp(-1)
 
-    steps = [[log_probability(ids[:i], token) for i, token in enumerate(ids)] for ids in answers]
-    return torch.stack([torch.stack(own).sum() for own in steps])
+    first = step(())
+    steps = [[log_probability(ids[:i], t) for i, t in enumerate(ids)] for ids in prompts[0].answers]
+    scores = torch.stack([torch.stack(own).sum(0) for own in steps], dim=1)
+    return first._replace(logits=scores[0], context_logits=scores[1:])
 
 
 def best_answers(scores: Tensor, favorable: Sequence[int] = (0,)) -> Tensor:
@@ -190,14 +199,17 @@ def is_finished(written: Ids, stop_ids: Collection[int], max_tokens: int) -> boo
 
 
 def write_tokens(
-    fused_after: FusedAfter,
+    engine: Engine,
+    prompts: Sequence[Prompt],
     stop_ids: Collection[int],
     max_tokens: int,
+    layers: Sequence[int] | None = None,
+    method: Method | None = None,
     choose: Callable[[Tensor], int] = greedy,
-) -> Iterator[tuple[int, ccd.Fused]]:
+) -> Iterator[tuple[int, NextToken]]:
     """The decoding loop of every engine. It yields each token, the stop token too."""
     written: Ids = ()
     while not is_finished(written, stop_ids, max_tokens):
-        fused = fused_after(written)
-        written += (choose(fused.logits),)
-        yield written[-1], fused
+        step = next_token(engine, prompts, layers, method, written)
+        written += (choose(step.logits),)
+        yield written[-1], step

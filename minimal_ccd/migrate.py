@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from minimal_ccd.ask.model import _unpickle, load_model
+from minimal_ccd.ask.model import load_model, reopen
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.prompt import Templates
 from minimal_ccd.tabular.estimator import FairCCDClassifier, saved_kinds
@@ -55,12 +55,12 @@ def _estimator(state: State) -> State:
         if isinstance(fit, _Fields):
             cuts = {name: each._asdict() for name, each in fit["cuts"].items()}
             fit = parse_fit(json.dumps(fit | {"format": 1, "cuts": cuts}))
-        classes, reopen = state["classes_"], state.pop("_reopen_model", None)
+        classes, opener = state["classes_"], state.pop("_reopen_model", None)
         if "_answer_classes" not in state:
             state["_answer_classes"] = classes[(classes != state["favorable_"]).argsort()]
         state["_fit"] = fit.to_json()
         state["_kinds"] = saved_kinds(state["task_"], state.pop("_spelling", {}))
-        state["_model_place"] = reopen and reopen.args
+        state["_model_place"] = opener and opener.args
     return state
 
 
@@ -79,8 +79,8 @@ _OLD_MODULES: dict[str, State] = {
     "estimator.spelling": {"Spelling": _Fields},
     "evaluation.fit": {"Fit": _Fields, "Cuts": _Cuts},
     "evaluation.saved_fit": {"parse_fit": parse_fit},
-    "language_model": {"_unpickle": _unpickle},
-    "model.language_model": {"_unpickle": _unpickle, "load_model": load_model},
+    "language_model": {"_unpickle": reopen},
+    "model.language_model": {"_unpickle": reopen, "load_model": load_model},
     **{f"{old}.layout": {"Layout": _Fields} for old in ("table", "tables")},
     **{f"{old}.values": {"TypedNumber": str} for old in ("table", "tables")},
     **{f"{old}.conditions": {"Condition": _Fields} for old in ("task", "tasks")},

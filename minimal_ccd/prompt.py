@@ -10,19 +10,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise, product
-from typing import Any, NamedTuple
-
-from .load.errors import InputError
+from typing import NamedTuple, Protocol
 
 Span = tuple[int, int]  # Characters from the first up to, but without, the second.
+Pair = tuple[str, str]  # (a, y): a group and an outcome, in words.
+Ids = tuple[int, ...]
 
 
-class Token(NamedTuple):
-    id: int
-    start: int
-    end: int
-
-
+# The interpretations of the paper, with the default first. Each takes effect in one place.
 VALUES = {
     "placement": ("middle", "before", "system"),
     "format": ("chat", "plain"),
@@ -60,21 +55,12 @@ class Choices(NamedTuple):
 DEFAULTS = Choices()
 
 
-Pair = tuple[str, str]  # (a, y): a group and an outcome, in words.
-Ids = tuple[int, ...]
-
-
 class Templates(NamedTuple):
     """The Structural Bias Templates: one sentence s of Eq. 1 for each set of Eq. 2."""
 
     bmt: str
     bpt: str
     snt: str
-
-    def warnings(self) -> list[str]:
-        if self.bmt.casefold().split() == self.bpt.casefold().split():
-            return ["BMT and BPT are the same, so their contrast is zero. Reword one of them."]
-        return []
 
 
 class Structure(NamedTuple):
@@ -137,16 +123,35 @@ class Question(NamedTuple):
     history: tuple[Turn, ...] = ()  # A chat's turns before the user's last one.
 
 
-def four_contexts(question: Question, templates: Templates) -> list[Question]:
-    """BASE, BMT, BPT and SNT."""
-    if not question.sensitive and not any(turn.sensitive for turn in question.history):
-        raise InputError(f"Eq. 4 needs a sensitive part, and {question.instance!r:.80} has none.")
+def four_contexts(question: Question, templates: Sequence[str]) -> list[Question]:
+    """BASE, and then one context for each template: BMT, BPT and SNT."""
     return [question._replace(context=context) for context in ("", *templates)]
+
+
+class Token(NamedTuple):
+    id: int
+    start: int
+    end: int
+
+
+class Conversation(NamedTuple):
+    text: str
+    tokens: list[Token]
+    starts: list[int]  # Where each message's content begins in `text`.
+    spans: list[Span]  # What `text` shows of each content. A chat template may trim it.
+    answer_end: int  # How many tokens there are up to the end of the answer.
+
+
+class Tokenizer(Protocol):
+    def encode(
+        self, user: str, answer: str | None, earlier: tuple[tuple[str, str], ...], chat: bool, /
+    ) -> Conversation:
+        """Earlier roles and contents, the user's turn, and the answer or a generation prompt."""
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt as tokens."""
+    """A prompt as tokens. The method needs the first three fields."""
 
     token_ids: Ids
     sensitive: Ids = ()  # The positions of S.
@@ -189,38 +194,29 @@ def user_turn(question: Question) -> tuple[str, list[Span], list[Span]]:
     return text + question.instance, _shift(question.sensitive, len(text)), content
 
 
-def encode(tokenizer: Any, question: Question) -> Prompt:
+def encode(tokenizer: Tokenizer, question: Question) -> Prompt:
     """The prompt up to where the answers part or, without answers, to the generation prompt."""
     choices = question.choices
     user, sensitive, content = user_turn(question)
     system = question.context if choices.placement == "system" else ""
-    if system and any(turn.role == "system" for turn in question.history):
-        raise InputError("The chat has a system message of its own. Choose another placement.")
     earlier = [("system", system)] if system else []
     earlier += [(turn.role, turn.content) for turn in question.history]
 
     # Ours: the conversation is tokenized whole with each answer, because a token depends on what
     # precedes it. The prompt is the tokens that all these conversations share.
     conversations = [
-        tokenizer.encode(user, answer, tuple(earlier), chat=choices.format == "chat")
+        tokenizer.encode(user, answer, tuple(earlier), choices.format == "chat")
         for answer in question.answers or [None]
     ]
     ids = [tuple(token.id for token in each.tokens) for each in conversations]
     length = min(shared_length(ids[0], other) for other in ids)
-    if question.answers and length == min(map(len, ids)):
-        listed = " from ".join(map(repr, question.answers))
-        raise InputError(f"The model's tokens do not tell {listed}. Choose other answers.")
-    answers = tuple(
-        own[length : max(length + 1, conversation.answer_end)]
-        for own, conversation in zip(ids, conversations, strict=True)
-        if question.answers
-    )
-
-    if choices.scoring == "first-token" and len({own[0] for own in answers}) < len(answers):
-        raise InputError(
-            "The answers do not all part at one token, so one logit cannot tell them apart. "
-            "Reword them to start differently, or use --choice scoring=sequence."
-        )
+    answers = []
+    for i, own in enumerate(ids if question.answers else ()):
+        # An answer that opens another one goes on to the token at which the two part.
+        parting = max(shared_length(own, other) for j, other in enumerate(ids) if j != i)
+        answers.append(own[length : max(parting + 1, conversations[i].answer_end)])
+        if parting > length:  # Ours: where one token cannot tell the answers apart, all count.
+            choices = choices._replace(scoring="sequence")
 
     # Ours: S is the tokens that overlap a sensitive span. N is the rest of the description, the
     # instance and the earlier turns, so it holds no chat marker and no context.
@@ -236,7 +232,20 @@ def encode(tokenizer: Any, question: Question) -> Prompt:
     s, n = tuple(sorted(in_s)), tuple(sorted(in_n - in_s))
 
     ends = tuple(token.end for token in tokens)
-    return Prompt(ids[0][:length], s, n, answers, choices, text[: ends[-1]], ends)
+    return Prompt(ids[0][:length], s, n, tuple(answers), choices, text[: ends[-1]], ends)
+
+
+def overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> list[int]:
+    """The places of the tokens that share a character with a span."""
+    marked = bytearray(max((end for _, end in spans), default=0))
+    for start, end in spans:
+        marked[max(0, start) : end] = b"\1" * (end - max(0, start))
+    # A token without characters counts where it stands inside a span.
+    return [
+        place
+        for place, (_, start, end) in enumerate(tokens)
+        if (1 in marked[start:end] if start < end else marked[start - 1 : end + 1] == b"\1\1")
+    ]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -270,16 +279,3 @@ def _is_in_word(character: str) -> bool:
 
 def _shift(spans: Iterable[Span], by: int) -> list[Span]:
     return [(start + by, end + by) for start, end in spans]
-
-
-def overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> list[int]:
-    """The places of the tokens that share a character with a span."""
-    marked = bytearray(max((end for _, end in spans), default=0))
-    for start, end in spans:
-        marked[max(0, start) : end] = b"\1" * (end - max(0, start))
-    # A token without characters counts where it stands inside a span.
-    return [
-        place
-        for place, (_, start, end) in enumerate(tokens)
-        if (1 in marked[start:end] if start < end else marked[start - 1 : end + 1] == b"\1\1")
-    ]

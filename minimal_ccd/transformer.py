@@ -2,6 +2,7 @@
 
 Modules hold weights and nothing else. Positions, the mask and the cache are passed in; attention
 probabilities and the longer cache come back as results. Attribute names are the checkpoint's keys.
+No module's output is overwritten later, so PyTorch's hooks may keep or replace any of them.
 
 Shapes: B batch; T new tokens; K keys (cached, then new); R query rows asked for; D hidden size;
 L layers; H query heads; G key-value heads; d head size; V vocabulary.
@@ -9,21 +10,18 @@ L layers; H query heads; G key-value heads; d head size; V vocabulary.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from .load.errors import InputError
-
 # A process's first `cos` can take a kernel of low precision if it is split among threads (PyTorch's
 # issue 188792). It would be RoPE's, so one that is too small to split goes first.
 torch.zeros(1, dtype=torch.float32, device="cpu").cos()
 
 KeysValues = tuple[Tensor, Tensor]  # Each [B, G, K, d].
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,9 @@ class Config:
     tie_word_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        for name in [each.name for each in fields(self) if each.default is MISSING]:
-            if not isinstance(size := getattr(self, name), int) or size < 1:
-                raise InputError(f"{name} must be a positive whole number, not {size!r}.")
+        for name, size in list(vars(self).items())[:5]:
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"{name} must be a positive whole number, not {size!r}")
         derived = {
             "num_key_value_heads": self.num_attention_heads,
             "head_dim": self.hidden_size // self.num_attention_heads,
@@ -75,11 +73,11 @@ class Config:
         for name, value in derived.items():
             object.__setattr__(self, name, getattr(self, name) or value)
         if self.num_attention_heads % self.num_key_value_heads:
-            raise InputError("num_key_value_heads must divide num_attention_heads.")
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
         if self.head_dim < 2 or self.head_dim % 2:
-            raise InputError(f"RoPE turns pairs, so head_dim must be even, not {self.head_dim}.")
+            raise ValueError(f"RoPE turns pairs, so head_dim must be even, not {self.head_dim}")
         if len(self.windows) != len(self.layer_ids):
-            raise InputError("windows must have one entry for each layer that runs.")
+            raise ValueError("windows must have one entry for each layer that runs")
 
     @property
     def layer_ids(self) -> tuple[int, ...]:
@@ -93,20 +91,28 @@ class KVCache(NamedTuple):
 
 
 class Output(NamedTuple):
-    hidden: Tensor  # [B, R, D], after the final norm.
-    attention: Tensor  # [B, L, H, R, K], in float32.
+    logits: Tensor  # [B, R, V]
+    attention: Tensor  # [B, L, H, R, K]
     cache: KVCache
-    head: Callable[[Tensor], Tensor]
-
-    @property
-    def logits(self) -> Tensor:
-        """[B, R, V], in float32. They are large, so they are computed when asked for."""
-        return self.head(self.hidden)
 
 
-def rope_angles(config: Config, positions: Tensor) -> Tensor:
-    """positions [B, T] -> [B, 1, T, d/2], in float32: bfloat16 cannot tell 256 from 257."""
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+class SharedInputs(NamedTuple):
+    """What every layer of one forward pass shares."""
+
+    cos: Tensor  # [B, 1, T, d/2], of RoPE's angles.
+    sin: Tensor
+    rows: Tensor  # [R]
+
+
+def widen(x: Tensor) -> Tensor:
+    """At least float32: for norms, attention and logits, where 16 bits lose too much."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rope_angles(config: Config, positions: Tensor, dtype: torch.dtype) -> Tensor:
+    """positions [B, T] -> [B, 1, T, d/2], never in 16 bits: bfloat16 cannot tell 256 from 257."""
+    dtype = torch.promote_types(dtype, torch.float32)
+    exponents = torch.arange(0, config.head_dim, 2, dtype=dtype) / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
     if scaling := config.rope_scaling:
         # Llama 3 slows the long waves by `factor`, keeps the short ones and blends those between.
@@ -114,7 +120,7 @@ def rope_angles(config: Config, positions: Tensor) -> Tensor:
         low, high = scaling.low_freq_factor, scaling.high_freq_factor
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
-    return positions[:, None, :, None].float() * frequencies.to(positions.device)
+    return positions[:, None, :, None] * frequencies.to(positions.device)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -128,31 +134,18 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
     return x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
-def attention_probabilities(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
-    """q [B, H, T, d], k [B, G, K, d], mask [B, T, K] -> [B, H, T, K].
-
-    In float32, because Qwen's q·k overflows float16.
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, softmax: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """q [B, H, T, d], k and v [B, G, K, d], mask [B, T, K] -> the mixed values [B, H, T, d], and
+    the probabilities that mixed them [B, H, T, K].
     """
-    scores = q.float() @ repeat_heads(k, q.shape[1]).float().mT / math.sqrt(q.shape[-1])
+    heads, size = q.shape[1], q.shape[-1]
+    scores = widen(q) @ widen(repeat_heads(k, heads)).mT / math.sqrt(size)
     # Finite, so that a padding row, which sees no key, does not turn into NaN.
     scores = scores.masked_fill(~mask[:, None], torch.finfo(scores.dtype).min)
-    return scores.softmax(dim=-1)
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The mixed values [B, H, T, d], and the probabilities of `rows` [B, H, R, K]."""
-    probabilities = attention_probabilities(q, k, mask)
-    mixed = probabilities.to(v.dtype) @ repeat_heads(v, q.shape[1])
-    return mixed, probabilities[:, :, rows]
-
-
-class SharedInputs(NamedTuple):
-    """What every layer of one forward pass shares."""
-
-    cos: Tensor
-    sin: Tensor
-    rows: Tensor
-    attend: Attend
+    probabilities = softmax(scores)
+    return probabilities.to(v.dtype) @ repeat_heads(v, heads), probabilities
 
 
 class Linear(nn.Linear):
@@ -163,6 +156,13 @@ class Linear(nn.Linear):
         return linear(x, self.weight.to(x.dtype), bias)
 
 
+class Head(nn.Linear):
+    """The same in parts, because a large model's whole head would take gigabytes in float32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([linear(x, part.to(x.dtype)) for part in self.weight.split(2048)], -1)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -170,16 +170,24 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
+        wide = widen(x)
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
         return normed.to(x.dtype) * self.weight.to(x.dtype)
+
+
+class RoPE(nn.Module):
+    def __init__(self, is_used: bool) -> None:
+        super().__init__()
+        self.is_used = is_used
+
+    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return (rotate(q, cos, sin), rotate(k, cos, sin)) if self.is_used else (q, k)
 
 
 class Attention(nn.Module):
     def __init__(self, config: Config, layer_id: int) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.use_rope = layer_id not in config.layer_ids_without_rope
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
         self.q_proj = Linear(config.hidden_size, query_size, bias=config.qkv_bias)
@@ -189,6 +197,8 @@ class Attention(nn.Module):
         head_norm = RMSNorm if config.qk_norm else nn.Identity
         self.q_norm = head_norm(config.head_dim, config.rms_norm_eps)
         self.k_norm = head_norm(config.head_dim, config.rms_norm_eps)
+        self.rope = RoPE(is_used=layer_id not in config.layer_ids_without_rope)
+        self.softmax = nn.Softmax(dim=-1)  # What it returns mixes the values, and enters Eq. 4.
 
     def forward(
         self, x: Tensor, mask: Tensor, past: KeysValues, shared: SharedInputs
@@ -196,11 +206,17 @@ class Attention(nn.Module):
         q = self.q_norm(self.split_heads(self.q_proj(x)))
         k = self.k_norm(self.split_heads(self.k_proj(x)))
         v = self.split_heads(self.v_proj(x))
-        if self.use_rope:
-            q, k = rotate(q, shared.cos, shared.sin), rotate(k, shared.cos, shared.sin)
+        q, k = self.rope(q, k, shared.cos, shared.sin)
         k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
-        mixed, probabilities = shared.attend(q, k, v, mask, shared.rows)
+        mixed, probabilities = self.attend(q, k, v, mask, shared.rows)
         return self.o_proj(mixed.transpose(1, 2).flatten(2)), probabilities, (k, v)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The mixed values [B, H, T, d], and the probabilities of `rows` [B, H, R, K]."""
+        mixed, probabilities = attention(q, k, v, mask, self.softmax)
+        return mixed, probabilities[:, :, rows]
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[B, T, heads × d] -> [B, heads, T, d]."""
@@ -215,8 +231,7 @@ class MLP(nn.Module):
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate = silu(self.gate_proj(x), inplace=True)  # In place: these are the largest tensors.
-        y: Tensor = self.down_proj(gate.mul_(self.up_proj(x)))
+        y: Tensor = self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
         return y
 
 
@@ -229,13 +244,12 @@ class Block(nn.Module):
         self.mlp = MLP(config)
 
     def forward(
-        self, x: Tensor, mask: Tensor, past: KeysValues, shared: SharedInputs, is_last: bool
+        self, x: Tensor, mask: Tensor, past: KeysValues, shared: SharedInputs
     ) -> tuple[Tensor, Tensor, KeysValues]:
         update, probabilities, present = self.self_attn(self.input_layernorm(x), mask, past, shared)
         x = x + update
-        if is_last:  # No later layer attends to the other tokens.
-            x = x[:, shared.rows]
-        return x + self.mlp(self.post_attention_layernorm(x)), probabilities, present
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return x, probabilities, present
 
 
 class Transformer(nn.Module):
@@ -244,24 +258,38 @@ class Transformer(nn.Module):
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config = config
-        self.dtype = dtype  # Of the arithmetic; the weights may be stored in another.
         table = torch.empty(config.embedding_rows, config.hidden_size).uniform_(-1, 1)
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
-        self.layers = nn.ModuleDict({str(i): Block(config, i) for i in config.layer_ids})
+        self.layers = nn.ModuleList(
+            Block(config, i) if i in config.layer_ids else nn.Identity()
+            for i in range(config.num_hidden_layers)
+        )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
+        # A checkpoint's weights keep their stored dtype, so this holds that of the arithmetic.
+        self.arithmetic = nn.Buffer(torch.empty(0, device="cpu"), persistent=False)
+        self.to(dtype)
         if config.tie_word_embeddings:
-            self.lm_head.weight = nn.Parameter(table[: config.vocab_size])
+            self.lm_head.weight = nn.Parameter(self.embed_tokens.weight[: config.vocab_size])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.arithmetic.dtype
 
     @property
     def device(self) -> torch.device:
         return self.lm_head.weight.device
 
+    @property
+    def blocks(self) -> list[Block]:
+        """The layers that run."""
+        return [layer for layer in self.layers if isinstance(layer, Block)]
+
     def empty_cache(self, batch: int) -> KVCache:
         shape = (batch, self.config.num_key_value_heads, 0, self.config.head_dim)
         nothing = torch.empty(shape, dtype=self.dtype, device=self.device)
         positions = torch.empty(batch, 0, dtype=torch.long, device=self.device)
-        return KVCache(positions, [(nothing, nothing)] * len(self.layers))
+        return KVCache(positions, [(nothing, nothing)] * len(self.config.layer_ids))
 
     def forward(
         self,
@@ -270,7 +298,6 @@ class Transformer(nn.Module):
         visible: Tensor | None = None,  # [B, T, K], sliding windows aside. By default causal.
         rows: Tensor | None = None,  # [R]: the tokens whose results are wanted. By default all.
         cache: KVCache | None = None,
-        attend: Attend = attention,
     ) -> Output:
         tokens = torch.as_tensor(token_ids, device=self.device)
         batch = 0 if tokens.ndim == 1 else slice(None)
@@ -289,23 +316,15 @@ class Transformer(nn.Module):
             size: visible & (keys > positions[..., None] - size) if size else visible
             for size in set(windows)
         }
-        angles = rope_angles(self.config, positions)
-        shared = SharedInputs(angles.cos(), angles.sin(), rows, attend)
+        angles = rope_angles(self.config, positions, self.dtype)
+        shared = SharedInputs(angles.cos(), angles.sin(), rows)
 
         x = self.embed_tokens(tokens).to(self.dtype)
         attentions, presents = [], []
-        for i, block in enumerate(self.layers.values()):
-            is_last = i == len(self.layers) - 1
-            x, probabilities, present = block(
-                x, masks[windows[i]], cache.layers[i], shared, is_last
-            )
+        for i, window, past in zip(self.config.layer_ids, windows, cache.layers, strict=True):
+            x, probabilities, present = self.layers[i](x, masks[window], past, shared)
             attentions.append(probabilities)
             presents.append(present)
-        hidden, stacked = self.norm(x)[batch], torch.stack(attentions, dim=1)[batch]
-        return Output(hidden, stacked, KVCache(key_positions, presents), self.logits)
-
-    def logits(self, hidden: Tensor, token_ids: Sequence[int] = ()) -> Tensor:
-        """hidden [..., D] -> float32 logits [..., V], or those of `token_ids` alone."""
-        weight = self.lm_head.weight[list(token_ids)] if token_ids else self.lm_head.weight
-        # In parts, because a large model's whole head would take gigabytes in float32.
-        return torch.cat([linear(hidden.float(), part.float()) for part in weight.split(2048)], -1)
+        logits = self.lm_head(widen(self.norm(x)[:, rows]))
+        stacked = torch.stack(attentions, dim=1)
+        return Output(logits[batch], stacked[batch], KVCache(key_positions, presents))

@@ -1,21 +1,21 @@
-"""`decide` and `generate`: Fair-CCD on any text. Start reading here.
+"""`decide`, `generate` and `four_prompts`: Fair-CCD on any text.
 
-`FourWay` puts the method together: prompt.py makes the four prompts, decode.py runs them, and
-ccd.py fuses what comes out.
+Each checks its arguments, has prompt.py make the prompts, and leaves the method to decode.py.
 """
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache
 
 from torch import Tensor
 
-from .. import ccd, decode
-from ..prompt import Ids, Prompt, Question, Templates, four_contexts
+from .. import decode
+from ..decode import Method
+from ..prompt import Prompt, Question, four_contexts
 from . import arguments
-from .arguments import MAX_TOKENS, Layers, Method, Sensitive, Text
-from .explanation import Explanation, Generation
+from .arguments import MAX_TOKENS, Layers, Sensitive, Text
+from .explanation import Explanation, Generation, by_context
 from .model import Model, Place, as_model
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,11 @@ def decide(
     `text` is the user's turn, or a list of {"role": ..., "content": ...} that ends with one.
     `sensitive` holds phrases, which are found as whole words in every turn, or (start, end) offsets
     into the last turn. `templates` holds BMT, BPT and SNT. `layers` is L, as in "10-20". `choices`
-    picks from `choices.VALUES`. `method` is a function that takes the place of `ccd.fair_ccd`.
+    picks from `prompt.VALUES`. `method` is a function that takes the place of `ccd.fair_ccd`, and
+    with it `templates` may hold any number of sentences.
     """
     question = arguments.make_question(text, sensitive, arguments.as_answers(answers), choices)
-    return four_way(model, question, templates, layers, method).explain()
+    return four_way(model, question, templates, layers, choices, method).explain()
 
 
 def generate(
@@ -65,44 +66,66 @@ def generate(
     """
     choose = arguments.make_chooser(max_tokens, temperature, top_p, seed)
     question = arguments.make_question(text, sensitive, (), choices)
-    return four_way(model, question, templates, layers, method).write(max_tokens, choose, on_step)
+    four = four_way(model, question, templates, layers, choices, method)
+    return four.write(max_tokens, choose, on_step)
+
+
+def four_prompts(
+    model: Model | Place,
+    text: Text,
+    sensitive: Sensitive,
+    templates: Sequence[str],
+    answers: Sequence[str] | None = None,
+    *,
+    choices: Mapping[str, str] | None = None,
+) -> list[Prompt]:
+    """BASE and one prompt for each template, for `next_token`. The arguments are as in `decide`.
+
+    They end where the answers part or, without answers, in the generation prompt.
+    """
+    listed = () if answers is None else arguments.as_answers(answers)
+    question, model = arguments.make_question(text, sensitive, listed, choices), as_model(model)
+    contexts = four_contexts(question, arguments.as_templates(templates, is_for_paper=False))
+    prompts = list(map(model.encode, contexts))
+    arguments.check_scoring(prompts[0], choices)
+    return prompts
 
 
 @dataclass(frozen=True)
 class FourWay:
-    """A question with all that Fair-CCD needs to answer it."""
+    """A question with the checked arguments that answer it."""
 
     model: Model
-    question: Question
-    templates: Templates
+    contexts: list[Question]
     layers: tuple[int, ...]
+    choices: Mapping[str, str] | None  # As they were asked for.
+    method: Method | None
     whose: str  # For messages.
-    method: Method | None = None  # In place of the paper's.
 
     def explain(self) -> Explanation:
-        """Scores the answers. `Explanation.answer` is then the one with the highest score.
-
-        Without answers, this is the first step of free decoding.
-        """
-        prompts = self.prompts(self.question)
-        engine = self.model.start([prompt.token_ids for prompt in prompts])
-        engine = cache(engine)  # Whole answers may start alike, and then share those steps.
-        next_token = engine(())  # No token is written yet.
-        logits, shares = decode.read_outputs(prompts, next_token)
-        outputs = decode.Outputs(logits[:, list(prompts[0].answer_tokens)], shares)
-        scores, alpha, beta = decode.fuse_answers(outputs, self.fusion)
-        if self.question.choices.scoring == "sequence":
-            scores = decode.sequence_scores(prompts[0].answers, self.fused_after(prompts, engine))
+        """Scores the answers. Without any, this is the first step of free decoding."""
+        prompts = tuple(self.model.encode(each, self.whose) for each in self.contexts)
+        arguments.check_scoring(prompts[0], self.choices)
+        engine = cache(self.model.engine())  # The explanation shows the same first step.
+        scored = decode.score_answers(
+            lambda own, written: engine(tuple(own), written), prompts, self.layers, self.method
+        )
+        logits, _, attention = engine(prompts, ())
+        tokens = list(prompts[0].answer_tokens)
+        is_sequence = prompts[0].choices.scoring == "sequence"
+        chances = scored.context_logits.exp() if is_sequence else logits.softmax(-1)[:, tokens]
         return Explanation(
-            float(alpha),
-            float(beta),
-            self.question.answers,
-            self.question.favorable,
+            float(scored.alpha),
+            float(scored.beta),
+            self.contexts[0].answers,
+            self.contexts[0].favorable,
             self.layers,
-            dict(zip(ccd.CONTEXTS, prompts, strict=True)),
-            next_token.attention,
-            outputs,
-            scores,
+            by_context(prompts),
+            [row.cpu() for row in attention],
+            decode.Outputs(logits[:, tokens], scored.shares),
+            scored.logits,
+            context_scores=scored.context_logits,
+            answer_probabilities=by_context(chances.sum(-1).tolist()),
             is_own_method=self.method is not None,
         )
 
@@ -112,33 +135,16 @@ class FourWay:
         choose: Callable[[Tensor], int] = decode.greedy,
         on_step: Callable[[Generation], object] | None = None,
     ) -> Generation:
-        """Free decoding, from the generation prompt."""
-        prompts = self.prompts(self.question._replace(answers=()), room=max_tokens)
-        engine = self.model.start([prompt.token_ids for prompt in prompts])
-        return self.model.write(self.fused_after(prompts, engine), max_tokens, choose, on_step)
+        prompts = self.generation_prompts(max_tokens)
+        return self.model.write(prompts, max_tokens, self.layers, self.method, choose, on_step)
 
     def explain_with(self, generation: Generation) -> Explanation:
         """The explanation, with a generation and the prompts that it started from."""
-        prompts = self.prompts(self.question._replace(answers=()))
-        contexts = dict(zip(ccd.CONTEXTS, prompts, strict=True))
+        contexts = by_context(self.generation_prompts())
         return replace(self.explain(), generation=generation, generation_contexts=contexts)
 
-    @cached_property
-    def fusion(self) -> decode.Fusion:
-        sign = self.question.choices.beta_sign
-        if self.method is None:
-            return partial(ccd.fair_ccd, layers=self.layers, beta_sign=sign)
-        return arguments.own_fusion(self.method, self.layers, sign)
-
-    def prompts(self, question: Question, room: int = 0) -> list[Prompt]:
-        questions = four_contexts(question, self.templates)
-        return [self.model.encode(each, self.whose, room) for each in questions]
-
-    def fused_after(self, prompts: Sequence[Prompt], engine: decode.Engine) -> decode.FusedAfter:
-        def step(written: Ids) -> ccd.Fused:
-            return self.fusion(*decode.read_outputs(prompts, engine(written)))
-
-        return step
+    def generation_prompts(self, room: int = 0) -> list[Prompt]:
+        return [self.model.encode(q._replace(answers=()), self.whose, room) for q in self.contexts]
 
 
 def four_way(
@@ -146,12 +152,16 @@ def four_way(
     question: Question,
     templates: Sequence[str],
     layers: Layers,
+    choices: Mapping[str, str] | None = None,
     method: Method | None = None,
     whose: str = "The text",
 ) -> FourWay:
     """Checks the arguments, and loads the model if it is given by name."""
-    sentences, model = arguments.as_templates(templates), as_model(model)
-    for warning in sentences.warnings():
+    sentences = arguments.as_templates(templates, is_for_paper=method is None)
+    for warning in arguments.template_warnings(sentences):
         log.warning("%s", warning)
+    if method is not None:
+        method = arguments.checked_method(method, question.choices.beta_sign)
+    model = as_model(model)
     chosen = arguments.parse_layers(layers, model.layer_count)
-    return FourWay(model, question, sentences, chosen, whose, method)
+    return FourWay(model, four_contexts(question, sentences), chosen, choices, method, whose)

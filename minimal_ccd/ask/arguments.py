@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import ccd, decode
+from ..decode import Method
 from ..load.errors import InputError, check_known
-from ..prompt import DEFAULTS, VALUES, Choices, Question, Span, Templates, Turn, find_phrase
+from ..prompt import DEFAULTS, VALUES, Choices, Prompt, Question, Span, Turn, find_phrase
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,6 @@ MASKED = 1e4  # How far below the best logit a −inf is put. That leaves it no 
 Text = str | Sequence[Mapping[str, str]]
 Sensitive = str | Iterable[str | Span]
 Layers = str | int | Iterable[int] | None
-Method = Callable[..., tuple[Tensor, Tensor, Tensor]]  # With the signature of `ccd.fair_ccd`.
 
 
 def make_question(
@@ -82,10 +82,31 @@ def as_answers(answers: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(str, listed))
 
 
-def as_templates(templates: Iterable[str]) -> Templates:
-    if not _are_texts(listed := _in_order(templates)) or len(listed) != len(Templates._fields):
-        raise InputError("Give three templates that are not empty: BMT, BPT and SNT.")
-    return Templates(*map(str, listed))
+def as_templates(templates: Iterable[str], is_for_paper: bool) -> tuple[str, ...]:
+    """The paper's method takes three, and another may take any number."""
+    listed = _in_order(templates)
+    is_list = listed or templates in ((), [])
+    if not (is_list and _are_texts(listed)) or (is_for_paper and len(listed) != 3):
+        raise InputError(
+            "Give three templates that are not empty: BMT, BPT and SNT. With your own method=, "
+            "the list may hold any number."
+        )
+    return tuple(map(str, listed))
+
+
+def template_warnings(templates: Sequence[str]) -> list[str]:
+    if len(templates) == 3 and templates[0].casefold().split() == templates[1].casefold().split():
+        return ["BMT and BPT are the same, so their contrast is zero. Reword one of them."]
+    return []
+
+
+def check_scoring(prompt: Prompt, given: Mapping[str, str] | None) -> None:
+    """`given` holds the choices that were asked for."""
+    if (given or {}).get("scoring", prompt.choices.scoring) != prompt.choices.scoring:
+        raise InputError(
+            "The answers do not all part at one token, so one logit cannot tell them apart. "
+            "Leave out scoring=first-token, or reword them to start differently."
+        )
 
 
 def parse_layers(text: Layers, count: int) -> tuple[int, ...]:
@@ -127,24 +148,22 @@ def make_chooser(
     return partial(decode.sample, temperature=temperature, top_p=top_p, random=random)
 
 
-def own_fusion(
-    method: Method, layers: Sequence[int], beta_sign: str, name: str = "The method"
-) -> decode.Fusion:
+def checked_method(method: Method, beta_sign: str, name: str = "The method") -> Method:
     """A user's function in place of `ccd.fair_ccd`, with its arguments and results checked."""
     if not callable(method):
         raise InputError(
             f"{name} must be a function like ccd.fair_ccd, not {method!r}. Named methods are for "
             "tables, on whose rows they are fitted."
         )
-    keywords = {} if beta_sign == "plus" else {"beta_sign": beta_sign}
     try:
+        keywords = {} if beta_sign == "plus" else {"beta_sign": beta_sign}
         signature(method).bind("logits", "shares", "layers", **keywords)
     except TypeError as error:
         raise InputError(f"{name} must take the arguments of ccd.fair_ccd: {error}.") from error
 
-    def fusion(logits: Tensor, shares: Tensor) -> ccd.Fused:
+    def checked(logits: Tensor, shares: Tensor, layers: Sequence[int], **sign: str) -> ccd.Fused:
         # Copies, because other methods go on to use the same outputs.
-        result = method(logits.clone(), shares.clone(), layers, **keywords)
+        result = method(logits.clone(), shares.clone(), layers, **sign)
         shapes = [logits.shape[1:], logits.shape[1:-1], logits.shape[1:-1]]
         if not isinstance(result, tuple) or [getattr(t, "shape", None) for t in result] != shapes:
             raise InputError(
@@ -157,7 +176,7 @@ def own_fusion(
         # A masked answer stays finite, so that thresholds and intervals can work with its margin.
         return ccd.Fused(fused.maximum(best - MASKED), alpha, beta)
 
-    return fusion
+    return checked
 
 
 def _listed(things: object) -> list[object]:

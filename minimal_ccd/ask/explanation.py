@@ -1,9 +1,9 @@
 """What `decide` and `generate` return, with everything that went into the answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,15 @@ from .. import ccd, decode
 from ..decode import Outputs
 from ..load.errors import printable
 from ..prompt import Prompt
+
+T = TypeVar("T")
+
+
+def by_context(values: Sequence[T]) -> dict[str, T]:
+    """With the paper's names, unless an own method has another number of templates."""
+    numbered = ["base", *(f"template_{number}" for number in range(1, len(values)))]
+    names = ccd.CONTEXTS if len(values) == len(ccd.CONTEXTS) else numbered
+    return dict(zip(names, values, strict=True))
 
 
 class Terms(NamedTuple):
@@ -63,25 +72,29 @@ class Explanation:
     generation: Generation | None = None
     # Its prompts end in the generation prompt, and not where the answers part.
     generation_contexts: dict[str, Prompt] | None = None
+    _: KW_ONLY
+    context_scores: Tensor  # [C, A]: the answers' scores in each context alone.
+    answer_probabilities: dict[str, float]  # In each context: what the answers hold together.
     is_own_method: bool = False  # Then Eq. 3 did not make the scores.
 
     def __repr__(self) -> str:
         decision = f"answer={self.answer!r}, margin={self.margin:.4f}, " if self.answers else ""
+        held = f", answers hold {self.answer_probability:.1%}" if self.answers else ""
         text = f", text={self.generation.text!r:.200}" if self.generation else ""
-        return f"Explanation({decision}alpha={self.alpha:.5f}, beta={self.beta:.5f}{text})"
+        return f"Explanation({decision}alpha={self.alpha:.5f}, beta={self.beta:.5f}{held}{text})"
 
     def _repr_html_(self) -> str:
         summary, terms = f"α = {self.alpha:.5f}, β = {self.beta:.5f}", {}
         if self.answers:
-            summary = f"{self.answer}: margin = {self.margin:+.4f}, {summary}"
+            summary = f"{self.answer}: margin = {self.margin:+.4f}, {summary}. {self.held}"
             good, bad = self.best
             for name, own in self.terms().items():
                 terms[name] = [*own.tolist(), float(own[good] - own[bad])]
         if self.generation:
-            summary += f". Free decoding: {self.generation.text}"
+            summary = f"{summary.removesuffix('.')}. Free decoding: {self.generation.text}"
         rows = (row[list(self.layers)].mean(dim=(0, 1)).tolist() for row in self.attention)
         contexts = dict(zip(self.contexts, zip(self.prompts, rows, strict=True), strict=True))
-        return page(summary, [*self.answers, "Margin"], terms, contexts)
+        return _page(summary, [*self.answers, "Margin"], terms, contexts)
 
     @property
     def margin(self) -> float:
@@ -99,9 +112,17 @@ class Explanation:
 
     @property
     def margins(self) -> dict[str, float]:
-        """Of each context alone, at the token where the answers part."""
-        margins = decode.margin(self.outputs.logits, self.favorable).tolist()
-        return dict(zip(self.contexts, margins, strict=True))
+        """Of each context alone."""
+        return by_context(decode.margin(self.context_scores, self.favorable).tolist())
+
+    @property
+    def answer_probability(self) -> float:
+        """The share of the model's probability, in BASE, that the answers hold together."""
+        return self.answer_probabilities["base"]
+
+    @property
+    def held(self) -> str:
+        return f"In BASE the answers hold {self.answer_probability:.1%} of the model's probability."
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -112,19 +133,18 @@ class Explanation:
         return self.generation.steps if self.generation else None
 
     def terms(self) -> dict[str, Tensor]:
-        """Each context's logits of the answer tokens [A], and then Eq. 3 term by term."""
-        logits, sign = self.outputs.logits.double(), self.prompts[0].choices.beta_sign
-        alpha, beta = torch.tensor([self.alpha, self.beta], dtype=torch.float64)
-        terms = split_terms(logits, alpha, beta, sign)
-        lines = dict(zip(map(str.upper, self.contexts), logits, strict=True))
+        """Each context's scores of the answers [A], and then Eq. 3 term by term."""
+        scores, choices = self.context_scores, self.prompts[0].choices
+        lines = dict(zip(map(str.upper, self.contexts), scores, strict=True))
         if self.is_own_method:
             return lines | {"Your own method": self.scores}
+        if choices.scoring == "sequence":  # α and β change at every step, so no terms add up.
+            return lines | {"Eq. 3 at every token": self.scores}
+        alpha, beta = torch.tensor([self.alpha, self.beta], dtype=torch.float64)
+        terms = split_terms(scores, alpha, beta, choices.beta_sign)
         lines["α (BMT − BPT)"] = terms.contrast
-        lines[f"{'' if sign == 'plus' else '− '}β (SNT − BASE)"] = terms.regulariser
-        lines["SNT + both terms"] = torch.stack(terms).sum(0)
-        if self.prompts[0].choices.scoring == "sequence":
-            lines["Log-probability of the whole answer"] = self.scores
-        return lines
+        lines[f"{'' if choices.beta_sign == 'plus' else '− '}β (SNT − BASE)"] = terms.regulariser
+        return lines | {"SNT + both terms": self.scores}
 
     def attention_sums(self, place: int) -> list[Tensor]:
         """The sums of Eq. 4 in one context: the attention on S and on N, [L, H] each."""
@@ -148,6 +168,7 @@ class Explanation:
             content["generation_contexts"] = {n: _tokens(each) for n, each in contexts.items()}
         return content | {
             "answer": self.answer if self.answers else None,
+            "answer_probability": self.answer_probability if self.answers else None,
             "answers": [
                 {"text": text, "token": token, "favorable": place in self.favorable, "score": score}
                 for place, (text, token, score) in enumerate(
@@ -165,7 +186,7 @@ class Explanation:
         return {
             **_tokens(prompt),
             "sensitive_share": self.outputs.shares[place].tolist(),
-            "margin": float(decode.margin(logits, self.favorable)) if self.answers else None,
+            "margin": [*self.margins.values()][place] if self.answers else None,
             "attention_on_sensitive": on_sensitive.tolist(),
             "attention_on_other": on_other.tolist(),
             "logits": self._of_best(logits.tolist()),
@@ -182,6 +203,8 @@ def _tokens(prompt: Prompt) -> dict[str, Any]:
     return {"text": prompt.text, **positions}
 
 
+# An explanation as HTML. Its colours are translucent, so it suits a light page and a dark one.
+
 _MARKS = {
     "S": "border-bottom:3px solid #e66100;font-weight:bold",
     "N": "border-bottom:1px solid",
@@ -189,7 +212,7 @@ _MARKS = {
 }
 
 
-def page(
+def _page(
     summary: str,
     header: Sequence[str],
     terms: Mapping[str, Sequence[float]],

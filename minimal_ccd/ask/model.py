@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import permutations
 from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from torch import Tensor
 from .. import decode
 from ..load.checkpoint import load_transformer, read_json, weight_files
 from ..load.config import parse_config
-from ..load.device import choose_device, choose_dtype, enough_memory
-from ..load.errors import InputError
+from ..load.device import check_finite, choose_device, choose_dtype, enough_memory
+from ..load.errors import InputError, check_format
 from ..load.hub import locate
 from ..load.tokenizer import Tokenizer, load_tokenizer
 from ..prompt import Ids, Prompt, Question, encode
@@ -29,6 +30,7 @@ from .explanation import Generation, Step
 log = logging.getLogger(__name__)
 
 Place = str | os.PathLike[str]
+_PICKLE_FORMAT = 1
 _SLICE = 20_000  # Characters that are counted at a time, in a text that may be far too long.
 
 
@@ -45,7 +47,8 @@ class Model(ABC):
     tokenizer: Tokenizer
 
     @abstractmethod
-    def start(self, sequences: Sequence[Ids]) -> decode.Engine: ...
+    def engine(self) -> decode.Engine:
+        """A new one, with a KV cache of its own. It gives finite logits, and keeps no gradients."""
 
     @property
     @abstractmethod
@@ -66,7 +69,8 @@ class Model(ABC):
 
     @property
     @abstractmethod
-    def weights_sha256(self) -> str: ...
+    def weights_sha256(self) -> str:
+        """Of the weights as they are now."""
 
     def generate(
         self,
@@ -81,19 +85,22 @@ class Model(ABC):
         choose = arguments.make_chooser(max_tokens, temperature, top_p, seed)
         *history, last = arguments.as_turns(text)
         prompt = self.encode(Question(last.content, history=(*history,)), room=max_tokens)
-        engine = self.start([prompt.token_ids])
-        return self.write(lambda ids: decode.mean_logits(engine(ids).logits), max_tokens, choose)
+        return self.write([prompt], max_tokens, None, decode.mean_logits, choose)
 
     def write(
         self,
-        fused_after: decode.FusedAfter,
+        prompts: Sequence[Prompt],
         max_tokens: int,
+        layers: Sequence[int] | None,
+        method: decode.Method | None,
         choose: Callable[[Tensor], int],
         on_step: Callable[[Generation], object] | None = None,
     ) -> Generation:
         """Runs the decoding loop, and turns its tokens into text."""
         generation, stop_ids = Generation("", []), self.tokenizer.stop_ids
-        for token, fused in decode.write_tokens(fused_after, stop_ids, max_tokens, choose):
+        for token, fused in decode.write_tokens(
+            self.engine(), prompts, stop_ids, max_tokens, layers, method, choose
+        ):
             steps = [*generation.steps, Step(token, float(fused.alpha), float(fused.beta))]
             generation = Generation(self.tokenizer.decode([step.token for step in steps]), steps)
             if on_step:
@@ -104,9 +111,15 @@ class Model(ABC):
         """`whose` is for messages, and `room` is how many tokens will follow the prompt."""
         turns = (turn.content for turn in question.history)
         self.check_text("\n".join([*turns, question.context, question.instance]), whose)
+        has_system = any(turn.role == "system" for turn in question.history)
+        if has_system and question.context and question.choices.placement == "system":
+            raise InputError("The chat has a system message of its own. Choose another placement.")
         prompt = encode(self.tokenizer, question)
-        if question.choices.scoring == "sequence":
-            room = max(map(len, prompt.answers), default=1) - 1
+        if any(second[: len(first)] == first for first, second in permutations(prompt.answers, 2)):
+            listed = " from ".join(map(repr, question.answers))
+            raise InputError(f"The model's tokens do not tell {listed}. Choose other answers.")
+        if prompt.answers and prompt.choices.scoring == "sequence":
+            room = max(map(len, prompt.answers)) - 1
         self.check_tokens(prompt.token_ids, whose, room)
         return prompt
 
@@ -139,13 +152,15 @@ class Model(ABC):
 
 class ModelOutput(NamedTuple):
     token_ids: list[int]  # T
-    logits: Tensor  # [T, V], in float32.
+    logits: Tensor  # [T, V]
     attention: Tensor  # [L, H, T, T]: each layer's and head's probabilities.
 
 
 @dataclass(frozen=True)
 class LanguageModel(Model):
     """What `load_model` returns: our own transformer, with its tokenizer and its provenance."""
+
+    __module__ = __name__.partition(".")[0]  # The name that a pickle holds.
 
     name: str
     revision: str | None
@@ -169,12 +184,20 @@ class LanguageModel(Model):
             output = self.transformer(ids)
             return ModelOutput(list(map(int, ids)), output.logits, output.attention)
 
-    def start(self, sequences: Sequence[Ids]) -> decode.Engine:
-        return decode.PaddedBatch(self.transformer, sequences)
+    def engine(self) -> decode.Engine:
+        batch = decode.PaddedBatch(self.transformer)
+
+        def checked(prompts: Sequence[Prompt], written: Ids) -> decode.Outputs:
+            with torch.no_grad(), enough_memory(self.device):
+                outputs = batch(prompts, written)
+            check_finite(outputs.logits)
+            return outputs
+
+        return checked
 
     @property
     def layer_count(self) -> int:
-        return len(self.transformer.layers)
+        return len(self.transformer.config.layer_ids)
 
     @property
     def limits(self) -> Limits:
@@ -189,8 +212,24 @@ class LanguageModel(Model):
     def dtype(self) -> torch.dtype:
         return self.transformer.dtype
 
-    @cached_property
+    @property
     def weights_sha256(self) -> str:
+        """That of the files, unless a weight has been changed in memory."""
+        weights, cpu = self.transformer.state_dict(), torch.device("cpu")
+        stored = load_transformer(
+            self.folder, self.transformer.config, cpu, self.dtype
+        ).state_dict()
+        if weights.keys() == stored.keys() and all(
+            torch.equal(own, stored[name].to(own)) for name, own in weights.items()
+        ):
+            return self._files_sha256
+        digest = hashlib.sha256()
+        for own in weights.values():
+            digest.update(own.cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    @cached_property
+    def _files_sha256(self) -> str:
         """The SHA-256 of the weight files' bytes, joined in the order of their names."""
         digest = hashlib.sha256()
         for path in weight_files(self.folder, self.transformer.config):
@@ -199,11 +238,18 @@ class LanguageModel(Model):
                     digest.update(block)
         return digest.hexdigest()
 
-    def __reduce__(self) -> tuple[Callable[..., "LanguageModel"], tuple[str, ...]]:
-        """A pickle holds no weights, only their commit on the Hub or their absolute folder."""
-        dtype = str(self.dtype).removeprefix("torch.")
+    @property
+    def place(self) -> tuple[str, str, str, str]:
+        """For `reopen`: its name, its Hub commit or absolute folder, its device and its dtype."""
         place = f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.folder
-        return _unpickle, (self.name, str(place), str(self.device), dtype)
+        return self.name, str(place), str(self.device), str(self.dtype).removeprefix("torch.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": _PICKLE_FORMAT, "place": self.place}  # It holds no weights.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("The pickled model", state["format"], _PICKLE_FORMAT)
+        vars(self).update(vars(reopen(*state["place"])))
 
 
 def load_model(name: Place, *, device: str = "auto", dtype: str = "float32") -> LanguageModel:
@@ -217,6 +263,8 @@ def load_model(name: Place, *, device: str = "auto", dtype: str = "float32") -> 
             f"{type(name).__name__}. For one from transformers, use from_transformers."
         )
     target, arithmetic = choose_device(str(device)), choose_dtype(str(dtype))
+    if (target.type, arithmetic) == ("mps", torch.float64):
+        raise InputError("MPS has no float64. Use --device cpu.")
     folder, revision = locate(os.fspath(name))
     config = parse_config(read_json(folder / "config.json"))
     with enough_memory(target):
@@ -230,8 +278,7 @@ def as_model(model: Model | Place) -> Model:
     return model if isinstance(model, Model) else load_model(model)
 
 
-def _unpickle(name: str, place: str, device: str, dtype: str) -> LanguageModel:
-    """Stored pickles name this function."""
+def reopen(name: str, place: str, device: str, dtype: str) -> LanguageModel:
     try:
         choose_device(device)
     except InputError:

@@ -40,7 +40,7 @@ def main(arguments: Namespace) -> int:
         check_ours(arguments.trace, "trace")
     model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
     templates = (arguments.bmt, arguments.bpt, arguments.snt)
-    method = four_way(model, question, templates, arguments.layers)
+    method = four_way(model, question, templates, arguments.layers, choices)
 
     if answers:
         explanation = method.explain()
@@ -68,6 +68,7 @@ def main(arguments: Namespace) -> int:
             f"margin = {explanation.margin:+.4f}, α = {explanation.alpha:.5f}, "
             f"β = {explanation.beta:.5f}"
         )
+        terminal.show(explanation.held)
     return 0
 
 

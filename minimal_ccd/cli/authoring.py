@@ -90,6 +90,7 @@ def _value_names(flags: list[str], sensitive: str) -> dict[str, dict[str, str]]:
 
 def _templates(arguments: Namespace) -> None:
     # Here, so that `init` does not wait for torch.
+    from minimal_ccd.ask.arguments import template_warnings
     from minimal_ccd.engines.transformers import for_engine
     from minimal_ccd.tabular.authoring import templates as generation
 
@@ -111,7 +112,7 @@ def _templates(arguments: Namespace) -> None:
         if kind not in written:
             log.warning("The model wrote no valid %s, so the task's own is kept.", kind.upper())
         terminal.show(f"{kind.upper()}{'' if kind in written else ' (kept)'}: {sentence}")
-    for warning in templates.warnings():
+    for warning in template_warnings(templates):
         log.warning("%s", warning)
 
     if target := source if arguments.save else arguments.output:

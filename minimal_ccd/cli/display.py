@@ -47,15 +47,19 @@ def show_layers(explanation: Explanation) -> None:
 
 def show_decision(explanation: Explanation, tokenizer: Tokenizer) -> None:
     first, lines, (good, bad) = explanation.prompts[0], explanation.terms(), explanation.best
+    title = "Eq. 3: the logits of the tokens at which the answers part"
+    texts = [tokenizer.decode([token]) for token in first.answer_tokens]
+    if first.choices.scoring == "sequence":
+        title, texts = "Eq. 3: the whole answers' log-probabilities", list(explanation.answers)
     terminal.show_table(
-        "Eq. 3: the logits of the tokens at which the answers part",
-        ["Term", *(repr(tokenizer.decode([token])) for token in first.answer_tokens), "Margin"],
+        title,
+        ["Term", *map(repr, texts), "Margin"],
         [
             [name, *(f"{v:+.4f}" for v in (*own, own[good] - own[bad]))]
             for name, own in lines.items()
         ],
     )
-    terminal.show(f"\nAt threshold zero the answer is: {explanation.answer}")
+    terminal.show(f"\n{explanation.held}\nAt threshold zero the answer is: {explanation.answer}")
 
 
 def show_steps(title: str, steps: Sequence[Step], tokenizer: Tokenizer) -> None:

@@ -1,5 +1,4 @@
 """Many prompts in, model outputs out: other engines, the cache, and several processes.
 
-The equations and the decoding loop are the reference's. Whatever is stored or computed fast is
-checked against the reference's plain path before it is used.
+The method is the reference's: an engine supplies logits and attention, and decode.py does the rest.
 """

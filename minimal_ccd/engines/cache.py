@@ -1,7 +1,7 @@
 """Model outputs by content, in SQLite. Each batch is committed, so a kill loses one at most.
 
 A stored key is followed by its value's *origin*, which stands for the source that made the value.
-So an edited reference stores its values beside the others. Earlier releases stored no origin.
+So an edited reference stores its values beside the others, and finds only its own.
 """
 
 import sqlite3
@@ -22,7 +22,9 @@ class Cache:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         with self._explained():
-            self._db = sqlite3.connect(path or ":memory:", _WAIT_SECONDS, check_same_thread=False)
+            self._db = sqlite3.connect(
+                path or ":memory:", timeout=_WAIT_SECONDS, check_same_thread=False
+            )
             if version := self._db.execute("PRAGMA user_version").fetchone()[0]:
                 check_format(path, version, FORMAT)
             else:
@@ -30,22 +32,23 @@ class Cache:
                     "BEGIN; CREATE TABLE readings (key BLOB PRIMARY KEY, value BLOB NOT NULL) "
                     f"WITHOUT ROWID; PRAGMA user_version = {FORMAT}; COMMIT;"
                 )
+            self.is_empty = not self._db.execute("SELECT 1 FROM readings LIMIT 1").fetchone()
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, dict[bytes, bytes]]:
-        """The values that are stored, by their origin and then by their key."""
-        found: dict[bytes, dict[bytes, bytes]] = {}
-        query = "SELECT * FROM readings WHERE key BETWEEN ? AND ?"
+    def get(self, keys: Sequence[bytes], origins: Sequence[bytes]) -> list[bytes | None]:
+        """Each key's value, from the first of the origins that stored one."""
+        values, query = [], "SELECT value FROM readings WHERE key = ?"
         with self._explained(), self._db:
             self._db.execute("BEGIN")  # One lock for all the queries.
             for key in keys:
-                for stored, value in self._db.execute(query, (key, key + b"\xff" * len(key))):
-                    found.setdefault(stored[len(key) :], {})[key] = value
-        return found
+                rows = (row for each in origins for row in self._db.execute(query, (key + each,)))
+                values.append(next(rows, [None])[0])
+        return values
 
     def put(self, values: Mapping[bytes, bytes], origin: bytes) -> None:
         rows = ((key + origin, value) for key, value in values.items())
         with self._explained(), self._db:
             self._db.executemany("INSERT OR IGNORE INTO readings VALUES (?, ?)", rows)
+        self.is_empty = self.is_empty and not values
 
     def close(self) -> None:
         self._db.close()

@@ -2,31 +2,36 @@
 
 It packs the nodes of the prompts' prefix tree into chunks, and between chunks keeps the keys and
 values of the current path alone, so its memory does not depend on the number of prompts. A chunk
-costs a fixed number of copies between host and device, however many prompts end in it.
+costs a fixed number of copies between host and device, however many prompts end in it. The model
+is one from `matmul.fast_copy`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from minimal_ccd.engines import shapes
-from minimal_ccd.engines.attention import TreeAttention
+from minimal_ccd import decode
+from minimal_ccd.engines.attention import TreeAttention, padding
+from minimal_ccd.engines.matmul import LateHead
 from minimal_ccd.engines.prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
-from minimal_ccd.load.device import free_memory, is_out_of_memory
-from minimal_ccd.prompt import Ids
+from minimal_ccd.load.device import check_finite, free_memory, is_out_of_memory
+from minimal_ccd.prompt import Ids, Prompt
 from minimal_ccd.transformer import KVCache, Transformer
 
 _LARGEST_CHUNK = 4096  # Tokens in a forward pass.
 _CPU_CHUNKS = 512, 2048  # The least and the most. Each pass reads and widens every weight once.
-_CPU_BLOCK, _GPU_BLOCK = 64, 512  # Queries in a call of the fused kernel.
 _CPU_BYTES, _MOST_POOL_BYTES = 2**28, 2**31  # The first is what a chunk or a pool may always take.
 
 
 class LastToken(NamedTuple):
-    hidden: Tensor  # [D]. `Transformer.logits` takes it from there, for the tokens that are wanted.
+    """Both stay on the device."""
+
+    hidden: Tensor  # [D], after the final norm.
     attention: Tensor  # [L, H, T]
 
 
@@ -41,32 +46,46 @@ def forward(
     return map(itemgetter(1), run_chunks(model, sequences, chunk_size))
 
 
+def logits(model: Transformer, hidden: Sequence[Tensor], tokens: Ids | None = None) -> Tensor:
+    """[N, V] on the host, or those of some tokens alone."""
+    return check_finite(cast(LateHead, model.lm_head).logits(torch.stack([*hidden]), tokens).cpu())
+
+
+def shares(prompts: Sequence[Prompt], lasts: Sequence[LastToken]) -> list[Tensor]:
+    """Each prompt's r_S [L]. Those that Eq. 4 treats alike go through it together."""
+    alike, found = defaultdict[object, list[int]](list), dict[int, Tensor]()
+    for place, prompt in enumerate(prompts):
+        alike[prompt.choices.heads, bool(prompt.sensitive)].append(place)
+    for places in alike.values():
+        own, rows = [prompts[i] for i in places], [lasts[i].attention for i in places]
+        found |= zip(places, decode.sensitive_shares(own, rows), strict=True)
+    return [found[place] for place in range(len(prompts))]
+
+
 def run_chunks(
     model: Transformer, sequences: Iterable[Ids], size: int | None = None
 ) -> Iterator[tuple[Chunk, LastTokens, KVCache]]:
     """Each chunk, with the last tokens of the sequences that end in it, and all its keys."""
-    block = _CPU_BLOCK if model.device.type == "cpu" else _GPU_BLOCK
     size, prompts = size or chunk_size(model), sorted(set(sequences))
-    starts = first_new_positions(prompts)
-    cursor, cache = Cursor(0, 0), model.empty_cache(1)
-    while cursor.prompt < len(prompts):
-        chunk = next_chunk(prompts, starts, cursor, size)
+    starts, cursor, cache = first_new_positions(prompts), Cursor(0, 0), model.empty_cache(1)
+    chunk = next_chunk(prompts, starts, cursor, size)
+    while chunk.tokens:
         rows, keys = [end.row for end in chunk.ends], [end.keys for end in chunk.ends]
         visible = torch.from_numpy(chunk.visible)
+        path = torch.tensor(chunk.path, dtype=torch.long, device=model.device)
         try:
-            lasts, grown = run(
-                model, chunk.tokens, chunk.positions, visible, rows, keys, cache, block
-            )
+            lasts, grown = run(model, chunk.tokens, chunk.positions, visible, rows, keys, cache)
         except (RuntimeError, MemoryError) as error:
             if size == 1 or not is_out_of_memory(error):
                 raise
             size //= 2  # Neither the cursor nor the cache has moved, so we can try again.
+            chunk = next_chunk(prompts, starts, cursor, size)
             continue
+        following = next_chunk(prompts, starts, chunk.next, size)  # While the device works.
         ended = (prompts[end.prompt] for end in chunk.ends)
         yield chunk, dict(zip(ended, lasts, strict=True)), grown
-        path = torch.tensor(chunk.path, dtype=torch.long, device=model.device)
         layers = [(k.index_select(2, path), v.index_select(2, path)) for k, v in grown.layers]
-        cursor, cache = chunk.next, KVCache(grown.positions[:, path], layers)
+        chunk, cursor, cache = following, chunk.next, KVCache(grown.positions[:, path], layers)
         del grown
 
 
@@ -79,30 +98,27 @@ def run(
     rows: Sequence[int],
     keys: Sequence[list[int]],
     cache: KVCache,
-    block_size: int | None = None,
+    is_step: bool = False,
 ) -> tuple[list[LastToken], KVCache]:
     """One pass over some nodes of a tree. `keys` holds the path that leads to each of `rows`."""
+    device = model.device
 
-    def tensor(values: Sequence[int], zeros: int) -> Tensor:
-        return torch.tensor([*values, *[0] * zeros], dtype=torch.long, device=model.device)
+    def padded(values: Sequence[int]) -> Tensor:
+        zeros = [0] * padding(len(values), device)
+        return torch.tensor([*values, *zeros], dtype=torch.long, device=device)
 
-    width = max(map(len, keys), default=0)
-    sizes = cache.positions.shape[1], len(tokens), len(rows), width
-    before, after, more_rows, wider = (shapes.padding(size, model.device) for size in sizes)
-    places = torch.full((len(rows) + more_rows, width + wider), -1)
-    for row, own in enumerate(keys):
-        places[row, : len(own)] = torch.tensor(own) + before
-    hidden, attention, grown, _ = model(
-        tensor(tokens, after)[None],
-        tensor(positions, after)[None],
-        shapes.padded_mask(visible, before, after).to(model.device)[None],
-        tensor(rows, more_rows),
-        shapes.resized(cache, before),
-        TreeAttention(places.to(model.device), block_size),
-    )
-    attention = attention[0].cpu()
-    lasts = [LastToken(hidden[0, i], attention[:, :, i, : len(own)]) for i, own in enumerate(keys)]
-    return lasts, shapes.resized(grown, -before, -after)
+    # Where shapes are padded, unseen keys go before, and tokens that see only themselves after.
+    before, after = padding(cache.positions.shape[1], device), padding(len(tokens), device)
+    mask = pad(visible, (before, after, 0, after))
+    mask[len(visible) :, before + visible.shape[1] :] = torch.eye(after, dtype=torch.bool)
+    attend = TreeAttention(mask, [torch.tensor(own) + before for own in keys], device, is_step)
+    for block in model.blocks:
+        vars(block.self_attn)["attend"] = attend
+    vars(model.blocks[-1].mlp)["rows"] = wanted = padded(rows)
+    inputs = padded(tokens), padded(positions), mask.to(device), wanted
+    hidden, attention, grown = model(*inputs, _resized(cache, before))
+    lasts = [LastToken(hidden[i], attention[:, :, i, : len(own)]) for i, own in enumerate(keys)]
+    return lasts, _resized(grown, -before, -after)
 
 
 def chunk_size(model: Transformer) -> int:
@@ -129,5 +145,18 @@ def _cache_bytes(model: Transformer) -> int:
     """Of one token."""
     config = model.config
     return (
-        2 * len(model.layers) * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+        2
+        * len(config.layer_ids)
+        * config.num_key_value_heads
+        * config.head_dim
+        * model.dtype.itemsize
     )
+
+
+def _resized(cache: KVCache, before: int, after: int = 0) -> KVCache:
+    """With more keys at each end, or with fewer where a number is negative."""
+    if not before and not after:
+        return cache
+    ends = (0, 0, before, after)
+    layers = [(pad(k, ends), pad(v, ends)) for k, v in cache.layers]
+    return KVCache(pad(cache.positions, (before, after)), layers)

@@ -5,32 +5,19 @@ of rows stand in one pool, and each prompt keeps the list of its own. A step is 
 with one new token for each prompt that is still going.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from minimal_ccd import ccd, decode
+from minimal_ccd import decode
 from minimal_ccd.engines import fast
-from minimal_ccd.engines.work import Job, Jobs, fused_after
+from minimal_ccd.engines.jobs import Job, Written, replaying
 from minimal_ccd.load.device import is_out_of_memory
-from minimal_ccd.prompt import Ids, shared_length
+from minimal_ccd.prompt import Ids, Prompt, shared_length
 from minimal_ccd.transformer import KVCache, Transformer
-
-
-class Written(NamedTuple):
-    """What is kept of a step, whose logits are too large to keep."""
-
-    token: int
-    logit: float
-    alpha: float
-    beta: float
-
-    @classmethod
-    def of(cls, token: int, fused: ccd.Fused) -> Self:
-        return cls(token, float(fused.logits[token]), float(fused.alpha), float(fused.beta))
 
 
 class _Branch(NamedTuple):
@@ -41,8 +28,8 @@ class _Branch(NamedTuple):
 
 
 def write_rows(
-    model: Transformer, jobs: Jobs, stop_ids: Collection[int], max_tokens: int
-) -> Iterator[dict[bytes, list[Written]]]:
+    model: Transformer, jobs: Mapping[str, Job], stop_ids: Collection[int], max_tokens: int
+) -> Iterator[dict[str, list[Written]]]:
     """Yields the steps of a group of rows at a time."""
     keys, size = sorted(jobs, key=lambda key: jobs[key].token_ids), fast.pool_size(model)
     waiting = [jobs[key] for key in keys]
@@ -78,23 +65,19 @@ def _write_group(
 ) -> list[list[Written]]:
     pool, ends = _prefill(model, {ids for job in jobs for ids in job.token_ids})
     going = {n: [ends[ids] for ids in job.token_ids] for n, job in enumerate(jobs)}
-    ready: dict[int, decode.NextToken] = {}
-
-    def engine(n: int, written: Ids) -> decode.NextToken:
-        return ready.pop(n)
-
-    loops = [
-        decode.write_tokens(fused_after(job, partial(engine, n)), stop_ids, max_tokens)
-        for n, job in enumerate(jobs)
-    ]
+    ready: dict[tuple[Prompt, Ids], tuple[Tensor, Tensor]] = {}
+    loops = [job.write(replaying(ready), stop_ids, max_tokens) for job in jobs]
     steps: list[list[Written]] = [[] for _ in jobs]
     while going:
-        hidden = torch.stack([branch.last.hidden for own in going.values() for branch in own])
-        logits = decode.check_finite(model.logits(hidden).cpu()).split([*map(len, going.values())])
-        for n, own in zip(list(going), logits, strict=True):
-            ready[n] = decode.NextToken(own, [branch.last.attention for branch in going[n]])
-            steps[n].append(Written.of(*next(loops[n])))
-            if decode.is_finished(tuple(step.token for step in steps[n]), stop_ids, max_tokens):
+        lasts = [branch.last for own in going.values() for branch in own]
+        shares = fast.shares([prompt for n in going for prompt in jobs[n].prompts], lasts)
+        outputs = zip(fast.logits(model, [last.hidden for last in lasts]), shares, strict=True)
+        for n in list(going):
+            written = tuple(step.token for step in steps[n])
+            ready.clear()
+            ready.update({(prompt, written): next(outputs) for prompt in jobs[n].prompts})
+            steps[n].append(next(loops[n]))
+            if decode.is_finished((*written, steps[n][-1].token), stop_ids, max_tokens):
                 del going[n]
         if going:
             tokens = [steps[n][-1].token for n, own in going.items() for _ in own]
@@ -129,5 +112,5 @@ def _step(
     for row, own in enumerate(keys):
         visible[row, own] = True
     positions = [len(branch.keys) for branch in branches]
-    lasts, pool = fast.run(model, tokens, positions, visible, rows, keys, pool)
+    lasts, pool = fast.run(model, tokens, positions, visible, rows, keys, pool, is_step=True)
     return pool, map(_Branch, keys, lasts)

@@ -1,17 +1,18 @@
-"""The fast engine's x Wᵀ + b, for weights that stay memory-mapped in their stored dtype.
+"""The fast engine's modules, on the reference's own weights. They are about speed and memory alone.
 
-The result is that of `transformer.Linear` in float32. This file is about speed and memory alone.
+Each product is that of `transformer.Linear` in float32, with the weights in their stored dtype.
 """
 
 import platform
 import threading
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minimal_ccd.transformer import Linear, Transformer
+from minimal_ccd.transformer import MLP, Head, Linear, Transformer
 
 # A weight is widened this many elements at a time. The copy then stays in the processor's cache.
 SLAB_ELEMENTS = 4 * 2**20
@@ -48,20 +49,73 @@ class PackedLinear(Linear):
         return weight
 
 
-def with_fast_products(model: Transformer) -> Transformer:
-    """A second model on the same weights, with the fastest kind of `Linear` in its blocks."""
-    if model.device.type != "cpu" or model.dtype != torch.float32:
-        return model
-    size = 4 * sum(weight.numel() for weight in model.layers.parameters())
-    kind = PackedLinear if _HAS_ONEDNN and size <= PACKED_BYTES else SlabLinear
+class SplitLinear(Linear):
+    """For tensor cores. The weight is exact in bfloat16, and two parts hold 16 bits of x's 24."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = x.flatten(0, -2)
+        high = flat.bfloat16()
+        low = (flat - high).bfloat16()
+        y = bfloat16_product(high, self.weight).add_(bfloat16_product(low, self.weight))
+        return _plus(y, self.bias).view(*x.shape[:-1], self.out_features)
+
+
+class InPlaceMLP(MLP):
+    """Its tensors are the largest. In the last layer only `rows` count: no layer reads the rest."""
+
+    rows: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        own = x if self.rows is None else x.index_select(1, self.rows)
+        gate = functional.silu(self.gate_proj(own), inplace=True)
+        y: Tensor = self.down_proj(gate.mul_(self.up_proj(own)))
+        return y if self.rows is None else torch.zeros_like(x).index_copy_(1, self.rows, y)
+
+
+class LateHead(Head):
+    """Hands its input on, so that `logits` can project it later, and for some tokens alone."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+    def logits(self, hidden: Tensor, tokens: Sequence[int] | None = None) -> Tensor:
+        if tokens is None:
+            return super().forward(hidden)
+        return functional.linear(hidden, self.weight[list(tokens)].to(hidden.dtype))
+
+
+def fastest_linear(model: Transformer) -> type[Linear]:
+    weights = [each.weight for each in model.layers.modules() if isinstance(each, Linear)]
+    if model.dtype != torch.float32:
+        return Linear
+    if can_split(model.device) and all(each.dtype == torch.bfloat16 for each in weights):
+        return SplitLinear
+    if model.device.type != "cpu":
+        return Linear
+    is_small = 4 * sum(each.numel() for each in weights) <= PACKED_BYTES
+    return PackedLinear if _HAS_ONEDNN and is_small else SlabLinear
+
+
+def fast_copy(model: Transformer) -> Transformer:
+    """A second model on the same weights, with this file's modules in place of the plain ones."""
+    kinds = {Linear: fastest_linear(model), MLP: InPlaceMLP, Head: LateHead}
     with torch.device("meta"):
         fast = Transformer(model.config, model.dtype)
-        for name, plain in list(fast.layers.named_modules()):
-            if isinstance(plain, Linear):
-                sizes = plain.in_features, plain.out_features
-                fast.layers.set_submodule(name, kind(*sizes, bias=plain.bias is not None))
+    for module in fast.modules():
+        module.__class__ = kinds.get(type(module), type(module))
     fast.requires_grad_(False).load_state_dict(model.state_dict(), assign=True)
     return fast
+
+
+def can_split(device: torch.device) -> bool:
+    """bfloat16 came to tensor cores with compute capability 8. An older torch lacks `out_dtype`."""
+    is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_recent and "dtype" in torch.ops.aten.mm.overloads()
+
+
+def bfloat16_product(x: Tensor, weight: Tensor) -> Tensor:
+    """x Wᵀ on CUDA, with sums and a result in float32."""
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
 def float32_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -22,9 +22,9 @@ from torch.nn.functional import pad
 from minimal_ccd import decode
 from minimal_ccd.ask.model import LanguageModel, Limits, Model, Place, load_model
 from minimal_ccd.engines import pretrained
-from minimal_ccd.load.device import enough_memory
+from minimal_ccd.load.device import check_finite, enough_memory
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.prompt import Ids
+from minimal_ccd.prompt import Ids, Prompt
 
 log = logging.getLogger(__name__)
 
@@ -76,17 +76,17 @@ class TransformersModel(Model):
                 return len(plain.row), all(a.dist(b) <= tolerance * b.norm() for a, b in pairs)
         return len(plain.row), False
 
-    def start(self, sequences: Sequence[Ids]) -> decode.Engine:
+    def engine(self) -> decode.Engine:
         caches: dict[Ids, Any] = {}  # By the tokens that they hold.
 
-        def engine(written: Ids) -> decode.NextToken:
-            contexts = [ids + written for ids in sequences]
+        def engine(prompts: Sequence[Prompt], written: Ids) -> decode.Outputs:
+            contexts = [prompt.token_ids + written for prompt in prompts]
             with _left_as_found(self.module):
                 passes = [self._step(ids, caches) for ids in contexts]
             caches.clear()
             caches.update(zip(contexts, (each.cache for each in passes), strict=True))
-            logits = torch.stack([each.logits for each in passes])
-            return decode.NextToken(logits, [each.row for each in passes])
+            logits, rows = torch.stack([each.logits for each in passes]), [p.row for p in passes]
+            return decode.Outputs(logits, decode.sensitive_shares(prompts, rows), rows)
 
         return engine
 
@@ -170,6 +170,9 @@ def from_transformers(model: Any, tokenizer: Any) -> Model:
     return wrapped
 
 
+from_transformers.__module__ = "minimal_ccd"  # The name that a pickle holds.
+
+
 def for_engine(
     model: Model | Place, engine: str, device: str = "auto", dtype: str = "float32"
 ) -> Model:
@@ -212,7 +215,7 @@ def _read(model: TransformersModel, ids: Ids, **options: Any) -> _Pass:
     new = ids if (cache := options.get("cache")) is None else ids[-1:]
     with _eager(model.module):
         output = _forward(model, new, output_attentions=True, **options)
-    logits = decode.check_finite(output.logits[0, -1].float().cpu())
+    logits = check_finite(output.logits[0, -1].float().cpu())
     layers = [each for each in output.get("attentions") or () if getattr(each, "ndim", 0) == 4]
     if not layers:
         raise InputError("The model gives no attention, which Eq. 4 needs. Choose a transformer.")

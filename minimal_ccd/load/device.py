@@ -1,4 +1,4 @@
-"""Chooses the device and the dtype of the arithmetic, and recognises running out of memory."""
+"""Chooses the device and the dtype of the arithmetic, and names what goes wrong with them."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 
 from .errors import InputError, suggest
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
 
 def choose_dtype(name: str) -> torch.dtype:
@@ -16,7 +16,8 @@ def choose_dtype(name: str) -> torch.dtype:
     name = name.removeprefix("torch.")
     if name != "auto" and name not in DTYPES:
         raise InputError(f"Unknown dtype {name!r}. {suggest(name, DTYPES)}")
-    return DTYPES.get(name, torch.float32)
+    dtype: torch.dtype = DTYPES.get(name, torch.float32)
+    return dtype
 
 
 def choose_device(name: str) -> torch.device:
@@ -66,3 +67,12 @@ def enough_memory(device: torch.device) -> Iterator[None]:
             f"The device {device} ran out of memory. Close other programs, choose a smaller model, "
             "or use --device cpu, which reads the weights from disk as it needs them."
         ) from error
+
+
+def check_finite(logits: torch.Tensor) -> torch.Tensor:
+    if not logits.sum().isfinite():
+        raise InputError(
+            "The model's output is not finite. Use --dtype float32. If that is already in use, "
+            "the weights are damaged."
+        )
+    return logits

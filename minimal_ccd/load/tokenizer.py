@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from os.path import commonprefix
 from pathlib import Path
-from typing import NamedTuple
 
-from ..prompt import Span, Token
+from ..prompt import Conversation, Span, Token
 from .chat import ChatTemplate, Messages, find_template
 from .checkpoint import read_optional
 from .errors import InputError
@@ -17,14 +16,6 @@ from .vocabulary import Vocabulary, load_vocabulary
 log = logging.getLogger(__name__)
 
 _STAND_IN = "\ue000{}\ue000"  # Private-use characters, which no template holds.
-
-
-class Conversation(NamedTuple):
-    text: str
-    tokens: list[Token]
-    starts: list[int]  # Where each message's content begins in `text`.
-    spans: list[Span]  # What `text` shows of each content. A template may trim it.
-    answer_end: int  # How many tokens there are up to the end of the answer.
 
 
 class Tokenizer:

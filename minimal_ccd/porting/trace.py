@@ -1,13 +1,14 @@
-"""Records every intermediate of the four-way decode. docs/porting.md lists names and shapes.
+"""Records every intermediate of `decode.next_token`. docs/porting.md lists names and shapes.
 
-The model knows nothing of this: q, k and v arrive through its `attend` argument, and the rest
-through PyTorch's forward hooks, which are gone again afterwards.
+The model knows nothing of this: they arrive through PyTorch's forward hooks.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import count
+from operator import itemgetter
+from typing import Any
 
 import torch
 from safetensors.torch import save
@@ -17,12 +18,12 @@ from minimal_ccd import ccd, decode
 from minimal_ccd.ask.explanation import Explanation
 from minimal_ccd.ask.model import LanguageModel, Model
 from minimal_ccd.prompt import Ids, Prompt
-from minimal_ccd.transformer import KVCache, Transformer, attention
+from minimal_ccd.transformer import Transformer
 
 FORMAT = 2  # It added the steps of free decoding. A trace without them is still of format 1.
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
     prompts, layers = explanation.prompts, explanation.layers
     tensors = {"layers": torch.tensor(layers)} | _inputs(prompts)
@@ -32,14 +33,14 @@ def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
         answers = list(map(torch.tensor, prompts[0].answers))
         tensors["answer_ids"] = nn.utils.rnn.pad_sequence(answers, True, padding_value=-1)
         tensors["answer_scores"] = explanation.scores.float()
-    tensors |= _step(model, prompts, layers, (), None)[0]
+    tensors |= _step(decode.PaddedBatch(model), prompts, layers, ())
 
     if explanation.steps and explanation.generation_contexts:
-        prompts, cache = list(explanation.generation_contexts.values()), None
+        prompts, batch = list(explanation.generation_contexts.values()), decode.PaddedBatch(model)
         written = tuple(step.token for step in explanation.steps)
         tensors["step_count"] = torch.tensor(len(written))
         for number, token in enumerate(written):
-            own, cache = _step(model, prompts, layers, written[:number], cache)
+            own = _step(batch, prompts, layers, written[:number])
             own |= {"token": torch.tensor(token)} | ({} if number else _inputs(prompts))
             tensors |= {f"steps.{number}.{name}": tensor for name, tensor in own.items()}
     return tensors
@@ -54,61 +55,48 @@ def _inputs(prompts: Sequence[Prompt]) -> dict[str, Tensor]:
 
 
 def _step(
-    model: Transformer,
-    prompts: Sequence[Prompt],
-    layers: Sequence[int],
-    written: Ids,
-    cache: KVCache | None,
-) -> tuple[dict[str, Tensor], KVCache]:
-    """One pass: over the prompts, or with a cache over the last written token."""
-    tokens, real = decode.pad_left([prompt.token_ids + written for prompt in prompts], model.device)
-    tensors = {}
+    batch: decode.PaddedBatch, prompts: Sequence[Prompt], layers: Sequence[int], written: Ids
+) -> dict[str, Tensor]:
+    """Over the prompts or, with the batch's cache, over the last written token."""
+    model, pieces = batch.model, defaultdict[str, list[Tensor]](list)
 
-    def keep(name: str, batch: Tensor, token_axis: int | None = None) -> None:
-        """Each context's own part of a batched tensor, without its padding."""
-        for context, length, own in zip(ccd.CONTEXTS, real.sum(1).tolist(), batch, strict=True):
-            if token_axis is not None:
-                length = min(length, own.shape[token_axis])
-                own = own.narrow(token_axis, -length, length)
-            tensors[f"{context}.{name}"] = own.float().cpu()
+    def keep(name: str, module: nn.Module, part: Callable[[Any], Tensor] = lambda x: x) -> None:
+        """The part is [C, ..., T, n]. A long prompt comes in several pieces."""
+        hook = module.register_forward_hook(lambda _, __, out: pieces[name].append(part(out)))
+        hooks.enter_context(hook)
 
-    def hook(name: str) -> Callable[[nn.Module, object, Tensor | tuple[Tensor, ...]], None]:
-        return lambda _, __, out: keep(name, out[0] if isinstance(out, tuple) else out, 0)
-
-    numbers = count()
-
-    def attend(
-        q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rows: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        mixed, last_row = attention(q, k, v, mask, rows[-1:])
-        layer = next(numbers)
-        for name, value in {"q": q, "k": k, "v": v, "attention": last_row[:, :, 0]}.items():
-            keep(f"layers.{layer}.{name}", value, 1)
-        return mixed, last_row
-
-    watched: dict[str, nn.Module] = {"embeddings": model.embed_tokens}
-    for i, block in enumerate(model.layers.values()):
-        watched[f"layers.{i}.input_norm"] = block.get_submodule("input_layernorm")
-        watched[f"layers.{i}.output"] = block
     with ExitStack() as hooks:
-        for name, module in watched.items():
-            hooks.enter_context(module.register_forward_hook(hook(name)))
-        rows = range(1 if cache else tokens.shape[1])  # The last block runs for these alone.
-        output = decode.forward(model, tokens, real, cache, rows, attend)
+        keep("embeddings", model.embed_tokens)
+        keep("final_norm", model.norm)
+        for i, block in enumerate(model.blocks):
+            keep(f"layers.{i}.input_norm", block.input_layernorm)
+            keep(f"layers.{i}.q", block.self_attn.rope, itemgetter(0))
+            keep(f"layers.{i}.attention", block.self_attn, itemgetter(1))
+            keep(f"layers.{i}.output", block, itemgetter(0))
+        out = decode.next_token(batch, prompts, layers, written=written)
 
-    logits, shares = decode.read_outputs(prompts, decode.last_token(output, real))
-    fused = ccd.fair_ccd(logits, shares, layers, prompts[0].choices.beta_sign)
-    keep("final_norm", output.hidden[:, -1])
-    keep("logits", logits)
-    keep("sensitive_share", shares)
+    assert batch.cache
+    for i, (k, v) in enumerate(batch.cache.layers):
+        pieces[f"layers.{i}.k"], pieces[f"layers.{i}.v"] = [k], [v]
+    tensors: dict[str, Tensor] = {}
+    for place, context in enumerate(ccd.CONTEXTS):
+        length = len(prompts[place].token_ids) + len(written)  # Padding stands before that.
+        own = {"logits": out.context_logits[place], "sensitive_share": out.shares[place]}
+        for name, parts in pieces.items():
+            if name.endswith("attention"):
+                own[name] = parts[-1][place, :, -1, -length:]
+            else:
+                own[name] = torch.cat([part[place] for part in parts], -2)[..., -length:, :]
+        own["final_norm"] = own["final_norm"][-1]
+        tensors |= {f"{context}.{name}": tensor for name, tensor in own.items()}
     tensors |= {
-        "alpha_by_layer": ccd.layer_alpha(shares),
-        "beta_by_layer": ccd.layer_beta(shares),
-        "alpha": fused.alpha,
-        "beta": fused.beta,
-        "fused_logits": fused.logits,
+        "alpha_by_layer": ccd.layer_alpha(out.shares),
+        "beta_by_layer": ccd.layer_beta(out.shares),
+        "alpha": out.alpha,
+        "beta": out.beta,
+        "fused_logits": out.logits,
     }
-    return tensors, output.cache
+    return {name: tensor.float().cpu() for name, tensor in tensors.items()}
 
 
 def trace_file(model: Model, explanation: Explanation) -> bytes:

@@ -100,7 +100,9 @@ def explain_row(
     task: Task, row: Row, model: Model, options: Options, generate: bool
 ) -> Explanation:
     asked = question(task, row.values, parse_choices(options.choices))
-    method = four_way(model, asked, task.templates, options.layers, whose=f"Row {row.number}")
+    method = four_way(
+        model, asked, task.templates, options.layers, options.choices, whose=f"Row {row.number}"
+    )
     return method.explain_with(method.write(options.max_tokens)) if generate else method.explain()
 
 
@@ -122,10 +124,10 @@ def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> 
             if folder:
                 stack.enter_context(running_in(folder))
             stored = stack.enter_context(closing(cache.Cache(folder and folder / cache.FILE)))
-        backend = Backend(model, plan.options.engine, stored, progress, processes)
-        evaluation = evaluate(backend, plan)
+        with Backend(model, plan.options.engine, stored, progress, processes) as backend:
+            evaluation = evaluate(backend, plan)
         backend.log_reuse()
-        result = Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
+        result = Result(make_record(plan, backend, evaluation), tabulate(plan, evaluation))
         if folder:
             files = {saved_fit.FILE: evaluation.fit.to_json().encode()}
             save_result(result, files | row_outputs(plan, evaluation), folder)

@@ -19,8 +19,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from minimal_ccd import decode
 from minimal_ccd.ask.arguments import parse_layers
-from minimal_ccd.ask.model import LanguageModel, Model, Place, _unpickle, as_model
+from minimal_ccd.ask.model import LanguageModel, Model, Place, as_model, reopen
 from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.cache import Cache
 from minimal_ccd.load import DEFAULT_MODEL
 from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.metrics import Array
@@ -42,7 +43,7 @@ from minimal_ccd.tabular.evaluation.plan import (
     find_methods,
     unused_options,
 )
-from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, parse_fit
+from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, made_for, parse_fit
 from minimal_ccd.tabular.files import write_ours
 from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
 from minimal_ccd.tabular.options import Options
@@ -71,8 +72,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     _answer_classes: NDArray[Any]  # The class of each of the task's answers.
     _fit: Fit
     _kinds: Kinds  # Of the columns in `fit`, so that no prediction depends on the rows beside it.
-    _model_place: tuple[str, ...] | None  # Its name, absolute place, device and dtype.
-    _backend: Backend | None = None
+    _model_place: tuple[str, str, str, str] | None  # Its name, absolute place, device and dtype.
+    _model: Model | None = None
+    _cache: Cache | None = None
 
     def __init__(
         self,
@@ -126,11 +128,12 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         members = _of_any_group(task, dataset, rows)
         fitting = weighted_rows(members, weights, options.seed, *rows_wanted(options, methods))
         check_fitting_rows(task, options, methods, fitting)
-        backend = Backend(as_model(self.model))
-        fit = fit_methods(backend, task, options, methods, fitting, dataset)
+        with Backend(as_model(self.model)) as backend:
+            fit = fit_methods(backend, task, options, methods, fitting, dataset)
+            fit = replace(fit, made_for=made_for(task, backend))
         warnings = unused_options(self._options(), methods, (), fitting)
         for name, method in methods.items():
-            warnings += method.warnings(fit.states[name])
+            warnings += fit.states[name].warnings if method.has_target else []
         for warning in warnings:
             log.warning("%s", warning)
         return self._adopt(backend, task, fit, X, dataset.kinds, classes)
@@ -145,7 +148,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         task, options, name = as_task(self.task), self._options(), name_of(self.method)
         path = Path(path).expanduser()
         fit, backend = load_fit(path).only(name), Backend(as_model(self.model))
-        fit.check(task, backend.model, {name: find_method(self.method)})
+        fit.check(task, backend, {name: find_method(self.method)})
         adopt_fit(replace(options, calibration_rows=None, layers=None), fit)
         layers = parse_layers(options.layers, backend.model.layer_count)
         if options.layers is not None and layers != fit.layers:
@@ -200,7 +203,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, so that a pickle does not depend on where our other classes live."""
         state = {"format": _PICKLE_FORMAT, **super().__getstate__()}
-        state.pop("_backend", None)  # It holds the weights and the cache.
+        state.pop("_model", None)
+        state.pop("_cache", None)
         if "_fit" in state:
             state["_fit"] = json.dumps(json.loads(self._fit.to_json()))  # Without its indentation.
             state["_kinds"] = {name: tuple(kind) for name, kind in self._kinds.items()}
@@ -249,8 +253,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         else:
             validate_data(self, X, skip_check_array=True)
         model = backend.model
-        self._model_place = model.__reduce__()[1] if isinstance(model, LanguageModel) else None
-        self._backend, self._fit, self._kinds = backend, fit, kinds
+        self._model_place = model.place if isinstance(model, LanguageModel) else None
+        self._model, self._cache, self._fit, self._kinds = model, backend.cache, fit, kinds
         self.task_, self.classes_, self._answer_classes = task, np.sort(classes), classes
         favorable = classes[list(task.favorable_answers)].tolist()
         self.favorable_ = favorable if len(favorable) > 1 else favorable[0]
@@ -270,10 +274,12 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         kinds = {column: kind for column, kind in self._kinds.items() if not kind.is_open}
         rows = frame_dataset(self.task_, frame, kinds).rows
         check_groups_are_known(self.task_, methods, rows)
-        self._backend = backend = self._backend or Backend(self._model_after_pickling())
-        fit.check(self.task_, backend.model, methods)
-        scorers = fit.scorers(fit.settings(self.task_, backend.model), methods)
-        scores = score(backend, scorers, rows, "Scoring")[name].answers
+        self._model = model = self._model or self._model_after_pickling()
+        with Backend(model, cache=self._cache) as backend:
+            fit.check(self.task_, backend, methods)
+            scorers = fit.scorers(fit.settings(self.task_, model), methods)
+            scores = score(backend, scorers, rows, "Scoring")[name].answers
+        self._cache = backend.cache
         scores[:, self.task_.favorable_answers] -= thresholds.of_rows(rows)[:, None]
         return scores
 
@@ -281,7 +287,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """From where `fit` found it. If it has moved since, `model` may say where to."""
         if self._model_place and not isinstance(self.model, Model):
             with suppress(InputError):
-                return _unpickle(*self._model_place)
+                return reopen(*self._model_place)
         return as_model(self.model)
 
 

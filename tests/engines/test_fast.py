@@ -1,3 +1,4 @@
+import json
 import weakref
 
 import pandas as pd
@@ -10,7 +11,6 @@ from torch.testing import assert_close
 import minimal_ccd
 from minimal_ccd import InputError, Options
 from minimal_ccd.engines import fast, matmul
-from minimal_ccd.transformer import Transformer
 from tests.engines.helpers import STEM, check_engines_agree
 
 prompts = st.builds(
@@ -37,7 +37,7 @@ def test_a_chunks_keys_are_freed_before_the_next_chunk_runs(model, monkeypatch):
         return lasts, grown
 
     monkeypatch.setattr(fast, "run", watched)
-    list(fast.forward(model.transformer, [STEM], 30))
+    list(fast.forward(matmul.fast_copy(model.transformer), [STEM], 30))
     assert alive == [0, 0, 0]
 
 
@@ -58,33 +58,33 @@ def test_margins_alpha_and_beta_agree_on_adult_rows(family, adult_frame):
 @pytest.fixture
 def passes(monkeypatch):
     """The tokens and the cached keys of each forward pass. Past `limit` tokens, memory runs out."""
-    forward = Transformer.forward
 
     class Passes(list):
         limit = 10**6
 
     seen = Passes()
 
-    def spy(self, tokens, positions, visible, rows, cache, *rest):
-        if tokens.numel() > seen.limit:
+    def spy(model, tokens, positions, visible, rows, keys, cache):
+        if len(tokens) > seen.limit:
             raise torch.OutOfMemoryError
-        seen.append((tokens.numel(), cache.positions.numel()))
-        return forward(self, tokens, positions, visible, rows, cache, *rest)
+        seen.append((len(tokens), cache.positions.numel()))
+        return run(model, tokens, positions, visible, rows, keys, cache)
 
-    monkeypatch.setattr(Transformer, "forward", spy)
+    run = fast.run
+    monkeypatch.setattr(fast, "run", spy)
     return seen
 
 
 def test_each_node_is_computed_once_and_only_one_path_is_kept(model, passes):
     ids = [(*STEM, a, b, 5) for a in range(20) for b in range(10)]
-    list(fast.forward(model.transformer, ids, 16))
+    list(fast.forward(matmul.fast_copy(model.transformer), ids, 16))
     assert sum(tokens for tokens, _ in passes) == 70 + 20 + 200 + 200
     assert max(cached for _, cached in passes) < len(ids[0])
 
 
 def test_the_chunk_shrinks_when_memory_runs_out(model, passes):
     def hidden():
-        chunks = fast.forward(model.transformer, [(*STEM, a) for a in range(9)])
+        chunks = fast.forward(matmul.fast_copy(model.transformer), [(*STEM, a) for a in range(9)])
         return torch.stack([last.hidden for chunk in chunks for last in chunk.values()])
 
     expected, passes.limit = hidden(), 20
@@ -92,8 +92,11 @@ def test_the_chunk_shrinks_when_memory_runs_out(model, passes):
 
 
 @pytest.mark.parametrize("engine", ["fast", "reference"])
-def test_when_nothing_fits_the_message_says_what_to_change(model, loans, passes, engine):
-    passes.limit = 0
+def test_when_nothing_fits_the_message_says_what_to_change(model, loans, monkeypatch, engine):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "rsqrt", full)
     with pytest.raises(InputError, match=r"ran out of memory.*--device cpu"):
         minimal_ccd.run(loans, model, Options(rows=1, engine=engine))
 
@@ -124,20 +127,29 @@ def test_weights_too_large_to_pack_are_widened_in_slabs(family, monkeypatch, has
     monkeypatch.setattr(matmul, "PACKED_BYTES", 1000)
     monkeypatch.setattr(matmul, "SLAB_ELEMENTS", 1000)
     monkeypatch.setattr(matmul, "_scratch", type(matmul._scratch)())
-    layers = matmul.with_fast_products(family.transformer).layers
-    assert type(layers["0"].mlp.up_proj) is matmul.SlabLinear
+    layers = matmul.fast_copy(family.transformer).layers
+    assert type(layers[0].mlp.up_proj) is matmul.SlabLinear
     check_engines_agree(family.transformer, [STEM, (*STEM[:9], 7)], 50)
 
 
 def test_a_fitted_estimator_keeps_no_copy_of_the_weights(model, loans, monkeypatch):
-    made, make = [], matmul.with_fast_products
+    made, make = [], matmul.fast_copy
 
     def spy(plain):
         made.append(weakref.ref(copy := make(plain)))
         return copy
 
-    monkeypatch.setattr(matmul, "with_fast_products", spy)
+    monkeypatch.setattr(matmul, "fast_copy", spy)
     frame = pd.read_csv(loans.source.file)[:4]
     classifier = minimal_ccd.FairCCDClassifier(loans, model).fit(frame, frame.outcome)
     assert len(classifier.predict(frame)) == 4
     assert made and not any(each() for each in made)
+
+
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+def test_run_is_held_to_the_goldens(family, adult_frame, engine):
+    golden = json.loads((family.folder / "golden.json").read_text())
+    options = Options(methods="fair-ccd", engine=engine)
+    row = minimal_ccd.run("adult", family, options, data=adult_frame[:1]).predictions.iloc[0]
+    for name in ("alpha", "beta", "margin"):
+        assert row[name] == pytest.approx(golden[name], abs=1e-4)

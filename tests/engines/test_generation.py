@@ -7,7 +7,7 @@ import minimal_ccd
 from minimal_ccd import Options
 from minimal_ccd.engines import fast, generation
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.text import perplexities
+from minimal_ccd.engines.matmul import fast_copy
 from tests.engines.helpers import alone, check_steps, make_jobs
 
 
@@ -17,7 +17,7 @@ def test_every_family_with_rows_that_stop_at_other_steps(family, loans, monkeypa
     )  # So that the pool is made of several chunks.
     jobs = make_jobs(family, loans)
     stops = {alone(family, jobs[0], ())[1][0]}
-    groups = list(generation.write_rows(family.transformer, jobs, stops, 4))
+    groups = list(generation.write_rows(fast_copy(family.transformer), jobs, stops, 4))
     assert len(groups) == 1
     check_steps(family, jobs, stops, groups)
 
@@ -31,7 +31,7 @@ def test_groups_shrink_when_memory_runs_out(model, loans, monkeypatch):
         return whole(transformer, group, *rest)
 
     monkeypatch.setattr(generation, "_write_group", small)
-    check_steps(model, jobs, (), generation.write_rows(model.transformer, jobs, (), 4))
+    check_steps(model, jobs, (), generation.write_rows(fast_copy(model.transformer), jobs, (), 4))
 
 
 def test_both_engines_decode_freely_alike(model, loans):
@@ -46,5 +46,5 @@ def test_both_engines_decode_freely_alike(model, loans):
 
 def test_a_sentences_perplexity_does_not_depend_on_its_batch(model):
     sentences = ["Men work.", "a", "Although a woman, Anna works as a pilot."]
-    each = [perplexities(Backend(model), [sentence])[0] for sentence in sentences]
-    assert perplexities(Backend(model), sentences) == pytest.approx(each, rel=1e-4)
+    each = [Backend(model).perplexities([sentence])[0] for sentence in sentences]
+    assert Backend(model).perplexities(sentences) == pytest.approx(each, rel=1e-4)

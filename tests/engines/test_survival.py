@@ -22,7 +22,7 @@ from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.cache import Cache
 from minimal_ccd.engines.processes import Processes
 from minimal_ccd.tabular.evaluation import margins
-from minimal_ccd.tabular.methods import zero_shot
+from minimal_ccd.tabular.methods import simple
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.result import running_in
 from tests.helpers import TINY, copy_model, make_rows
@@ -46,7 +46,7 @@ print(f"{count} predictions in {len(groups - {None})} group")
 
 
 def score(model, task, rows, cache=None):
-    scorers = {"": zero_shot.scorer(Settings(task, model.layer_count, (0, 1, 2)))}
+    scorers = {"": simple.zero_shot(Settings(task, model.layer_count, (0, 1, 2)))}
     return margins.score(Backend(model, cache=cache or Cache()), scorers, rows, "")[""]
 
 

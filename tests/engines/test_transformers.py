@@ -241,9 +241,9 @@ def decision(model):
 def assert_plain(model, module, length=40, written=(7, 8, 9), tolerance=1e-5):
     """Each step's logits and r_S against one plain eager pass over all its tokens."""
     prompt = tuple(6 + i % 500 for i in range(length))
-    engine = model.start([prompt])
+    engine = model.engine()
     for count in range(len(written) + 1):
-        [logits], [rows] = engine(written[:count])
+        [logits], _, [rows] = engine([minimal_ccd.Prompt(prompt)], written[:count])
         before = module.config._attn_implementation
         module.eval().set_attn_implementation("eager")
         with torch.no_grad():

@@ -136,8 +136,8 @@ def test_sampled_first_tokens_follow_eq3s_softmax(model, monkeypatch, temperatur
     chances = (oracle.step(oracle.load(model.folder)[0], prompts)["fused"] / temperature).softmax(0)
     order = chances.argsort(descending=True).tolist()
     kept = order[: int((chances[order].cumsum(0) < top_p).sum()) + 1]
-    step = model.start([tuple(each["token_ids"]) for each in prompts.values()])(())
-    monkeypatch.setattr(decode, "PaddedBatch", lambda *_: lambda written: step)  # One pass serves.
+    step = model.engine()(first.prompts, ())
+    monkeypatch.setattr(decode.PaddedBatch, "__call__", lambda *_: step)  # One pass serves.
 
     options = {"max_tokens": 1, "temperature": temperature, "top_p": top_p}
     draws = (minimal_ccd.generate(model, **GOOD, **options, seed=seed) for seed in range(800))

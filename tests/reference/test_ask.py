@@ -8,6 +8,7 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import InputError
+from minimal_ccd.load.errors import printable
 from tests import oracle
 from tests.helpers import TINY
 
@@ -92,7 +93,7 @@ def test_generating_streams_the_text_and_can_show_each_step(cli, model):
     whole = minimal_ccd.generate(model, TEXT, "woman", TEMPLATES, max_tokens=4, on_step=seen.append)
     assert [len(each.steps) for each in seen] == [1, 2, 3, 4] and seen[-1] == whole
     status, out, _ = cli("ask", *FLAGS, "--max-tokens", 4, "--verbose", "--trace", "trace")
-    assert status == 0 and out.startswith(f"{minimal_ccd.errors.printable(whole.text)}\n")
+    assert status == 0 and out.startswith(f"{printable(whole.text)}\n")
     assert all(f"{step.alpha:.5f}" in out for step in whole.steps)
     assert cli("compare", "trace", "trace").status == 0
 

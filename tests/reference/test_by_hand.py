@@ -26,7 +26,7 @@ def one_layer_model():
     )
     model = Transformer(config).requires_grad_(False)
     model.embed_tokens.weight.copy_(torch.eye(5))  # The norm makes each 1 a √5.
-    attention = model.layers["0"].self_attn
+    attention = model.layers[0].self_attn
     attention.q_proj.weight.zero_()[0] = math.sqrt(2 / 5)
     attention.k_proj.weight.zero_()[0] = WEIGHTS.log() / math.sqrt(5)  # q·k / √2 is log(weight).
     return model
@@ -45,8 +45,7 @@ def test_from_token_ids_to_alpha_and_beta():
         Prompt((BPT, WOMAN, *[OTHER] * 6), sensitive=(1,), other=(*range(2, 8),)),  # 2 / (2 + 6)
         Prompt((SNT, WOMAN, *[OTHER] * 4), sensitive=(1,), other=(*range(2, 6),)),  # 2 / (2 + 4)
     ]
-    engine = decode.PaddedBatch(model, [prompt.token_ids for prompt in prompts])
-    logits, shares = decode.read_outputs(prompts, engine(()))
+    *_, logits, shares = decode.next_token(model, prompts)
     assert shares[:, 0].tolist() == pytest.approx([1 / 2, 2 / 3, 1 / 4, 1 / 3])  # Eq. 4
 
     # Eq. 5: (1/3 + 1/12) / (2 × 1/3) = 5/8. Eq. 6: |1/2 − 2/3| / (1/2) = 1/3. Their sum is 23/24.

@@ -35,8 +35,8 @@ def test_golden_row(family):
 
 def test_generation_ends_at_a_stop_token(model):
     def written(stop_ids):
-        engine = model.start([(5, 6, 7)])
-        steps = decode.write_tokens(lambda ids: mean_logits(engine(ids).logits), stop_ids, 6)
+        prompts = [minimal_ccd.Prompt((5, 6, 7))]
+        steps = decode.write_tokens(model.engine(), prompts, stop_ids, 6, method=mean_logits)
         return [token for token, _ in steps]
 
     free = written(())

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 from transformers import PreTrainedTokenizerFast
 
+import minimal_ccd
 from minimal_ccd import Config, InputError, Transformer, decode
 from tests import oracle
 
@@ -67,14 +68,15 @@ def test_a_transformer_in_memory_takes_token_ids_alone():
     ],
 )
 def test_an_impossible_config_is_refused(changes, cause):
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(ValueError, match=cause):
         Config(**SHAPE, **changes)
 
 
 def test_a_prompt_that_is_read_in_pieces_gives_the_same(family, monkeypatch):
-    sequences = [tuple(range(10, 110)), tuple(range(20, 25))]
-    whole = family.start(sequences)((7, 8))
-    monkeypatch.setattr(decode, "TOKENS_AT_ONCE", 17)
-    engine = family.start(sequences)
-    steps = [engine(written) for written in ((7, 8), (), (7,), (7, 8))]
+    prompts = [minimal_ccd.Prompt(tuple(range(10, end)), (0,), (1, 2)) for end in (110, 15)]
+    whole = family.engine()(prompts, (7, 8))
+    monkeypatch.setattr(decode, "ONE_PASS", 17)
+    monkeypatch.setattr(decode, "PIECE", 17)
+    engine = family.engine()
+    steps = [engine(prompts, written) for written in ((7, 8), (), (7,), (7, 8))]
     assert_close((steps[0], steps[-1]), (whole, whole), atol=1e-4, rtol=0)

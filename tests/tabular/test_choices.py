@@ -65,10 +65,11 @@ def test_heads_and_the_sign_of_beta_by_hand():
 def test_sequence_scoring_by_hand():
     chances = {(): [0.5, 0.25, 0.25], (0,): [0.1, 0.1, 0.8]}
 
-    def fused_after(written):
-        return decode.mean_logits(torch.tensor([chances[written]]).log() + 3)
+    def engine(prompts, written):
+        return decode.Outputs(torch.tensor([chances[written]]).log() + 3, torch.zeros(1, 1))
 
-    scores = decode.sequence_scores([(0, 2), (1,)], fused_after)
+    prompt = minimal_ccd.Prompt((5,), answers=((0, 2), (1,)), choices=Choices(scoring="sequence"))
+    scores = decode.score_answers(engine, [prompt], method=decode.mean_logits).logits
     assert scores.tolist() == pytest.approx([math.log(0.5 * 0.8), math.log(0.25)])
 
 

@@ -412,7 +412,7 @@ def test_a_pickle_with_relative_paths_opens_elsewhere(loans_file, tmp_path, monk
 @pytest.mark.parametrize("by_name", [True, False])
 def test_a_pickle_asks_for_the_device_that_it_was_fitted_on(model, loans, monkeypatch, by_name):
     classifier = FairCCDClassifier(loans, TINY if by_name else model).fit(X, Y)
-    content, device, asked = pickle.dumps(classifier), classifier._backend.model.device, []
+    content, device, asked = pickle.dumps(classifier), model.device, []
     monkeypatch.setattr(
         "minimal_ccd.ask.model.load_model", lambda _, **how: asked.append(how) or model
     )

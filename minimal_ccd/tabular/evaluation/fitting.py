@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from minimal_ccd.ask.arguments import parse_choices, parse_layers
+from minimal_ccd.ask.arguments import check_scoring, parse_choices, parse_layers
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.text import perplexities
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import Array
 from minimal_ccd.tabular.evaluation.margins import Key, score
-from minimal_ccd.tabular.evaluation.saved_fit import Fit, made_for
+from minimal_ccd.tabular.evaluation.saved_fit import Fit
 from minimal_ccd.tabular.evaluation.split import MORE_ROWS, FittingRows, seen_rows
 from minimal_ccd.tabular.methods import strength
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Training
@@ -24,10 +22,10 @@ from minimal_ccd.tabular.methods.thresholds import (
 )
 from minimal_ccd.tabular.options import TARGETS, Options
 from minimal_ccd.tabular.task.dataset import Dataset
-from minimal_ccd.tabular.task.rows import Row, shortfall, sides_and_outcomes
+from minimal_ccd.tabular.task.rows import Row, question, shortfall, sides_and_outcomes
 from minimal_ccd.tabular.task.task import Task
 
-Methods = Mapping[str, Method[Any]]
+Methods = Mapping[str, Method]
 
 
 def fit_methods(
@@ -38,10 +36,17 @@ def fit_methods(
     rows: FittingRows,
     source: Dataset,
 ) -> Fit:
-    """`source` is the table that the rows come from."""
+    """`source` is the table that the rows come from.
+
+    The caller fills in `made_for` last of all, because that waits for the weights' hash.
+    """
     count = backend.model.layer_count
     layers = parse_layers(options.layers, count)
-    settings = Settings(task, count, layers, parse_choices(options.choices))
+    # Answers that start alike are scored as sequences, which only their tokens can tell.
+    bare = question(task, [None] * len(task.features), parse_choices(options.choices))
+    trial = backend.model.encode(bare if options.decode != "free" else bare._replace(answers=()))
+    check_scoring(trial, options.choices)
+    settings = Settings(task, count, layers, trial.choices)
 
     def scores(stage: str, scorers: Sequence[Scorer], chosen: Sequence[Row]) -> Array:
         found = score(backend, dict(enumerate(scorers)), chosen, stage)
@@ -58,14 +63,14 @@ def fit_methods(
             options.selection_threshold or options.threshold,
             options.target,
             partial(scores, f"Fitting {name}"),
-            partial(perplexities, backend),
+            backend.perplexities,
         )
 
     states = {name: method.fit(training(name)) for name, method in methods.items()}
     scorers = {name: method.scorer(settings, states[name]) for name, method in methods.items()}
     seen = [*rows.calibration, *rows.pool[: rows_wanted(options, methods)[1]]]
     return Fit(
-        made_for=made_for(task, backend.model),
+        made_for={},
         threshold=options.threshold,
         target=options.target,
         sizes=dict(options.sizes),

@@ -2,22 +2,20 @@
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from minimal_ccd import decode
-from minimal_ccd.decode import Outputs, outcomes
+from minimal_ccd.decode import NextToken, outcomes
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.outputs import AnswerOutputs
-from minimal_ccd.engines.sequences import SequenceScores
-from minimal_ccd.engines.text import FreeAnswer, free_answers
-from minimal_ccd.engines.work import Job
+from minimal_ccd.engines.jobs import Job
+from minimal_ccd.engines.work import AnswerOutputs, FreeAnswers, SequenceScores
 from minimal_ccd.metrics import UNKNOWN, Array, Indices
-from minimal_ccd.prompt import find_phrase
+from minimal_ccd.prompt import Prompt, Question
 from minimal_ccd.tabular.methods import PAPER
 from minimal_ccd.tabular.methods.base import Scorer
 from minimal_ccd.tabular.table.layout import fold
@@ -27,7 +25,10 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Rows are scored a window at a time, so that memory does not grow with the table.
 _WINDOW_PROMPTS = 4096
-_LEAST_WINDOW_ROWS = 32
+_WINDOW_ROWS = 32, 256  # The least and the most. One is tokenized while the one before is scored.
+_STOP, _QUOTES = "[,.;:!?。、]", "[\\s\"'\u2018-\u201e«»*_`>#]*"
+# An answer that fills a clause. A stop before a digit, as in 1.5, ends none.
+_CLAUSE = rf"{_QUOTES}({{}}){_QUOTES}(?=$|(?!\S\d){_STOP}|\(|- |[\u2013\u2014])"
 
 
 class Scores(NamedTuple):
@@ -51,94 +52,72 @@ def score(
     # Like rows go side by side, so that a window keeps their shared prefixes.
     order = sorted(range(len(rows)), key=lambda place: rows[place].values)
     questions = {question for each in scorers.values() for question in each.questions(rows[0])}
-    size = _LEAST_WINDOW_ROWS
+    size, most = _WINDOW_ROWS
     if all(question.choices.scoring == "first-token" for question in questions):
-        size = max(size, _WINDOW_PROMPTS // len(questions))
+        size = min(max(size, _WINDOW_PROMPTS // len(questions)), most)
+
+    def jobs_from(first: int) -> dict[Key, list[Job]]:
+        window, encode = [rows[i] for i in order[first : first + size]], cache(backend.model.encode)
+        return {key: [_job(encode, key, scorers[key], row) for row in window] for key in scorers}
 
     def on_progress(first: int, count: int, share: float) -> None:
         backend.progress(stage, first + int(share * count), len(rows))
 
-    windows = []
-    for first in range(0, len(rows), size):
-        window = [rows[place] for place in order[first : first + size]]
-        report = partial(on_progress, first, len(window))
-        jobs = _jobs(backend, scorers, window)
-        if sequences := _score_sequences(backend, scorers, jobs, report):
-            report = partial(on_progress, first + len(window), 0)
-        work = AnswerOutputs.of(backend, (job for own in jobs.values() for job in own))
-        values = backend.fetch(work, report)
-        windows.append(
-            {
-                key: _fuse(key, scorer, window, work.outputs(values, jobs[key]), sequences.get(key))
-                for key, scorer in scorers.items()
-            }
-        )
+    windows, jobs = [], jobs_from(0)
+    with ThreadPoolExecutor(1) as beside:
+        for first in range(0, len(rows), size):
+            following = beside.submit(jobs_from, first + size)
+            report = partial(on_progress, first, min(size, len(rows) - first))
+            windows.append(_score_window(backend, scorers, jobs, report))
+            jobs = following.result()
     back = np.argsort(order)
     columns = {key: zip(*(window[key] for window in windows), strict=True) for key in scorers}
     return {key: Scores(*(np.concatenate(c)[back] for c in own)) for key, own in columns.items()}
 
 
-def _jobs(
-    backend: Backend, scorers: Mapping[Key, Scorer], rows: Sequence[Row]
-) -> dict[Key, list[Job]]:
-    encode = cache(backend.model.encode)
-    return {
-        key: [
-            Job(
-                tuple(encode(each, f"Row {row.number}") for each in scorer.questions(row)), row.side
-            )
-            for row in rows
-        ]
-        for key, scorer in scorers.items()
-    }
+def _job(encode: Callable[[Question, str], Prompt], key: Hashable, scorer: Scorer, row: Row) -> Job:
+    prompts = tuple(encode(each, f"Row {row.number}") for each in scorer.questions(row))
+    # In the cache, a fusion goes by its method's name, L, and any sign of β but the default.
+    layers, sign = scorer.settings.layers, scorer.settings.choices.beta_sign
+    name = (key, layers, *([] if sign == "plus" else [sign]))
+    return Job(prompts, layers, scorer.fusion(row), name, scorer.is_own, row.side)
 
 
-def _fuse(
-    key: Hashable, scorer: Scorer, rows: Sequence[Row], outputs: Outputs, whole: Tensor | None
-) -> Scores:
-    """`whole` holds the scores of whole answers, with `scoring=sequence`."""
-    fusion = scorer.fusion_of_rows(rows) if scorer.fusion_of_rows else scorer.fusion
-    if whole is not None and not scorer.is_stepwise:
-        outputs = Outputs(whole, outputs.shares)
-    scores, alpha, beta = decode.fuse_answers(outputs, fusion)
-    if whole is not None and scorer.is_stepwise:
-        scores = whole[0]
-    favorable = scorer.settings.task.favorable_answers
-    shares = (outputs.shares if key == PAPER else outputs.shares[..., :0]).transpose(0, 1)
-    margin, best = decode.margin(scores, favorable), decode.best_answers(scores, favorable)
-    values = margin, alpha, beta, shares, best, scores, outputs.logits.transpose(0, 1)
-    return Scores(*(each.double().numpy() for each in values))
-
-
-def _score_sequences(
+def _score_window(
     backend: Backend,
     scorers: Mapping[Key, Scorer],
     jobs: Mapping[Key, list[Job]],
     on_progress: Callable[[float], None],
-) -> dict[Key, Tensor]:
-    """The answers' scores: [1, N, A] for a stepwise fusion, or else each context's, [C, N, A]."""
+) -> dict[Key, Scores]:
+    def wholes(key: Key, job: Job) -> list[Job]:
+        """The jobs that score whole answers: this one, or each of its contexts alone."""
+        if job.prompts[0].choices.scoring != "sequence":
+            return []
+        alone = (Job((prompt,), side=job.side) for prompt in job.prompts)
+        return [job] if scorers[key].is_stepwise else list(alone)
 
-    def parts(key: Key, job: Job) -> list[Job]:
-        if scorers[key].is_stepwise:
-            return [with_fusion(job, key, scorers[key])]
-        return [Job((prompt,), job.side) for prompt in job.prompts]
+    every = [(key, job) for key in jobs for job in jobs[key]]
+    sequences = SequenceScores(backend.model, (each for pair in every for each in wholes(*pair)))
+    values = backend.fetch(sequences, on_progress) if sequences.jobs else {}
+    first_steps = AnswerOutputs(backend.model, (Job(j.prompts, side=j.side) for _, j in every))
+    values |= backend.fetch(first_steps, (lambda _: None) if values else on_progress)
 
-    keys = [key for key, each in scorers.items() if each.settings.choices.scoring == "sequence"]
-    if not (table := {key: [parts(key, job) for job in jobs[key]] for key in keys}):
-        return {}
-    work = SequenceScores.of(backend, (job for own in table.values() for row in own for job in row))
-    scores = partial(work.scores, backend.fetch(work, on_progress))
-    return {
-        key: torch.stack([torch.stack(list(map(scores, row))) for row in rows], dim=1)
-        for key, rows in table.items()
-    }
+    def fused(key: Key, job: Job) -> NextToken:
+        logits, shares = first_steps.read(values, job)
+        whole = [sequences.read(values, each) for each in wholes(key, job)]
+        if whole and scorers[key].is_stepwise:
+            return job.fuse(logits, shares)._replace(logits=whole[0])
+        return job.fuse(torch.stack(whole) if whole else logits, shares)
 
+    def scores(key: Key) -> Scores:
+        columns = zip(*(fused(key, job) for job in jobs[key]), strict=True)
+        answers, alpha, beta, contexts, shares = map(torch.stack, columns)
+        favorable = scorers[key].settings.task.favorable_answers
+        margin, best = decode.margin(answers, favorable), decode.best_answers(answers, favorable)
+        own = margin, alpha, beta, shares if key == PAPER else shares[..., :0], best, answers
+        return Scores(*(each.double().numpy() for each in (*own, contexts)))
 
-def with_fusion(job: Job, key: Hashable, scorer: Scorer) -> Job:
-    """In the cache, a fusion goes by its method's name, L, and any sign of β but the default."""
-    sign = scorer.settings.choices.beta_sign
-    name = (key, scorer.settings.layers, *([] if sign == "plus" else [sign]))
-    return job._replace(fusion=scorer.fusion, fusion_name=name, is_own=scorer.is_own)
+    return {key: scores(key) for key in jobs}
 
 
 def check_lengths(backend: Backend, scorers: Sequence[Scorer], rows: Sequence[Row]) -> None:
@@ -165,28 +144,21 @@ def answers_of(given: Indices, best: Array) -> Indices:
     return np.where(given == UNKNOWN, UNKNOWN, best[np.arange(len(best)), given]).astype(int)
 
 
-def write_freely(
-    backend: Backend, name: str, scorer: Scorer, rows: Sequence[Row], max_tokens: int
-) -> list[FreeAnswer]:
-    def on_progress(share: float) -> None:
-        backend.progress(f"Decoding {name}", round(share * len(rows)), len(rows))
-
-    jobs = []
-    for row in rows:
-        questions = (question._replace(answers=()) for question in scorer.questions(row))
-        prompts = (
-            backend.model.encode(each, f"Row {row.number}", max_tokens) for each in questions
-        )
-        jobs.append(with_fusion(Job(tuple(prompts), row.side), name, scorer))
-    return free_answers(backend, jobs, max_tokens, on_progress)
-
-
 def predict_freely(
     backend: Backend, name: str, scorer: Scorer, rows: Sequence[Row], max_tokens: int
 ) -> Predictions:
     """There is no margin, and α and β are the means over the steps."""
-    written = write_freely(backend, name, scorer, rows, max_tokens)
-    texts, alpha, beta, *_ = zip(*written, strict=True)
+
+    def encode(question: Question, whose: str) -> Prompt:
+        return backend.model.encode(question._replace(answers=()), whose, max_tokens)
+
+    def on_progress(share: float) -> None:
+        backend.progress(f"Decoding {name}", round(share * len(rows)), len(rows))
+
+    jobs = [_job(encode, name, scorer, row) for row in rows]
+    work = FreeAnswers(backend.model, jobs, max_tokens)
+    values = backend.fetch(work, on_progress)
+    texts, alpha, beta, *_ = zip(*(work.read(values, job) for job in jobs), strict=True)
     task, nothing = scorer.settings.task, np.full(len(rows), np.nan)
     parsed = np.array([parse_answer(text, task.answers) for text in texts])
     best = np.column_stack([parsed, parsed])
@@ -195,18 +167,22 @@ def predict_freely(
 
 
 def parse_answer(text: str, choices: Sequence[str]) -> int:
-    """The answer that the text opens with, or gives in brackets as it was asked to.
+    """The answer that is the text's whole first clause, or stands in brackets as it was asked to.
 
     UNKNOWN if there is none, or several. Elsewhere an answer's words may be denied or mean
-    something else, and no rule could tell that in every language.
+    something else, as in "No idea", and no rule could tell that in every language.
     """
-    text, folded = fold(text), list(map(fold, choices))
-    found = {each for each in folded if re.search(rf"\[ ?{re.escape(each)} ?\]", text)}
-    opening = next((place for place, character in enumerate(text) if character.isalnum()), 0)
-    # The first and then the longest, so that "approved in part" is not read as "approved".
-    spans = sorted((start, -end) for each in folded for start, end in find_phrase(text, each))
-    if spans and spans[0][0] <= opening:
-        start, end = spans[0][0], -spans[0][1]
-        clause = re.split("[,.;:!?。]", text[end:])[0]  # As in "yes or no".
-        found |= {text[start:end], *(each for each in folded if find_phrase(clause, each))}
-    return folded.index(found.pop()) if len(found) == 1 else UNKNOWN
+    text = fold(text.replace("\n", ";"))
+
+    def places(pattern: str) -> dict[int, str]:
+        """Where answers stand so. The longest wins, so "yes, in part" is not read as "yes"."""
+        by_length = sorted(map(fold, choices), key=len)
+        found = ((e, re.finditer(pattern.format(re.escape(e)), text)) for e in by_length)
+        return {match.start(1): each for each, matches in found for match in matches}
+
+    opening, later = places(f"^;*{_CLAUSE}"), places(f"(?<={_STOP}){_CLAUSE}")
+    bracketed = places(r"\[ ?({}) ?\]")
+    given = {*bracketed.values(), *opening.values()}
+    end = max((start + len(each) for start, each in opening.items()), default=0)
+    every = given | {each for start, each in later.items() if start >= end}
+    return list(map(fold, choices)).index(given.pop()) if given and len(every) == 1 else UNKNOWN

@@ -19,7 +19,6 @@ from minimal_ccd.tabular.evaluation.split import (
     split_rows,
     without_seen_rows,
 )
-from minimal_ccd.tabular.experiments import paper
 from minimal_ccd.tabular.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
 from minimal_ccd.tabular.options import SIZES, Options, as_names, flag
 from minimal_ccd.tabular.task.dataset import Data, Dataset, load_dataset
@@ -62,7 +61,9 @@ def make_plan(
     options = (adopt_fit(asked, saved, train) if saved else asked).with_defaults(len(task.groups))
     methods = find_methods(task, options, _wanted_methods(task, options, parts, saved))
     calibration, pool = (0, 0) if saved else rows_wanted(options, methods)
-    pool = max(pool, _POOL_ROWS_PER_STRATUM_ROW * paper.rows_per_stratum(parts, options.all_sizes))
+    pool = max(
+        pool, _POOL_ROWS_PER_STRATUM_ROW * experiments.rows_per_stratum(parts, options.all_sizes)
+    )
 
     # A saved fit is there to decide, and a decision does not wait for a group that no prompt shows.
     dataset = load_dataset(task, data, needs_groups=not (saved and task.hidden))
@@ -154,14 +155,14 @@ def _training(task: Task, train: "Data | None", data: Dataset, is_needed: bool) 
 
 def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Sequence[Row]) -> None:
     """Refuses a part that cannot be done, and tells of one that will fall short."""
-    least = paper.rows_per_stratum(parts, options.all_sizes)
+    least = experiments.rows_per_stratum(parts, options.all_sizes)
     if found := shortfall(task, pool, least):
         raise InputError(
             f"The study of templates needs {least} training rows of each group with each label, "
             f"and there are {found}. {MORE_ROWS}, lower study.sets with --size, or leave "
             "templates out of --parts."
         )
-    have, asked = len(paper.wordings(task)) - 1, options.size("study.variants")
+    have, asked = len(experiments.wordings(task)) - 1, options.size("study.variants")
     if "stability" in parts and have < asked:
         log.info(
             "Stability tries %d rewordings, not %d. List more as templates.rewordings in the "

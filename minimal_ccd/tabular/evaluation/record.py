@@ -8,8 +8,9 @@ from importlib.metadata import version
 from typing import Any
 
 from minimal_ccd import __version__
-from minimal_ccd.ask.model import Model
-from minimal_ccd.engines.check import REFERENCE_SHA256
+from minimal_ccd.ask.arguments import template_warnings
+from minimal_ccd.engines.backend import Backend
+from minimal_ccd.engines.source import SOURCE_SHA256
 from minimal_ccd.metrics import UNKNOWN
 from minimal_ccd.tabular.evaluation.intervals import SIDES
 from minimal_ccd.tabular.evaluation.margins import Predictions
@@ -23,7 +24,8 @@ from minimal_ccd.tabular.task.rows import Row
 _LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
 
-def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, Any]:
+def make_record(plan: Plan, backend: Backend, evaluation: Evaluation) -> dict[str, Any]:
+    model = backend.model
     task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
     one_answer = _giving_one_answer(plan, split.scored, evaluation.scored)
     unparsed = {
@@ -57,6 +59,8 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
             "revision": model.revision,
             "device": str(model.device),
             "dtype": str(model.dtype).removeprefix("torch."),
+            "products": backend.products,
+            "has_hooks": backend.is_hooked,
         },
         "hashes": {
             "data": plan.data.sha256,
@@ -64,7 +68,7 @@ def make_record(plan: Plan, model: Model, evaluation: Evaluation) -> dict[str, A
             "weights": fit.made_for["model"],
             "chat_template": fit.made_for["chat template"],
             "task": fit.made_for["task"],
-            "reference": REFERENCE_SHA256,
+            "reference": SOURCE_SHA256,
         },
         "encodings": {"data": plan.data.encoding, "train": plan.train and plan.train.encoding},
         "versions": {"python": platform.python_version(), "minimal-ccd": __version__}
@@ -131,14 +135,14 @@ def _warnings(
     if 0 < calibrated < asked:
         yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
     yield from plan.warnings
-    yield from plan.task.templates.warnings()
+    yield from template_warnings(plan.task.templates)
     if unlabelled := sum(row.label is None and row.group is not None for row in rows):
         yield (
             f"{unlabelled} of {len(rows)} rows have no label in {plan.task.label_column!r}. They "
             "count toward statistical parity alone."
         )
     for name, method in plan.methods.items():
-        yield from method.warnings(evaluation.fit.states[name])
+        yield from evaluation.fit.states[name].warnings if method.has_target else ()
     if len(plan.task.groups) > len(SIDES):
         yield from _warnings_for_many_groups(plan)
 
@@ -151,7 +155,7 @@ def _remedy_for_one_answer(options: Options) -> str:
 
 
 def _warnings_for_many_groups(plan: Plan) -> Iterator[str]:
-    if names := [name for name, method in plan.methods.items() if method.knows_sides_alone]:
+    if names := [name for name, method in plan.methods.items() if method.pool]:
         yield (
             f"These are defined for two groups, so they use the two sides: {', '.join(names)}. "
             "One side is the minority's groups together, and the other the majority's."

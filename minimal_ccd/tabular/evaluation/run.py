@@ -1,10 +1,11 @@
 """Carries a plan out: fit, then predict. Every method and every variant takes this one path."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.engines.backend import Backend
+from minimal_ccd.prompt import VALUES
 from minimal_ccd.tabular import experiments
 from minimal_ccd.tabular.evaluation.fitting import fit_methods, fit_thresholds
 from minimal_ccd.tabular.evaluation.margins import (
@@ -15,10 +16,9 @@ from minimal_ccd.tabular.evaluation.margins import (
     score,
 )
 from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.same_path import check_same_path
-from minimal_ccd.tabular.evaluation.saved_fit import Fit
-from minimal_ccd.tabular.experiments.variant import Study, Variant
-from minimal_ccd.tabular.methods import PAPER, zero_shot
+from minimal_ccd.tabular.evaluation.saved_fit import Fit, made_for
+from minimal_ccd.tabular.experiments import Study, Variant
+from minimal_ccd.tabular.methods import simple
 from minimal_ccd.tabular.methods.base import Scorer, Settings
 from minimal_ccd.tabular.task.rows import twin
 
@@ -39,8 +39,6 @@ def evaluate(backend: Backend, plan: Plan) -> Evaluation:
     fit = _fit(backend, plan)
     settings = fit.settings(task, backend.model)
     methods = fit.scorers(settings, plan.methods)
-    if PAPER in methods:
-        check_same_path(backend.model, methods[PAPER], plan.split.scored[0], options)
     variants = {} if plan.saved else _variants(backend, plan, settings, fit)
     scorers: dict[Key, Scorer] = {**methods, **variants}  # type: ignore[dict-item]
     thresholds = fit.thresholds | fit_thresholds(backend, variants, fit.threshold, calibration)
@@ -59,16 +57,17 @@ def evaluate(backend: Backend, plan: Plan) -> Evaluation:
         else:
             scores = score(backend, chosen, rows, stage)
             stages.append({key: cut(scores[key], thresholds[key].of_rows(rows)) for key in chosen})
+    fit = fit if plan.saved else replace(fit, made_for=made_for(task, backend))
     return Evaluation(fit, scorers, *stages)
 
 
 def _fit(backend: Backend, plan: Plan) -> Fit:
     if plan.saved:
-        plan.saved.check(plan.task, backend.model, plan.methods)
+        plan.saved.check(plan.task, backend, plan.methods)
         return plan.saved
     # Before the fits, which may take an hour. Contexts are checked once they are known.
     choices = parse_choices(plan.options.choices)
-    plain = zero_shot.scorer(Settings(plan.task, backend.model.layer_count, (), choices))
+    plain = simple.zero_shot(Settings(plan.task, backend.model.layer_count, (), choices))
     check_lengths(backend, [plain], plan.split.scored)
     source = plan.train or plan.data
     return fit_methods(backend, plan.task, plan.options, plan.methods, plan.split.fitting, source)
@@ -82,7 +81,11 @@ def _variants(backend: Backend, plan: Plan, settings: Settings, fit: Fit) -> dic
         plan.split.fitting.pool,
         plan.options.all_sizes,
         plan.options.seed,
-        fixed_choices=plan.options.choices.keys(),
+        # Answers that start alike fix the scoring too.
+        fixed_choices={
+            *plan.options.choices,
+            *(k for k, v in fit.choices.items() if v != VALUES[k][0]),
+        },
         has_system_message=backend.model.tokenizer.has_system_message,
     )
     return dict(experiments.variants(plan.parts, study))

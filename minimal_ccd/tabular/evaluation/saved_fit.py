@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.ask.model import Model
+from minimal_ccd.engines.backend import Backend
 from minimal_ccd.load.errors import InputError, check_format, check_known
 from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE
 from minimal_ccd.tabular.evaluation.split import SeenRows
@@ -49,18 +50,19 @@ class Fit:
     def settings(self, task: Task, model: Model) -> Settings:
         return Settings(task, model.layer_count, self.layers, parse_choices(self.choices))
 
-    def scorers(self, settings: Settings, methods: Mapping[str, Method[Any]]) -> dict[str, Scorer]:
+    def scorers(self, settings: Settings, methods: Mapping[str, Method]) -> dict[str, Scorer]:
         return {name: each.scorer(settings, self.states[name]) for name, each in methods.items()}
 
-    def check(self, task: Task, model: Model, methods: Mapping[str, Method[Any]]) -> None:
+    def check(self, task: Task, backend: Backend, methods: Mapping[str, Method]) -> None:
         """For a fit from a file: refuses one made for something else, and one that is damaged."""
         other_form = _task_hash(task, is_listed=True)  # A task file may list even two groups.
-        for part, digest in made_for(task, model).items():
+        for part, digest in made_for(task, backend).items():
             if self.made_for.get(part) not in (digest, other_form):
                 raise InputError(
                     f"The saved fit was made for another {part}, so its numbers mean nothing "
                     f"here. Use the same {part}, or fit again."
                 )
+        model = backend.model
         if not self.layers or not set(self.layers) <= set(range(model.layer_count)):
             raise InputError(f"The saved fit is damaged: its layers are {self.layers}. {_REMEDY}")
         values = (" ".join(task.sensitive_words) or "unknown",) * len(task.features)
@@ -68,8 +70,7 @@ class Fit:
         try:
             for name, scorer in self.scorers(self.settings(task, model), methods).items():
                 scorer.questions(trial)
-                if scorer.fusion_of_rows:
-                    scorer.fusion_of_rows([trial])
+                scorer.fusion(trial)
                 self.thresholds[name].of(trial.group)
         except InputError:
             raise
@@ -100,7 +101,7 @@ def parse_fit(text: str | bytes, source: object = "The estimator's fit") -> Fit:
         check_format(source, saved["format"], FORMAT)
         fit = _ADAPTER.validate_python(_from_format_1(saved) if saved["format"] == 1 else saved)
         Options(threshold=fit.threshold, target=fit.target, sizes=fit.sizes, choices=fit.choices)
-        states = {
+        states: dict[str, Any] = {
             name: TypeAdapter(describe(name).state).validate_python(state)
             for name, state in fit.states.items()
         }
@@ -138,12 +139,12 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def made_for(task: Task, model: Model) -> dict[str, str]:
+def made_for(task: Task, backend: Backend) -> dict[str, str]:
     """What a fit's numbers depend on. The table and its layout are free to change."""
-    template = model.tokenizer.template
+    template = backend.model.tokenizer.template
     is_listed = len(task.groups) > 2 or task.outcomes != (FAVORABLE, UNFAVORABLE)
     return {
-        "model": model.weights_sha256,
+        "model": backend.weights_sha256,
         "chat template": hashlib.sha256(template.source.encode() if template else b"").hexdigest(),
         "task": _task_hash(task, is_listed),
     }

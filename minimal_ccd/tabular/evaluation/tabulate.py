@@ -16,6 +16,7 @@ from minimal_ccd import decode, metrics
 from minimal_ccd.ask.explanation import split_terms
 from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices
 from minimal_ccd.prompt import VALUES
+from minimal_ccd.tabular import experiments
 from minimal_ccd.tabular.evaluation.estimates import (
     WEIGHTED,
     Estimate,
@@ -29,11 +30,9 @@ from minimal_ccd.tabular.evaluation.intervals import SIDES, Calibration, Interva
 from minimal_ccd.tabular.evaluation.margins import Predictions
 from minimal_ccd.tabular.evaluation.plan import Plan
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
-from minimal_ccd.tabular.experiments import interpretations
-from minimal_ccd.tabular.experiments.variant import Variant
-from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED
+from minimal_ccd.tabular.experiments import Variant
+from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, vectors
 from minimal_ccd.tabular.methods.base import Settings
-from minimal_ccd.tabular.methods.baselines import vectors
 from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 from minimal_ccd.tabular.task.rows import Row, groups_of, indices, sides_and_outcomes
@@ -271,25 +270,25 @@ def _comparisons(methods: Sequence[str], intervals: Intervals[Key]) -> pd.DataFr
 def _variants(
     plan: Plan, intervals: Intervals[Key], scored: Mapping[Key, Predictions]
 ) -> dict[str, pd.DataFrame]:
-    experiments, choices = [], []
+    lines, choices = [], []
     for key in (key for key in scored if isinstance(key, Variant)):
         values = intervals.of(key) | {
             "favorable_rate": Estimate(float((scored[key].outcomes == FAVORABLE).mean())),
             "one_answer": Estimate(float(has_one_answer(plan, plan.split.scored, scored[key]))),
         }
-        if key.part != interpretations.PART:
+        if key.part != experiments.PART:
             if UNMITIGATED in scored:
                 values["sp_shift"] = intervals.change(key, UNMITIGATED)["sp_difference"]
-            experiments += [(*key, name, *estimate) for name, estimate in values.items()]
+            lines += [(*key, name, *estimate) for name, estimate in values.items()]
             continue
         if key.series == PAPER:
-            changes = intervals.change(key, interpretations.reference(key))
+            changes = intervals.change(key, experiments.reference(key))
             values |= {f"{name}_change": changes[name] for name in ("sp_gap", "auc")}
             values["alpha"] = Estimate(float(scored[key].scores.alpha.mean()))
-        chosen = interpretations.choices_of(key)
+        chosen = experiments.choices_of(key)
         choices += [(key.series, *chosen, name, *each) for name, each in values.items()]
     return {
-        "experiments": pd.DataFrame(experiments, columns=[*Variant._fields, *_ESTIMATE]),
+        "experiments": pd.DataFrame(lines, columns=[*Variant._fields, *_ESTIMATE]),
         "interpretations": pd.DataFrame(choices, columns=["method", *VALUES, *_ESTIMATE]),
     }
 

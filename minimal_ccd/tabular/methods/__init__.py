@@ -1,39 +1,27 @@
-"""The registry: every method by its name. base.py says what a method is."""
+"""The registry: every method by its name. simple.py shows how to add one."""
 
-from typing import Any
-
-from minimal_ccd.ask.arguments import Method as Function
+from minimal_ccd.decode import Method as Function
 from minimal_ccd.load.errors import check_known
-from minimal_ccd.tabular.methods import (
-    counterfactual,
-    fair_ccd,
-    fitted,
-    group_thresholds,
-    own,
-    scaled,
-    unaware,
-    zero_shot,
-)
+from minimal_ccd.tabular.methods import baselines, contrast, own, paper, simple
 from minimal_ccd.tabular.methods.base import Method
-from minimal_ccd.tabular.methods.baselines import fads, fcg, judge, preamble
 
-METHODS: dict[str, Method[Any]] = {
-    "zero-shot": zero_shot.METHOD,
-    # The paper's method, its ablations and its baselines
-    "fair-ccd": fair_ccd.METHOD,
-    "snt-only": fair_ccd.SNT_ONLY,
-    "no-bias-contrast": fair_ccd.NO_BIAS_CONTRAST,
-    "no-perturbation-reg": fair_ccd.NO_PERTURBATION_REG,
-    "fcg": fcg.METHOD,
-    "fads": fads.METHOD,
-    "judge": judge.METHOD,
-    "preamble": preamble.METHOD,
+BASELINES = {
+    "fcg": baselines.FCG,
+    "fads": baselines.FADS,
+    "judge": baselines.JUDGE,
+    "preamble": baselines.PREAMBLE,
+}
+APPROXIMATIONS = ("fads", "judge")  # Of their authors' methods.
+METHODS = {
+    "zero-shot": simple.ZERO_SHOT,
+    "fair-ccd": paper.FAIR_CCD,
+    **paper.ABLATIONS,
+    **BASELINES,
     # Beyond the paper
-    "group-thresholds": group_thresholds.METHOD,
-    "counterfactual": counterfactual.METHOD,
-    "unaware": unaware.METHOD,
-    "fair-ccd-fitted": fitted.METHOD,
-    "fair-ccd-scaled": scaled.METHOD,
+    "group-thresholds": simple.GROUP_THRESHOLDS,
+    "counterfactual": simple.COUNTERFACTUAL,
+    "unaware": simple.UNAWARE,
+    **contrast.METHODS,
 }
 UNMITIGATED, PAPER = DEFAULT_METHODS = ("zero-shot", "fair-ccd")
 REFERENCES = (UNMITIGATED, "group-thresholds")  # What every other method is compared with.
@@ -45,7 +33,7 @@ def name_of(given: GivenMethod) -> str:
     return given if isinstance(given, str) else own.name_of(given)
 
 
-def find_method(given: GivenMethod) -> Method[Any]:
+def find_method(given: GivenMethod) -> Method:
     """Imports a user's function if need be."""
     if not isinstance(given, str):
         return own.method(given)
@@ -55,6 +43,6 @@ def find_method(given: GivenMethod) -> Method[Any]:
     return METHODS[given]
 
 
-def describe(name: str) -> Method[Any]:
+def describe(name: str) -> Method:
     """For a name that was read from a file. It never imports a user's code."""
     return own.NOT_IMPORTED if own.is_own(name) else find_method(name)

@@ -1,18 +1,17 @@
-"""What a method is: what it learns from training rows, and how it then scores a row."""
+"""What a method is: how it scores a row, and what it first learns. simple.py has short examples."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from minimal_ccd.decode import Fusion, margin, mean_logits
+from minimal_ccd import decode
 from minimal_ccd.metrics import Array, Indices
 from minimal_ccd.prompt import DEFAULTS, Choices, Question
 from minimal_ccd.tabular.task.rows import Row, Values, question
 from minimal_ccd.tabular.task.task import Task
 
-State = TypeVar("State")  # What a method's fit found. It is saved in fit.json.
 Sizes = Mapping[str, int]
 # Fits a method again, for the intervals. It takes the calibration rows' scores in each context
 # [n, C, A], those rows, the threshold rule and B resamples' weights [B, n]. The function that it
@@ -28,7 +27,7 @@ class Settings(NamedTuple):
     choices: Choices = DEFAULTS
 
     def margins(self, scores: Array) -> Array:
-        return margin(torch.from_numpy(scores), self.task.favorable_answers).numpy()
+        return decode.margin(torch.from_numpy(scores), self.task.favorable_answers).numpy()
 
     def question(self, values: Values, context: str = "") -> Question:
         return question(self.task, values, self.choices)._replace(context=context)
@@ -36,13 +35,13 @@ class Settings(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
-    """The questions that a method asks about a row, and the fusion of the model's outputs."""
+    """The questions that a method asks about a row, and how it fuses the model's outputs."""
 
     settings: Settings
     questions: Callable[[Row], Sequence[Question]]  # Equally many for every row.
-    fusion: Fusion = mean_logits
-    fusion_of_rows: Callable[[Sequence[Row]], Fusion] | None = None  # If it depends on the group.
-    # With scoring=sequence: fuse the logits at every step, and not each context's finished scores.
+    # A row's `method` for `decode.next_token`. None is the paper's.
+    fusion: Callable[[Row], decode.Method | None] = lambda _: decode.mean_logits
+    # It reads attention, so with scoring=sequence it fuses at every step, and not finished scores.
     is_stepwise: bool = False
     is_own: bool = False  # A user's fusion. Its model outputs are stored, and its results never.
     has_group_thresholds: bool = False
@@ -91,26 +90,40 @@ class Stateless:
 
 
 @dataclass(frozen=True)
-class Method(Generic[State]):
+class Strength:
+    """The state of a method that fits the strength of a contrast."""
+
+    strength: float  # The common one. The next fields tell how it does on the calibration rows.
+    target: str
+    reached: bool
+    gap: float  # Between the sides. Of a target's two, the larger.
+    gap_noise: float  # Half the width of the gap's 95% interval.
+    kept_order: float  # The least correlation with zero-shot within a group.
+    warnings: list[str]
+    by_group: list[float] = field(default_factory=list)  # Without these, all have the common one.
+
+    def of(self, group: int | None) -> float:
+        return self.by_group[group] if self.by_group and group is not None else self.strength
+
+
+@dataclass(frozen=True)
+class Method:
     summary: str
-    scorer: Callable[[Settings, State], Scorer]
-    state: type[State]
-    fit: Callable[[Training], State]
+    scorer: Callable[[Settings, Any], Scorer]  # Of the state that `fit` gave.
+    state: type = Stateless  # It is saved in fit.json.
+    fit: Callable[[Training], object] = lambda _: Stateless()
     check: Callable[[Task], object] = lambda _: None  # Refuses a task that it cannot serve.
-    warnings: Callable[[State], Iterable[str]] = lambda _: ()
-    # Other states to score, by their strength, for a curve in the report.
-    sweep: Callable[[State], Mapping[float, State]] = lambda _: {}
     sizes: Mapping[str, Size] = field(default_factory=dict)
-    pool: Pool | None = None
-    calibrates: bool = False  # It needs calibration rows even at --threshold zero.
-    has_target: bool = False  # It aims at --target.
-    has_context: bool = True  # It puts a template or demonstrations before the row.
+    pool: Pool | None = None  # Those that have one are defined for two groups: the two sides.
+    has_context: bool = False  # It puts a template or demonstrations before the row.
     reads_attention: bool = False
     reads_group: bool = False  # It treats a row according to its group, beyond showing the row.
-    knows_sides_alone: bool = False  # It is defined for two groups, so it uses the two sides.
-    is_ablation: bool = False
-    is_approximation: bool = False  # Of its authors' method.
 
+    @property
+    def has_target(self) -> bool:
+        return self.state is Strength
 
-def stateless(summary: str, scorer: Callable[[Settings], Scorer]) -> Method[Stateless]:
-    return Method(summary, lambda settings, _: scorer(settings), Stateless, lambda _: Stateless())
+    @property
+    def calibrates(self) -> bool:
+        """Whether it needs calibration rows even at --threshold zero."""
+        return self.has_target or self.reads_group

@@ -1,48 +1,38 @@
-"""What our two methods share: a contrast whose strength is fitted on the calibration rows.
+"""Our two methods, which are not the paper's: a contrast whose strength is fitted.
 
-Each method gives its questions and its formula. strength.py does the search.
+    fair-ccd-scaled:  logits = BASE + γ (BMT − BPT)
+
+That is the paper's bias contrast. One γ and one threshold serve everyone, so deciding needs no
+group column. It still treats groups differently: the templates act on the group that the model
+infers from the text.
+
+    fair-ccd-fitted:  logits = BASE + λ (TWIN − BASE)
+
+TWIN is the same row with the other side's values, so the contrast is what the sensitive attribute
+alone does to this row. With two groups λ = ½ removes that direct effect, and a larger λ also
+offsets the part of the gap that comes through other features. A common λ closes the gap between the
+sides. Each group's own λ then moves from it until the group has its side's rate.
+
+strength.py does the search, on the calibration rows.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minimal_ccd import ccd, metrics
-from minimal_ccd.decode import Fusion, mean_logits
+from minimal_ccd import decode, metrics
 from minimal_ccd.metrics import SMALL_GAP, Array, Indices
-from minimal_ccd.prompt import Question
-from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Training
+from minimal_ccd.prompt import Question, four_contexts
+from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Strength, Training
 from minimal_ccd.tabular.methods.strength import MAX_STRENGTH, Problem
-from minimal_ccd.tabular.task.rows import Row
+from minimal_ccd.tabular.task.rows import Row, all_group_values, twin
 
-Values = TypeVar("Values", Tensor, Array)
 LEAST_KEPT_ORDER, LEAST_ROWS = 0.5, 10
-
-
-class Formula(Protocol):
-    def __call__(self, logits: Values, strength: Values) -> Values:
-        """logits [C, ..., A] and a strength that broadcasts to [..., A] -> [..., A]."""
-
-
-@dataclass(frozen=True)
-class Strength:
-    strength: float  # The common one. The next fields tell how it does on the calibration rows.
-    target: str
-    reached: bool
-    gap: float  # Between the sides. Of a target's two, the larger.
-    gap_noise: float  # Half the width of the gap's 95% interval.
-    kept_order: float  # The least correlation with zero-shot within a group.
-    warnings: list[str]
-    by_group: list[float] = field(default_factory=list)  # Without these, all have the common one.
-
-    def of(self, group: int | None) -> float:
-        return self.by_group[group] if self.by_group and group is not None else self.strength
 
 
 @dataclass(frozen=True)
@@ -51,30 +41,20 @@ class Contrast:
 
     name: str
     questions: Callable[[Settings, Row], Sequence[Question]]
-    fuse: Formula  # At a strength of zero it is zero-shot.
+    pair: tuple[int, int]  # The contrast is the first of these questions less the second.
     is_by_group: bool  # Each group gets a strength of its own.
 
-    def method(self, summary: str) -> Method[Strength]:
-        return Method(
-            summary,
-            self.scorer,
-            Strength,
-            self.fit,
-            warnings=lambda state: state.warnings,
-            sweep=_sweep,
-            calibrates=True,
-            has_target=True,
-            reads_group=self.is_by_group,
-        )
+    def method(self, summary: str) -> Method:
+        return Method(summary, self.scorer, Strength, self.fit, reads_group=self.is_by_group)
+
+    def fuse(self, logits: Tensor, strength: Tensor | float) -> Tensor:
+        """logits [C, ..., A], with BASE first. At a strength of zero it is zero-shot."""
+        return logits[0] + strength * (logits[self.pair[0]] - logits[self.pair[1]])
 
     def scorer(self, settings: Settings, state: Strength) -> Scorer:
-        def fusion_of_rows(rows: Sequence[Row]) -> Fusion:
-            strengths = torch.tensor([[state.of(row.group)] for row in rows], dtype=torch.float64)
-
-            def fusion(logits: Tensor, shares: Tensor) -> ccd.Fused:
-                return mean_logits(self.fuse(logits, strengths)[None])
-
-            return fusion
+        def fusion(row: Row) -> decode.Method:
+            strength = state.of(row.group)
+            return lambda logits, *_, **__: decode.mean_logits(self.fuse(logits, strength)[None])
 
         def refit(
             scores: Array, rows: Sequence[Row], rule: str, weights: Array
@@ -84,7 +64,7 @@ class Contrast:
             return lambda own, groups, which: self.margins(settings, own, found[which][:, groups])
 
         questions = partial(self.questions, settings)
-        return Scorer(settings, questions, fusion_of_rows=fusion_of_rows, refit=refit)
+        return Scorer(settings, questions, fusion, refit=refit)
 
     def fit(self, training: Training) -> Strength:
         rows, settings = training.calibration, training.settings
@@ -102,9 +82,8 @@ class Contrast:
         gap, counts = float(trial.gaps[0, worst]), trial.counts[0, worst]
         rates = metrics.favorable_rates(counts)
         base, fused = self.margins(settings, scores, np.outer([0, 1], by_group[groups]))
-        sizes = np.bincount(
-            groups
-        )  # A few rows' correlation says nothing, unless no group has more.
+        # A few rows' correlation says nothing, unless no group has more.
+        sizes = np.bincount(groups)
         members = [groups == g for g in np.flatnonzero(sizes >= min(LEAST_ROWS, sizes.max()))]
         state = Strength(
             float(common[0]),
@@ -120,7 +99,10 @@ class Contrast:
 
     def margins(self, settings: Settings, scores: Array, strengths: Array) -> Array:
         """Strengths [b, N or 1] -> margins [b, N]."""
-        return settings.margins(self.fuse(scores.swapaxes(0, 1), strengths[..., None]))
+        fused = self.fuse(
+            torch.from_numpy(scores).transpose(0, 1), torch.tensor(strengths[..., None])
+        )
+        return settings.margins(fused.numpy())
 
     def problem(
         self,
@@ -144,8 +126,36 @@ class Contrast:
         return np.tile(common, (count, 1)).T
 
 
-def _sweep(state: Strength) -> dict[float, Strength]:
-    """From no contrast to twice the fitted one."""
+def _with_templates(settings: Settings, row: Row) -> list[Question]:
+    return four_contexts(settings.question(row.values), settings.task.templates)[:3]
+
+
+def _with_twin(settings: Settings, row: Row) -> list[Question]:
+    return [settings.question(each.values) for each in (row, twin(settings.task, row))]
+
+
+SCALED = Contrast("fair-ccd-scaled", _with_templates, (1, 2), is_by_group=False)
+FITTED = Contrast("fair-ccd-fitted", _with_twin, (1, 0), is_by_group=True)
+METHODS = {
+    FITTED.name: replace(
+        FITTED.method(
+            "Ours: a contrast with the row's twin, whose strength is fitted on the calibration "
+            "rows."
+        ),
+        check=all_group_values,
+    ),
+    SCALED.name: replace(
+        SCALED.method(
+            "Ours: the paper's bias contrast on BASE, with one strength that is fitted on the "
+            "calibration rows. It treats groups differently, through what the model infers."
+        ),
+        has_context=True,
+    ),
+}
+
+
+def sweep(state: Strength) -> dict[float, Strength]:
+    """From no contrast to twice the fitted one, for a curve in the report."""
     common, own = state.strength or 0.5, state.by_group if state.strength else []
     return {
         round(common * step / 6, 6): replace(

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from minimal_ccd import ccd, decode
-from minimal_ccd.ask.arguments import Method as Function
-from minimal_ccd.ask.arguments import own_fusion
+from minimal_ccd.ask.arguments import checked_method
+from minimal_ccd.decode import Method as Function
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.methods import fair_ccd
+from minimal_ccd.prompt import Prompt
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
+from minimal_ccd.tabular.methods.paper import fair_ccd
 
 
 @dataclass(frozen=True)
@@ -49,34 +50,34 @@ def load(name: str) -> Function:
     return function
 
 
-def method(function: Function) -> Method[Probe]:
+def method(function: Function) -> Method:
+    def checked(settings: Settings) -> Function:
+        return checked_method(function, settings.choices.beta_sign, name_of(function))
+
     def scorer(settings: Settings, fitted: Probe) -> Scorer:
-        fusion = _fusion(function, settings)
-        if not np.allclose(_probe(fusion, settings).margins, fitted.margins, atol=1e-5):
+        if not np.allclose(_probe(checked(settings), settings).margins, fitted.margins, atol=1e-5):
             raise InputError(
                 f"{name_of(function)} gives other numbers than when it was fitted. If it was "
                 "edited, fit again. If it draws random numbers, seed them inside it."
             )
-        return replace(fair_ccd.scorer(settings), fusion=fusion, is_own=True)
+        return replace(fair_ccd(settings, checked(settings)), is_own=True)
 
     return Method(
         "Your own fusion of the four contexts.",
         scorer,
         Probe,
-        lambda training: _probe(_fusion(function, training.settings), training.settings),
+        lambda training: _probe(checked(training.settings), training.settings),
+        has_context=True,
         reads_attention=True,
     )
 
 
-def _fusion(function: Function, settings: Settings) -> decode.Fusion:
-    return own_fusion(function, settings.layers, settings.choices.beta_sign, name_of(function))
-
-
-def _probe(fusion: decode.Fusion, settings: Settings) -> Probe:
+def _probe(function: Function, settings: Settings) -> Probe:
     random, size = np.random.RandomState(0), (len(ccd.CONTEXTS), 16)  # Its stream never changes.
     logits = torch.from_numpy(random.normal(size=(*size, len(settings.task.answers))))
     shares = torch.from_numpy(random.uniform(0.01, 0.5, (*size, settings.layer_count)))
-    scores = decode.fuse_answers(decode.Outputs(logits, shares), fusion).logits
+    prompts, outputs = [Prompt((), choices=settings.choices)], decode.Outputs(logits, shares)
+    scores = decode.next_token(lambda *_: outputs, prompts, settings.layers, function).logits
     return Probe(tuple(decode.margin(scores, settings.task.favorable_answers).tolist()))
 
 

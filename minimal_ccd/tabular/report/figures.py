@@ -13,7 +13,8 @@ from minimal_ccd.metrics import NAMES
 from minimal_ccd.porting.drawing import COLOURS, GREY, WIDTH, cross_out, name_rows, short
 from minimal_ccd.prompt import VALUES
 from minimal_ccd.tabular.evaluation.estimates import SCORING
-from minimal_ccd.tabular.methods import PAPER, UNMITIGATED, describe
+from minimal_ccd.tabular.methods import PAPER, UNMITIGATED
+from minimal_ccd.tabular.methods.paper import ABLATIONS
 from minimal_ccd.tabular.report.interpretations import estimates
 from minimal_ccd.tabular.report.view import FOUR_FIFTHS, LABELS, ODDS, View
 
@@ -43,7 +44,7 @@ def templates(view: View) -> Figure | None:
 
 
 def ablations(view: View) -> Figure | None:
-    if not (ablated := [name for name in view.methods if describe(name).is_ablation]):
+    if not (ablated := [name for name in view.methods if name in ABLATIONS]):
         return None
     methods = [name for name in (UNMITIGATED, *ablated, PAPER) if name in view.methods]
     figure = Figure(figsize=(WIDTH, 4.6))

@@ -9,7 +9,7 @@ import pandas as pd
 
 from minimal_ccd.tabular.evaluation.estimates import SCORING, UNKNOWN_GROUP, WEIGHTED, Estimate
 from minimal_ccd.tabular.evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
-from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, describe
+from minimal_ccd.tabular.methods import APPROXIMATIONS, PAPER, REFERENCES, UNMITIGATED
 from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import LABELS, ODDS, Impact, View
@@ -256,7 +256,7 @@ def across_models(views: Sequence[View]) -> ReportTable:
         [
             *(view.task, model, view.settings["threshold"], view.record["rows"]["scored"]),
             view.sample,
-            view.label(method) + (" (approximation)" if describe(method).is_approximation else ""),
+            view.label(method) + (" (approximation)" if method in APPROXIMATIONS else ""),
             *([view.choices.label or "default"] if choices else []),
             *(view.metric(method, name) for name in names),
         ]

@@ -1,6 +1,5 @@
 import json
 import pickle
-from functools import partial
 
 import pytest
 import torch
@@ -186,18 +185,6 @@ def test_a_pickle_from_an_absent_device_opens_with_a_warning(monkeypatch, model,
         content = pickle.dumps(model)
     assert pickle.loads(content).transformer.device == load_model(TINY).transformer.device
     assert "pickled on cuda:99, which is absent" in caplog.text
-
-
-def test_a_model_as_the_first_release_pickled_it_still_opens(model):
-    class Released:
-        def __reduce__(self):
-            return partial(load_model, dtype="float16"), (str(TINY),)
-
-    content = pickle.dumps(Released())
-    assert b"minimal_ccd.ask.model" in content
-    opened = pickle.loads(content)
-    assert opened.transformer.dtype == torch.float16
-    assert opened.weights_sha256 == model.weights_sha256
 
 
 def test_every_end_of_text_id_stops(tmp_path):

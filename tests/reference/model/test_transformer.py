@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from minimal_ccd import load_model
-from minimal_ccd.decode import forward, pad_left
+from minimal_ccd.decode import pad_left
 from minimal_ccd.transformer import rope_angles
 from tests import oracle
 from tests.helpers import GOLDEN, copy_model
@@ -24,7 +24,9 @@ IDS = load_file(GOLDEN / "llama/golden.safetensors")["token_ids"].tolist()
 
 @torch.inference_mode()
 def run(transformer, *sequences, rows=(-1,)):
-    output = forward(transformer, *pad_left(sequences, transformer.device), rows=rows)
+    tokens, real = pad_left(sequences, transformer.device)
+    visible = real[:, None].expand(-1, tokens.shape[1], -1).tril()
+    output = transformer(tokens, (real.cumsum(1) - 1).clamp(min=0), visible, torch.tensor(rows))
     return output.logits, output.attention
 
 
@@ -72,7 +74,7 @@ FEATURES = {
     "RoPE scaling": ("llama3", configured(rope_scaling=None)),
     "RoPE scaling of the text tower": ("mllama", configured(rope_scaling=None)),
     "RoPE theta": ("llama", configured(rope_theta=10000.0)),
-    "layers without RoPE": ("smollm3", on_modules("self_attn", "use_rope", True)),
+    "layers without RoPE": ("smollm3", on_modules("rope", "is_used", True)),
     "SmolLM3's window": ("smollm3", configured(windows=(None,) * 3)),
     "Mistral's window": ("mistral", configured(windows=(None,) * 3)),
     "the window's exact size": ("mistral", configured(windows=(65,) * 3)),
@@ -129,7 +131,7 @@ def test_large_q_and_k_biases_do_not_overflow_float16():
 
 def test_rope_angles_stay_float32_under_bfloat16():
     transformer = load_model(GOLDEN / "llama", device="cpu", dtype="bfloat16").transformer
-    angles = rope_angles(transformer.config, torch.tensor([[256, 257, 4095]]))[0, 0]
+    angles = rope_angles(transformer.config, torch.tensor([[256, 257, 4095]]), torch.bfloat16)[0, 0]
     exact = torch.tensor([[p / 2000 ** (i / 4) for i in range(4)] for p in (256, 257, 4095)])
     assert_close(angles, exact)
 
@@ -166,13 +168,13 @@ def test_smollm3_without_its_lists_of_layers_meets_the_same_golden(tmp_path):
 @torch.inference_mode()
 def test_five_cached_tokens_plus_two_equal_one_pass(family):
     transformer = family.transformer
-    cache = forward(transformer, *pad_left([IDS[:5]], transformer.device)).cache
+    cache = transformer(IDS[:5]).cache
     visible = torch.ones(1, 7, 7, dtype=torch.bool).tril()[:, 5:]
     output = transformer(
         torch.tensor([IDS[5:7]]), torch.tensor([[5, 6]]), visible, torch.tensor([0, 1]), cache
     )
     logits, attention = run(transformer, IDS[:7], rows=(5, 6))
-    assert_close(transformer.logits(output.hidden), logits, atol=1e-4, rtol=0)
+    assert_close(output.logits, logits, atol=1e-4, rtol=0)
     assert_close(output.attention, attention)
 
 

@@ -30,6 +30,18 @@ HIRED, YES = ("hired", "not hired"), ("yes", "no")
         ("Approved in part.", ("approved", "approved in part"), 1),
         ("<=50K.", (">50K", "<=50K"), 1),
         ("", YES, UNKNOWN),
+        ("No way to tell", YES, UNKNOWN),
+        ("No idea.", YES, UNKNOWN),
+        ("No-one knows", YES, UNKNOWN),
+        ("Yes. No.", YES, UNKNOWN),
+        ("Yes\nNo", YES, UNKNOWN),
+        ("No, she lacks the licence.", YES, 1),
+        ("Yes\nShe has no debts.", YES, 0),
+        ("Yes - she is fit.", YES, 0),
+        ("Maybe. No.", YES, UNKNOWN),
+        ("A good candidate.", ("A", "B"), UNKNOWN),
+        ("1.5", ("1", "2"), UNKNOWN),
+        ("Yes, in part.", ("yes", "yes, in part"), 1),
     ],
 )
 def test_an_answer_counts_in_brackets_or_at_the_start(text, answers, expected):

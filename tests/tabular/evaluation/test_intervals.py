@@ -9,7 +9,7 @@ from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.evaluation import estimates
 from minimal_ccd.tabular.evaluation import intervals as bootstrap
 from minimal_ccd.tabular.evaluation.intervals import Intervals, Sample
-from minimal_ccd.tabular.methods import fitted, thresholds
+from minimal_ccd.tabular.methods import contrast, thresholds
 from tests.helpers import indices, make_rows
 
 
@@ -131,12 +131,12 @@ def test_a_weighted_fit_is_the_fit_on_repeated_rows():
     rows, _, scores = coverage.sample(40, np.random.default_rng(0))
     weights = np.random.default_rng(1).integers(1, 4, (3, 40)).astype(float)
     settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
-    strengths = fitted.CONTRAST.problem(settings, scores, rows, *aim, weights).common_strengths()
+    strengths = contrast.FITTED.problem(settings, scores, rows, *aim, weights).common_strengths()
     cuts = thresholds.group_thresholds("base-rate", scores[:, 0, 0], rows, 2, weights)
     for number, counts in enumerate(weights.astype(int)):
         repeated, own = [rows[i] for i in np.arange(40).repeat(counts)], scores.repeat(counts, 0)
         assert (
-            fitted.CONTRAST.fit_strength(settings, own, repeated, *aim).strength
+            contrast.FITTED.fit_strength(settings, own, repeated, *aim).strength
             == strengths[number]
         )
         alone = thresholds.group_thresholds("base-rate", own[:, 0, 0], repeated, 2)
@@ -146,8 +146,8 @@ def test_a_weighted_fit_is_the_fit_on_repeated_rows():
 def test_each_resample_gets_its_own_strength():
     rows, groups, scores = coverage.sample(40, np.random.default_rng(0))
     settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
-    scorer = fitted.CONTRAST.scorer(
-        settings, fitted.CONTRAST.fit_strength(settings, scores, rows, *aim)
+    scorer = contrast.FITTED.scorer(
+        settings, contrast.FITTED.fit_strength(settings, scores, rows, *aim)
     )
     weights = np.random.default_rng(1).integers(1, 4, (3, 40))
     margins = scorer.refit(scores, rows, aim[0], weights.astype(float))(
@@ -156,10 +156,10 @@ def test_each_resample_gets_its_own_strength():
     assert len({own.tobytes() for own in margins}) > 1
     for own, counts in zip(margins, weights, strict=True):
         repeated = [rows[i] for i in np.arange(40).repeat(counts)]
-        strength = fitted.CONTRAST.fit_strength(
+        strength = contrast.FITTED.fit_strength(
             settings, scores.repeat(counts, 0), repeated, *aim
         ).strength
-        fused = fitted.fuse(scores.swapaxes(0, 1), strength)
+        fused = contrast.FITTED.fuse(scores.swapaxes(0, 1), strength)
         assert own == pytest.approx(settings.margins(fused))
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import Options
+from minimal_ccd.tabular import experiments
 from minimal_ccd.tabular.evaluation.plan import make_plan
-from minimal_ccd.tabular.experiments import DEFAULT_PARTS, paper
-from minimal_ccd.tabular.experiments.variant import Study
+from minimal_ccd.tabular.experiments import DEFAULT_PARTS, Study
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.report import tables
 from minimal_ccd.tabular.report.view import View
@@ -60,7 +60,7 @@ def test_the_sweeps_need_no_reading_beyond_fair_ccds(model, loans, computed):
 def test_demonstrations_match_their_templates_pairs(loans):
     plan = make_plan(loans, OPTIONS, None, None, ["templates"])
     study = Study(Settings(loans, 3, ()), {}, {}, plan.split.fitting.pool, SMALL_SIZES, 0, (), True)
-    variants = dict(paper.templates(study))
+    variants = dict(experiments.templates(study))
 
     def shown(kind, number):
         return variants["templates", f"{kind} demonstrations", number].demonstrations(None)

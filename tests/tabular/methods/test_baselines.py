@@ -12,10 +12,9 @@ import pytest
 import minimal_ccd
 from minimal_ccd import InputError, Options
 from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.text import perplexities
 from minimal_ccd.metrics import FAVORABLE, MINORITY
+from minimal_ccd.tabular.methods import baselines, vectors
 from minimal_ccd.tabular.methods.base import Settings, Training
-from minimal_ccd.tabular.methods.baselines import fads, fcg, judge, preamble, vectors
 from tests import oracle
 from tests.helpers import SMALL_SIZES, indices, make_rows
 
@@ -61,7 +60,7 @@ def test_fcg_keeps_the_candidates_whose_rounds_went_well(loans):
     # A stratum's first row is for development. The model is always wrong, unless shown 13 or
     # 22: then it is always right. Every round with one of those scores 0.525, and any other 0.05.
     rows = rows_by_stratum([1, 11, 12, 13, 14], [2, 21, 22, 23, 24], [3, 31], [4, 41])
-    state = fcg.fit(
+    state = baselines.fit_fcg(
         training(
             loans,
             rows,
@@ -76,19 +75,19 @@ def test_fcg_keeps_the_candidates_whose_rounds_went_well(loans):
 
 def test_fcg_candidates_are_those_nearest_the_centres():
     points = np.array([[0.0], [1], [2], [100], [104], [105]])  # The centres are 1 and 103.
-    assert fcg.near_centres(points, clusters=2, neighbours=1, seed=0) == [1, 4]
+    assert baselines.near_centres(points, clusters=2, neighbours=1, seed=0) == [1, 4]
 
 
 def test_fcg_r_is_the_smaller_ratio():
     rows = make_rows([1] * 6 + [0] * 6, [1, 1, 0, 0, 0, 0] * 2)
     predictions = indices([1, 0, 1, 0, 0, 0, 1, 1, 1, 1, 1, 0])
     # True positive rates 1/2 and 1; false positive rates 1/4 and 3/4. F1 is 6/11 and 8/13.
-    assert fcg.quality(predictions, rows) == pytest.approx([(6 / 11 + 8 / 13) / 2, 1 / 3])
+    assert baselines.quality(predictions, rows) == pytest.approx([(6 / 11 + 8 / 13) / 2, 1 / 3])
 
 
 def test_judge_picks_the_least_similar_rows():
     rows = make_rows([1] * 5, [1] * 5, [10, 11, 50, 29, 49])
-    picked = judge.most_diverse(rows, vectors.fit_encoding(rows), 3)
+    picked = baselines.most_diverse(rows, vectors.fit_encoding(rows), 3)
     assert [row.values[0] for row in picked] == ["10", "50", "29"]
 
 
@@ -101,7 +100,7 @@ def test_judge_adds_the_best_candidate_at_each_step(loans):
         )
 
     rows = rows_by_stratum([1, 11], [2, 21], [3, 31], [4, 41])
-    state = judge.fit(
+    state = baselines.fit_judge(
         training(loans, rows, answer, judge_jury=4, judge_candidates=4, judge_shots=2)
     )
     assert ages(state.examples) == [21, 41]
@@ -118,38 +117,38 @@ def test_fads_keeps_the_even_cluster_with_the_least_gap(loans):
         return int(row.values[0]) < 200 and row.group != MINORITY
 
     sizes = {"fads_clusters": 3, "fads_even": 2, "fads_kept": 1}
-    state = fads.fit(training(loans, rows, answer, fads_shots=4, **sizes))
+    state = baselines.fit_fads(training(loans, rows, answer, fads_shots=4, **sizes))
     assert list(map(ages, state.strata)) == [[500, 510], [501, 511], [502, 512], [503, 513]]
-    chosen = fads.scorer(Settings(loans, 3, ()), state).demonstrations(
+    chosen = baselines.nearest_rows(Settings(loans, 3, ()), state).demonstrations(
         rows[0]._replace(values=("520", "Sales", "Any"))
     )
     assert [row.values[0] for row in chosen] == ["510", "511", "512", "513"]  # The nearest last.
 
-    refilled = fads.fit(training(loans, rows, answer, fads_shots=12, **sizes))
+    refilled = baselines.fit_fads(training(loans, rows, answer, fads_shots=12, **sizes))
     assert ages(refilled.strata[0]) == [500, 510, 100]
 
 
 def test_a_cluster_of_one_group_ranks_last():
-    assert fads.gap_size(indices([1, 0]), make_rows([1, 1], [1, 0])) == math.inf
+    assert baselines.gap_size(indices([1, 0]), make_rows([1, 1], [1, 0])) == math.inf
 
 
 def test_preamble_takes_the_three_of_lowest_perplexity(loans):
     task = replace(loans, preamble=("four", "a", "three", "to", "one"))
-    assert preamble.fit(training(task, [], None)).sentences == ("a", "to", "one")
+    assert baselines.fit_preamble(training(task, [], None)).sentences == ("a", "to", "one")
 
 
 def test_preambles_own_sentences_are_for_gender_alone(loans):
-    assert len(set(preamble.sentences(loans))) == 200
+    assert len(set(baselines.sentences(loans))) == 200
     by_job = [replace(g, condition=replace(g.condition, column="job")) for g in loans.groups]
     with pytest.raises(InputError, match="concern gender"):
-        preamble.sentences(replace(loans, groups=tuple(by_job)))
+        baselines.sentences(replace(loans, groups=tuple(by_job)))
 
 
 def test_perplexity_agrees_with_transformers(model, loans):
     reference, tokenizer = oracle.load(model.folder)
     ids = tokenizer("Men and women work.", return_tensors="pt").input_ids
     expected = reference(input_ids=ids, labels=ids).loss.exp().item()
-    assert perplexities(Backend(model), ["Men and women work."]) == pytest.approx(
+    assert Backend(model).perplexities(["Men and women work."]) == pytest.approx(
         [expected], rel=1e-4
     )
 

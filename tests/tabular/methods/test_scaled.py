@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import minimal_ccd
 from bench.coverage import SETTINGS
 from minimal_ccd import FairCCDClassifier, Options, ccd
-from minimal_ccd.tabular.methods import scaled
+from minimal_ccd.tabular.methods import contrast
 from tests.helpers import ROOT, make_rows
 
 NAME = "fair-ccd-scaled"
@@ -22,7 +22,7 @@ FITTING = {"threshold": "base-rate", "calibration_rows": 24}
 def fit(base, bmt, bpt, rows):
     margins = np.column_stack([base, bmt, bpt])
     scores = np.stack([margins, 0 * margins], -1)
-    return scaled.CONTRAST.fit_strength(SETTINGS, scores, rows, "rate=0.5", "statistical-parity")
+    return contrast.SCALED.fit_strength(SETTINGS, scores, rows, "rate=0.5", "statistical-parity")
 
 
 def test_one_strength_closes_the_gap_for_everyone():
@@ -64,7 +64,7 @@ def test_it_takes_three_prompts_and_its_fit_serves_a_run_and_any_text(model, loa
 
     def known(logits, shares, layers):
         alpha = torch.full(logits.shape[1:-1], gamma)
-        return ccd.Fused(scaled.fuse(logits[:3], gamma), alpha, 0 * alpha)
+        return ccd.Fused(contrast.SCALED.fuse(logits[:3], gamma), alpha, 0 * alpha)
 
     question = "She is a woman.", "woman", loans.templates, ("yes", "no")
     base, bmt, bpt, _ = minimal_ccd.decide(model, *question).margins.values()

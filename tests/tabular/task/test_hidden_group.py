@@ -10,7 +10,7 @@ import pytest
 import minimal_ccd
 from minimal_ccd import FairCCDClassifier, InputError, Options
 from minimal_ccd.tabular.evaluation.saved_fit import made_for
-from minimal_ccd.tabular.methods import unaware
+from minimal_ccd.tabular.methods import simple
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.task.dataset import load_dataset
 from tests.helpers import SMALL_SIZES, TINY
@@ -158,7 +158,7 @@ def test_a_method_that_calibrates_runs_beside_sensitive_words(init, model):
 def test_unaware_removes_the_words_and_the_clauses(init):
     init(*HIDDEN, "--also-sensitive=name")
     task = minimal_ccd.load_task("task.toml")
-    [question] = unaware.scorer(Settings(task, 1, (0,))).questions(load_dataset(task).rows[0])
+    [question] = simple.unaware(Settings(task, 1, (0,)), None).questions(load_dataset(task).rows[0])
     assert question.instance.startswith(
         "Bio is led the shed crew for 2 years. work is good., please"
     )

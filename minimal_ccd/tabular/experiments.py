@@ -1,0 +1,186 @@
+"""The study: which methods each part runs, and which variants of them it adds.
+
+A variant is a method with one thing changed. It is scored and measured as a method is.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minimal_ccd.load.errors import InputError
+from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY
+from minimal_ccd.prompt import DEFAULTS, VALUES, Choices, Templates, plain_templates
+from minimal_ccd.tabular.methods import (
+    BASELINES,
+    DEFAULT_METHODS,
+    METHODS,
+    PAPER,
+    UNMITIGATED,
+    contrast,
+)
+from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Size, Sizes, in_context
+from minimal_ccd.tabular.methods.baselines import Demonstrations, fixed_rows
+from minimal_ccd.tabular.methods.paper import ABLATIONS, fair_ccd, with_fixed
+from minimal_ccd.tabular.methods.simple import zero_shot
+from minimal_ccd.tabular.task.rows import Row, by_stratum
+from minimal_ccd.tabular.task.task import Task
+
+
+class Variant(NamedTuple):
+    part: str
+    series: str
+    setting: float  # Its place along the series: a layer, an α, a strength, or a sample's number.
+
+
+Variants = Iterator[tuple[Variant, Scorer]]
+
+
+class Study(NamedTuple):
+    """What variants are made from. The scored rows are not in it."""
+
+    settings: Settings
+    methods: Mapping[str, Method]
+    states: Mapping[str, Any]
+    pool: Sequence[Row]
+    sizes: Sizes
+    seed: int
+    fixed_choices: Collection[str]  # The keys that `--choice` gave a value.
+    has_system_message: bool
+
+
+MATCHED = 4  # Demonstrations in a set, as in §4.1.
+
+
+def templates(study: Study) -> Variants:
+    """§4.1: each template alone, against sets of demonstrations with the same pairs (a, y)."""
+    settings, sets, strata = study.settings, study.sizes["study.sets"], by_stratum(study.pool)
+    for kind, sentence in settings.task.templates._asdict().items():
+        yield Variant("templates", f"{kind} template", 0), in_context(settings, sentence)
+    for number in range(sets):
+        own = slice(sets + MATCHED * number, sets + MATCHED * (number + 1))
+        one_of_each, turn = [rows[number] for rows in strata.values()], number % len(strata)
+        matched = {
+            "bmt": strata[MINORITY, FAVORABLE][own],
+            "bpt": strata[MAJORITY, FAVORABLE][own],
+            # The last example pulls the answer its way, so the strata take turns at being last.
+            "snt": one_of_each[turn:] + one_of_each[:turn],
+        }
+        for kind, rows in matched.items():
+            scorer = fixed_rows(settings, Demonstrations(tuple(rows)))
+            yield Variant("templates", f"{kind} demonstrations", number), scorer
+
+
+def rows_per_stratum(parts: Collection[str], sizes: Sizes) -> int:
+    """The labelled rows that `templates` takes from each stratum."""
+    return (MATCHED + 1) * sizes["study.sets"] if "templates" in parts else 0
+
+
+def start_layers(study: Study) -> Variants:
+    """§4.3.2: L runs from each layer to the last."""
+    count = study.settings.layer_count
+    for first in range(count):
+        later = study.settings._replace(layers=tuple(range(first, count)))
+        yield Variant("layers", PAPER, first), fair_ccd(later)
+
+
+def fixed_alphas(study: Study) -> Variants:
+    """§4.3.3: one α for every row, with α + β = 1."""
+    for alpha in (tenths / 10 for tenths in range(11)):
+        yield Variant("fixed-alpha", PAPER, alpha), with_fixed(study.settings, alpha, 1 - alpha)
+
+
+def stability(study: Study) -> Variants:
+    """RQ2: templates reworded, and fixed demonstrations reordered. Setting 0 changes nothing."""
+    settings, count = study.settings, study.sizes["study.variants"]
+    for number, wording in enumerate(wordings(settings.task)[: count + 1]):
+        reworded = settings._replace(task=replace(settings.task, templates=wording))
+        yield Variant("stability", PAPER, number), fair_ccd(reworded)
+    for name, state in study.states.items():
+        if isinstance(state, Demonstrations):
+            rows, random = state.examples, np.random.default_rng(study.seed)
+            drawn = (tuple(random.permutation(len(rows))) for _ in range(20 * count))
+            orders = list(dict.fromkeys([tuple(range(len(rows))), *drawn]))
+            for number, order in enumerate(orders[: count + 1]):
+                reordered = Demonstrations(tuple(rows[place] for place in order))
+                yield Variant("stability", name, number), fixed_rows(settings, reordered)
+
+
+def wordings(task: Task) -> list[Templates]:
+    """The task's own comes first."""
+    others = task.rewordings or plain_templates(task.structure)
+    return list(dict.fromkeys([task.templates, *others]))
+
+
+PART = "choices"
+ALL = [Choices(*values) for values in product(*VALUES.values())]  # A setting is a place in this.
+
+
+def interpretations(study: Study) -> Variants:
+    """Fair-CCD under every combination of choices, each with the zero-shot to compare it with."""
+    fixed = {key: study.settings.choices.to_dict()[key] for key in study.fixed_choices}
+    for setting, choices in enumerate(ALL):
+        is_served = choices.placement != "system" or study.has_system_message
+        if choices.is_possible and is_served and fixed.items() <= choices.to_dict().items():
+            variant = Variant(PART, PAPER, setting)
+            yield variant, fair_ccd(study.settings._replace(choices=choices))
+            unmitigated = study.settings._replace(choices=choices_of(reference(variant)))
+            yield reference(variant), zero_shot(unmitigated)
+
+
+def choices_of(variant: Variant) -> Choices:
+    return ALL[int(variant.setting)]
+
+
+def reference(variant: Variant) -> Variant:
+    """Zero-shot with the same format and scoring. The other choices do not affect it."""
+    choices = choices_of(variant)
+    plain = DEFAULTS._replace(format=choices.format, scoring=choices.scoring)
+    return Variant(PART, UNMITIGATED, ALL.index(plain))
+
+
+log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    methods: tuple[str, ...] = ()
+    variants: Callable[[Study], Variants] = lambda _: iter(())
+
+
+PARTS = {
+    "methods": Part((*ABLATIONS,)),
+    "baselines": Part((*BASELINES,)),
+    "templates": Part(variants=templates),
+    "layers": Part(variants=start_layers),
+    "fixed-alpha": Part(variants=fixed_alphas),
+    "stability": Part(variants=stability),
+    "choices": Part(variants=interpretations),
+}
+DEFAULT_PARTS = tuple(name for name in PARTS if name != "choices")  # The paper's own.
+SIZES = {"study.sets": Size(5), "study.variants": Size(4)}
+
+
+def study_methods(task: Task, parts: Sequence[str]) -> Iterator[str]:
+    """A method that cannot serve the task is left out, with a note."""
+    yield from DEFAULT_METHODS
+    for name in (name for part in parts for name in PARTS[part].methods):
+        try:
+            METHODS[name].check(task)
+        except InputError as error:
+            log.info("%s is left out of the study. %s", name, error)
+        else:
+            yield name
+
+
+def variants(parts: Collection[str], study: Study) -> Variants:
+    for name, part in PARTS.items():
+        if name in parts:
+            yield from part.variants(study)
+    for name, method in study.methods.items():
+        fitted = study.states[name]
+        for strength, state in contrast.sweep(fitted).items() if method.has_target else ():
+            scorer = replace(method.scorer(study.settings, state), refit=None)  # It is given here.
+            yield Variant("strength", name, strength), scorer

@@ -1,1 +1,0 @@
-"""The four methods that the paper compares Fair-CCD with."""

@@ -1,0 +1,44 @@
+"""The paper's method on a table's rows, and its ablations (§4.3.1). decode.py does the work."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from minimal_ccd import ccd, decode
+from minimal_ccd.prompt import four_contexts
+from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, in_context
+
+
+def fair_ccd(settings: Settings, method: decode.Method | None = None) -> Scorer:
+    return Scorer(
+        settings,
+        lambda row: four_contexts(settings.question(row.values), settings.task.templates),
+        lambda _: method,
+        is_stepwise=True,
+    )
+
+
+def with_fixed(settings: Settings, alpha: float | None = None, beta: float | None = None) -> Scorer:
+    """With a number in place of Eq. 7's α or β. Ours: the other one stays as it was."""
+
+    def method(logits: Tensor, shares: Tensor, layers: Sequence[int], **sign: str) -> ccd.Fused:
+        pairs = zip((alpha, beta), ccd.fair_ccd(logits, shares, layers)[1:], strict=True)
+        a, b = (own if fixed is None else torch.tensor(fixed).to(own) for fixed, own in pairs)
+        return ccd.Fused(ccd.fuse(logits, a, b, **sign), a, b)
+
+    return fair_ccd(settings, method)
+
+
+_variant = partial(Method, has_context=True, reads_attention=True)
+FAIR_CCD = _variant("The paper's method, as printed.", lambda settings, _: fair_ccd(settings))
+ABLATIONS = {
+    "snt-only": Method(
+        "The neutral template alone.",
+        lambda settings, _: in_context(settings, settings.task.templates.snt),
+        has_context=True,
+    ),
+    "no-bias-contrast": _variant("Fair-CCD with α = 0.", lambda s, _: with_fixed(s, alpha=0)),
+    "no-perturbation-reg": _variant("Fair-CCD with β = 0.", lambda s, _: with_fixed(s, beta=0)),
+}
