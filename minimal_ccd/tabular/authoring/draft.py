@@ -57,7 +57,7 @@ class InitOptions:
 
 class Side(NamedTuple):
     name: str
-    groups: list[terms.Parts]
+    groups: Sequence[terms.Parts]
 
 
 def draft_task(file: Path, options: InitOptions, output: Path) -> tuple[str, Task, Dataset]:
@@ -176,13 +176,13 @@ def _labels(
 def _sides(
     options: InitOptions, columns: list[Column], ranges: Mapping[str, list[str]]
 ) -> list[Side]:
-    minority: list[terms.Parts]
+    minority: Sequence[terms.Parts]
+    majority: Sequence[terms.Parts]
     if options.minority:
-        conditions = (
-            terms.make_condition(columns[0], v) for v in (options.minority, options.majority)
-        )
+        [column], given = columns, (options.minority, options.majority)
+        conditions = (terms.make_condition(column, values) for values in given)
         minority, majority = (
-            [(terms.make_part(columns[0], c, options.not_missing),)] for c in conditions
+            [(terms.make_part(column, c, options.not_missing),)] for c in conditions
         )
     else:
         groups = terms.list_groups(columns, ranges, options.not_missing)
@@ -213,8 +213,9 @@ def _without_doubtful(
             return "is empty"
         if gives_away(column, columns[favorable.column], [favorable]):
             return "gives the label away"
-        words = options.sensitive_words
-        if any(find_phrase(cell, w, ignore_case=True) for w in words for cell in column.counts):
+        top, words = column.cells[:100], options.sensitive_words
+        holding = [c for c in top if any(find_phrase(c, word, ignore_case=True) for word in words)]
+        if len(holding) > len(top) / 2:
             return None
         if identifies_people(column, table.declared(column.name).title):
             return "may identify people"
@@ -223,9 +224,7 @@ def _without_doubtful(
         return next((f"gives the hidden {name!r} away" for name in told), None)
 
     sensitive = {*groups, *map(table.find, options.also_sensitive)}
-    doubts = {
-        name: why for name in names if name not in sensitive and (why := doubt(columns[name]))
-    }
+    doubts = {n: why for n in names if n not in sensitive and (why := doubt(columns[n]))}
     for place, name in enumerate(table.layout.columns, 1):
         if not name:
             log.info("Column %d is left out: it has no name.", place)
@@ -242,12 +241,10 @@ def _refuse_unused_settings(
         if getattr(layout, key) and not any(getattr(table.layout, key) for table in tables):
             raise InputError(f"The format of {tables[0].source} has no {key}. Leave out --{key}.")
     if layout.dates and not any(each.kind and layout.dates in each.kind.ways for each in columns):
-        tops = (f"{each.name!r} holds {each.cells[0]!r}" for each in columns)
-        found = next(
-            (top for top in tops if re.search(r"\d[-/.]\w+[-/.]\d", top)), "none has dates"
-        )
+        dated = (each for each in columns if re.match(r"\d+[-/.]\w+[-/.]\d", each.cells[0]))
+        found = next((f": {each.name!r} holds {each.cells[0]!r}" for each in dated), "")
         raise InputError(
-            f"No column fits {layout.dates} with its years in full: {found}. Leave out --dates. A "
+            f"No column fits {layout.dates} with its years in full{found}. Leave out --dates. A "
             "date without a century is shown as it is written."
         )
     named = {fold(t) for side in sides for g in side.groups for p in g for t in p.condition.terms}

@@ -224,7 +224,7 @@ def _has_column(task: Task, table: RawTable, column: str) -> bool:
     """A table may lack what no prompt shows, but a misspelt column must not pass for that."""
     if fold(column) in map(fold, [*table.layout.columns, *table.columns]):
         return True
-    used = [each.column for each in (*task.features, *task.hidden, *task.filters)]
+    used = [f.column for f in task.features + task.hidden] + [f.column for f in task.filters]
     taken = set(map(fold, [*used, task.label_column]))
     spare = {fold(name): name for name in table.columns if fold(name) not in taken}
     for near in get_close_matches(fold(column), spare, cutoff=0.8):
