@@ -11,7 +11,6 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from minimal_ccd.engines.text import FreeAnswers
 
 import minimal_ccd
 from bench.paired import in_turns, quartiles
@@ -19,7 +18,8 @@ from bench.processes import machine
 from minimal_ccd import LanguageModel
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast, matmul
-from minimal_ccd.engines.work import Job
+from minimal_ccd.engines.jobs import Job
+from minimal_ccd.engines.work import FreeAnswers
 from minimal_ccd.prompt import Ids, four_contexts
 from minimal_ccd.tabular.evaluation.split import shuffled
 from minimal_ccd.tabular.task.dataset import load_dataset
@@ -38,14 +38,13 @@ WORK = {
 
 def adult_jobs(model: LanguageModel, count: int, has_answers: bool) -> list[Job]:
     task = minimal_ccd.load_task("adult")
-    fusion = partial(minimal_ccd.ccd.fair_ccd, layers=range(model.layer_count))
     jobs = []
     for row in shuffled(load_dataset(task).rows, seed=0)[:count]:
         asked = question(task, row.values)
         contexts = four_contexts(
             asked if has_answers else asked._replace(answers=()), task.templates
         )
-        jobs.append(Job(tuple(map(model.encode, contexts)), fusion=fusion))
+        jobs.append(Job(tuple(map(model.encode, contexts)), method=None))
     return jobs
 
 
@@ -59,7 +58,7 @@ def score(model: Transformer, sequences: list[Ids], chunk_size: int | None = Non
 
 def profile(model: LanguageModel, rows: int, trials: int) -> None:
     """Each kind of operator's share of the time in all operators."""
-    work = partial(score, matmul.with_fast_products(model.transformer))
+    work = partial(score, matmul.fast_copy(model.transformer))
     sequences, shares = adult_sequences(model, rows), []
     work(sequences)
     for _ in range(trials):
@@ -76,9 +75,9 @@ def profile(model: LanguageModel, rows: int, trials: int) -> None:
 
 def settings(model: LanguageModel, rows: int, trials: int) -> None:
     """The engine as it is, against itself with one setting taken back."""
-    sequences, ours = adult_sequences(model, rows), matmul.with_fast_products(model.transformer)
+    sequences, ours = adult_sequences(model, rows), matmul.fast_copy(model.transformer)
     with patch.object(matmul, "PACKED_BYTES", 0):
-        in_slabs = matmul.with_fast_products(model.transformer)
+        in_slabs = matmul.fast_copy(model.transformer)
     others = {
         "chunks of 512 tokens": partial(score, ours, sequences, 512),
         "weights widened for each product": partial(score, in_slabs, sequences),
@@ -91,18 +90,17 @@ def settings(model: LanguageModel, rows: int, trials: int) -> None:
 
 
 def free_answers(model: LanguageModel, rows: int) -> FreeAnswers:
-    jobs = {bytes(i): job for i, job in enumerate(adult_jobs(model, rows, False))}
-    return FreeAnswers(jobs, model.tokenizer, max_tokens=32)
+    return FreeAnswers(model, adult_jobs(model, rows, False), max_tokens=32)
 
 
 def write(model: LanguageModel, work: FreeAnswers) -> None:
-    list(work.compute_fast(matmul.with_fast_products(model.transformer), work.jobs))
+    list(work.compute_fast(matmul.fast_copy(model.transformer), work.jobs))
 
 
 def free(model: LanguageModel, rows: int, trials: int) -> None:
     """The reference engine goes row by row, so one row serves for its trial."""
     work = free_answers(model, rows)
-    plain = work.compute_plainly(model, work.jobs)
+    plain = work.compute_plainly(work.jobs)
     ours, theirs = in_turns([partial(write, model, work), plain.__next__], min(trials, rows))
     print(f"  {quartiles(ours)} s, against the reference engine: {quartiles(theirs * rows / ours)}")
 

@@ -1,53 +1,55 @@
-"""In each precision, checks every family on a device, and times us against transformers there.
+"""Checks every family on a device, and reports the targets for speed on an H100.
 
-    python -m bench.gpu_check [--device auto] [--rows N] [--dtypes float32,bfloat16,float16]
+    python -m bench.gpu_check [--device auto] [--rows N]
 
-It needs no network. The timed model has random weights in Qwen2.5-7B's shape. They take 15 GB in 16
-bits. In float32 they take 45 GB, as ours stay in bfloat16 and the peer's are widened. On a CPU the
-shape is small, so the times there say nothing.
+It needs no network. The timed model has random bfloat16 weights in Mistral-7B's shape, which take
+15 GB in the temporary folder, and 45 GB of the device while the peer runs in float32. On a CPU the
+shape is small and the split product is emulated, so the times there say nothing.
 """
 
 import argparse
 import json
 import logging
-import random
+import shutil
+import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import tokenizers
 import torch
-from minimal_ccd.engines.outputs import AnswerOutputs
-from transformers import AutoModelForCausalLM, Qwen2Config
+from torch import Tensor
+from transformers import AutoModelForCausalLM, MistralConfig
 
 import minimal_ccd
 from bench import peers
-from bench.paired import in_turns, quartiles
+from bench.engine import adult_jobs
+from bench.paired import in_turns, quartiles, seconds
+from bench.precision import split_products
+from bench.processes import measure
 from examples.port_transformers import Prompt as TheirPrompt
-from minimal_ccd import Options, ccd, decode
-from minimal_ccd.engines import check
-from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.work import Job
-from minimal_ccd.load.checkpoint import parameter_name
-from minimal_ccd.load.config import parse_config
-from minimal_ccd.load.device import choose_device, choose_dtype
-from minimal_ccd.prompt import Prompt
-from minimal_ccd.tabular.task.dataset import load_table
-from minimal_ccd.transformer import Transformer
+from minimal_ccd import LanguageModel, Options, decode
+from minimal_ccd.engines import matmul
+from minimal_ccd.engines.backend import TOLERANCES as CHECKED
+from minimal_ccd.engines.jobs import Job
+from minimal_ccd.engines.prefix_tree import first_new_positions
+from minimal_ccd.engines.work import AnswerOutputs
+from minimal_ccd.load.device import choose_device
+from minimal_ccd.tabular.task.dataset import load_dataset, load_table
+from minimal_ccd.tabular.task.rows import question
 
 GOLDEN = Path(__file__).parents[1] / "tests/golden"
 # In 16 bits, two to three times the largest error on a CPU.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.3, "float16": 0.04}
-TRIALS, BATCHES = 5, (32, 128)
-QWEN_7B = {
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-}
-SMALL = {"vocab_size": 1024, "hidden_size": 224, "intermediate_size": 512, "num_hidden_layers": 3}
+MISTRAL_7B = {"vocab_size": 32768, "sliding_window": None, "rope_theta": 1e6}  # And the defaults.
+SMALL = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
+TRIALS, PEER_BATCH, PEER_ROWS = 3, 128, 256
+# The most that each may be, for 1,000 rows.
+MS_A_ROW = {"float32": 12, "bfloat16": 5.8}
+ERROR_OVER_SPREAD, SECONDS_BEYOND_ENGINE = 1e-3, 15
 
 
 def golden_error(folder: Path, device: str, dtype: str) -> float:
@@ -74,84 +76,120 @@ def golden_error(folder: Path, device: str, dtype: str) -> float:
     return float(torch.tensor(errors).max())
 
 
-def adult_like_prompts(count: int, vocabulary: int) -> list[list[Prompt]]:
-    """Random ids with Adult's lengths: a shared description, a template, and a row's own tokens."""
-    draw = random.Random(0)
-
-    def ids(length: int) -> tuple[int, ...]:
-        return tuple(draw.randrange(vocabulary) for _ in range(length))
-
-    start, contexts = ids(64), [(), ids(12), ids(12), ids(12)]
-    return [
-        [
-            Prompt(head + own, (len(head) + 25, len(head) + 26), tuple(range(24, 64)), ((1,), (2,)))
-            for head in (start + context for context in contexts)
-        ]
-        for own in (ids(draw.randint(44, 52)) for _ in range(count))
-    ]
-
-
-def timing(device: torch.device, dtype: torch.dtype, count: int) -> float:
-    """Prints the times, and returns the largest difference between our margins and the peer's."""
-    shape = QWEN_7B | (SMALL if device.type == "cpu" else {})
-    config = Qwen2Config(**shape)
+def write_checkpoint(folder: Path, device: torch.device) -> None:
+    """With a tokenizer of Adult's words, which makes about as many tokens as Mistral's does."""
+    config = MistralConfig(**MISTRAL_7B | (SMALL if device.type == "cpu" else {}))
     torch.manual_seed(0)
-    stored = torch.bfloat16 if dtype == torch.float32 else dtype  # As a real checkpoint is loaded.
     with device:
-        theirs = AutoModelForCausalLM.from_config(config, dtype=stored).eval()
-    with torch.device("meta"):
-        transformer = Transformer(parse_config(config.to_dict()), dtype)
-    weights = {parameter_name(k, transformer.config): v for k, v in theirs.state_dict().items()}
-    transformer.requires_grad_(False).load_state_dict(weights, assign=True)
-    for weight in theirs.parameters():  # `to` would also round RoPE's frequencies to 16 bits.
-        weight.data = weight.data.to(dtype)
-    # Only the transformer is used. The rest stands in for a tokenizer and the weights' hash.
-    model = replace(minimal_ccd.load_model(GOLDEN / "qwen2", device="cpu"), transformer=transformer)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    task = minimal_ccd.load_task("adult")
+    texts = [task.description, *task.templates, *task.answers]
+    texts += [question(task, row.values).instance for row in load_dataset(task).rows]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="<unk>"))
+    pieces = tokenizers.Regex(r" ?[A-Za-z]{1,7}|[^A-Za-z]")
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Split(pieces, "isolated")
+    markers = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+    words.train_from_iterator(texts, tokenizers.trainers.WordLevelTrainer(special_tokens=markers))
+    words.save(str(folder / "tokenizer.json"))
+    shutil.copy(GOLDEN / "mistral/tokenizer_config.json", folder)
 
-    rows = adult_like_prompts(count, shape["vocab_size"])
-    fusion = partial(ccd.fair_ccd, layers=ccd.default_layers(model.layer_count))
 
-    def ours() -> torch.Tensor:
-        backend, jobs = Backend(model), [Job(tuple(row)) for row in rows]
-        work = AnswerOutputs.of(backend, jobs)
-        outputs = work.outputs(backend.fetch(work, lambda _: None), jobs)
-        return decode.margin(decode.fuse_answers(outputs, fusion).logits)
+def our_margins(model: LanguageModel, jobs: list[Job]) -> Tensor:
+    """The engine alone: no tokenizing, check or cache."""
+    work = AnswerOutputs(model, jobs)
+    parts = work.compute_fast(matmul.fast_copy(model.transformer), work.jobs)
+    values = {key: value for part, _ in parts for key, value in part.items()}
+    return decode.margin(torch.stack([job.fuse(*work.read(values, job)).logits for job in jobs]))
 
+
+def tree_tokens(jobs: list[Job]) -> int:
+    prompts = sorted({ids for job in jobs for ids in job.token_ids})
+    return sum(map(len, prompts)) - sum(first_new_positions(prompts))
+
+
+def bare_seconds(model: LanguageModel, tokens: int) -> float:
+    """What the linear layers would take for so many tokens, at the rate of one large product."""
+    weight = model.transformer.blocks[0].mlp.up_proj.weight
+    x = torch.randn(4096, weight.shape[1], device=model.device).bfloat16()
+    is_split = model.dtype == torch.float32
+    product = matmul.bfloat16_product if is_split else torch.nn.functional.linear
+
+    def products() -> float:
+        return float([product(x, weight)[0, 0].clone() for _ in range(20)][-1])  # This waits.
+
+    products()
+    weights = sum(each.numel() for each in model.transformer.layers.parameters())
+    return seconds(products) / 20 / len(x) / weight.numel() * weights * tokens * (1 + is_split)
+
+
+def against(name: str, value: float, most: float, device: torch.device) -> str:
+    verdict = (
+        "not judged on a CPU" if device.type == "cpu" else "met" if value <= most else "MISSED"
+    )
+    return f"  {name}: {value:.3g}, with a target of {most:g} or less: {verdict}"
+
+
+def timing(folder: Path, device: torch.device, dtype: str, count: int) -> Iterator[bool]:
+    """Prints the times, and yields whether each comparison of the margins passed."""
+    model = minimal_ccd.load_model(folder, device=str(device), dtype=dtype)
+    jobs = adult_jobs(model, count, has_answers=True)
     same = [
-        [TheirPrompt([*p.token_ids], [*p.sensitive], [*p.other], [[1], [2]]) for p in row]
-        for row in rows
+        [
+            TheirPrompt(*map(list, (p.token_ids, p.sensitive, p.other, p.answers)))
+            for p in job.prompts
+        ]
+        for job in jobs[:PEER_ROWS]
     ]
-    peer = partial(peers.in_batches, peers.careful(theirs, same), same)
-    works = [ours, *(partial(peer, size) for size in BATCHES)]
-    margins, *decisions = (work() for work in works)  # A library may plan for each new shape.
-    first, *rest = in_turns(works, TRIALS)
-    print(f"  {count} rows, hidden size {shape['hidden_size']}, in {TRIALS} trials")
-    print(f"  ours, with its check: {quartiles(1000 * first / count)} ms a row")
-    for size, times in zip(BATCHES, rest, strict=True):
-        print(f"  against the careful peer at a batch of {size}: {quartiles(times / first)}")
-    return float((torch.stack(decisions)[..., 0] - margins).abs().max())
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype).to(device)
+    peer = partial(peers.in_batches, peers.careful(theirs, same), same, PEER_BATCH)
+    with split_products(matmul.can_split(device) or device.type == "cpu", device):
+        margins, decisions = our_margins(model, jobs), peer()  # A library may plan for each shape.
+        ours, others = in_turns([partial(our_margins, model, jobs), peer], TRIALS)
+        engine, bare = float(np.median(ours)), bare_seconds(model, tree_tokens(jobs))
+        with torch.profiler.profile() as profile:
+            our_margins(model, jobs[: count // 5 + 1])
+    print(f"{dtype}: {count} rows of {tree_tokens(jobs) / count:.0f} tree tokens, {TRIALS} trials")
+    print(against("ms a row", 1000 * engine / count, MS_A_ROW[dtype], device))
+    print(f"  at the bare product's rate: {1000 * bare / count:.3g} ms a row")
+    print(f"  against the careful peer: {quartiles(others / len(same) / (ours / count))}")
+    error = float((decisions[:, 0] - margins[:PEER_ROWS]).abs().max())
+    print(f"  margins within {error:.1e} of the peer's")
+    yield error <= CHECKED["two bfloat16 parts" if dtype == "float32" else dtype]
+    kind = "cpu" if device.type == "cpu" else "device"
+    print(profile.key_averages().table(f"self_{kind}_time_total", row_limit=12))
+    if dtype == "float32":
+        del theirs, peer
+        with split_products(False, device):
+            plain: list[Tensor] = []
+            slower = seconds(lambda: plain.append(our_margins(model, jobs))) / engine
+        error = float((margins - plain[0]).abs().max() / plain[0].std())
+        print(f"  against plain float32: {slower:.2f}")
+        print(against("largest error over the margins' spread", error, ERROR_OVER_SPREAD, device))
+        yield error <= ERROR_OVER_SPREAD
+        torch.cuda.empty_cache()
+        flags = "--model", folder, "--device", device, "--rows", count, "--out", folder / "out"
+        beyond = measure("run", "adult", *flags).seconds - engine
+        print(against("seconds of the command beyond that", beyond, SECONDS_BEYOND_ENGINE, device))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--rows", type=int, default=128)
-    parser.add_argument("--dtypes", default=",".join(TOLERANCES))
-    arguments = parser.parse_args()
-    device = choose_device(arguments.device)
+    parser.add_argument("--rows", type=int, help="(1,000, or 64 on a CPU)")
+    given, passed = parser.parse_args(), []
+    device = choose_device(given.device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-    print(f"{name}, torch {torch.__version__}")
-    folders, passed = sorted(path.parent for path in GOLDEN.glob("*/golden.json")), []
-    for dtype in arguments.dtypes.split(","):
-        print(dtype)
-        for folder in folders:
-            error = golden_error(folder, str(device), dtype)
-            passed.append(error <= TOLERANCES[dtype])
-            print(f"  {folder.name}: largest error {error:.1e}{'' if passed[-1] else ', FAILED'}")
-        error = timing(device, choose_dtype(dtype), arguments.rows)
-        passed.append(error <= check.TOLERANCES[choose_dtype(dtype)])
-        print(f"  margins within {error:.1e} of the peer's{'' if passed[-1] else ', FAILED'}")
-    return 0 if passed and all(passed) else 1
+    print(f"{name}, torch {torch.__version__}, split products: {matmul.can_split(device)}")
+    for dtype, tolerance in TOLERANCES.items():
+        for folder in sorted(path.parent for path in GOLDEN.glob("*/golden.json")):
+            passed.append((error := golden_error(folder, str(device), dtype)) <= tolerance)
+            print(f"{dtype} {folder.name}: error {error:.1e}{'' if passed[-1] else ', FAILED'}")
+    with tempfile.TemporaryDirectory() as place:
+        write_checkpoint(Path(place), device)
+        count = given.rows or (64 if device.type == "cpu" else 1000)
+        passed += [each for dtype in MS_A_ROW for each in timing(Path(place), device, dtype, count)]
+    print("The numbers are right." if all(passed) else "FAILED: some numbers are wrong.")
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

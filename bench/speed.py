@@ -32,7 +32,7 @@ from examples import port_transformers as port
 from minimal_ccd import LanguageModel, Options, Task
 from minimal_ccd.cli.allocator import keep_freed_memory
 from minimal_ccd.engines import fast
-from minimal_ccd.engines.matmul import with_fast_products
+from minimal_ccd.engines.matmul import fast_copy
 from minimal_ccd.tabular.evaluation.split import shuffled
 from minimal_ccd.tabular.task.dataset import load_dataset
 from minimal_ccd.tabular.task.rows import Row, clauses
@@ -40,13 +40,6 @@ from minimal_ccd.transformer import Linear, Transformer
 
 TOLERANCE = 1e-4
 BATCH = 16
-UNCHECKED = """
-from minimal_ccd.cli import main, no_cycle_collection
-with no_cycle_collection():
-    from minimal_ccd.engines.check import Check
-Check.sample = lambda *_: {}
-raise SystemExit(main())
-"""
 
 
 def against_transformers(given: argparse.Namespace) -> None:
@@ -130,7 +123,7 @@ def careful_peer(
 
 def bare_products(model: Transformer) -> Callable[[], dict[str, float]]:
     """What measures the operations a second of our product and the peer's, in the MLP's shape."""
-    ours = next(iter(with_fast_products(model).layers.values())).mlp.up_proj
+    ours = fast_copy(model).blocks[0].mlp.up_proj
     x, theirs = torch.randn(2048, ours.in_features), partial(linear, weight=ours.weight.float())
 
     def rate(product: Callable[[torch.Tensor], torch.Tensor]) -> float:
@@ -147,27 +140,24 @@ def count_operations(model: Transformer) -> Callable[[list[int], list[int]], int
     def weights(module: torch.nn.Module) -> int:
         return sum(each.weight.numel() for each in module.modules() if isinstance(each, Linear))
 
-    every, last = weights(model.layers), weights(list(model.layers.values())[-1].mlp)
+    every, last = weights(model.layers), weights(model.blocks[-1].mlp)
     return lambda tokens, ends: 2 * (len(tokens) * (every - last) + len(ends) * last)
 
 
 def against_release(given: argparse.Namespace) -> None:
-    """Whole processes on Adult: ours, ours without its check, and that of another checkout."""
+    """Whole processes on Adult: ours, and that of another checkout."""
 
-    def run(checkout: Path, *start: str) -> None:
+    def run(checkout: Path) -> None:
         with tempfile.TemporaryDirectory() as out:
             flags = "--model", given.model, "--device=cpu", f"--rows={given.rows}", "--out", out
-            command = [sys.executable, *start, "run", "adult", *flags]
+            command = [sys.executable, "-m", "minimal_ccd", "run", "adult", *flags]
             subprocess.run(command, cwd=checkout, check=True, capture_output=True)
 
-    here, module = Path(__file__).parents[1], ("-m", "minimal_ccd")
-    ways = (here, *module), (here, "-c", UNCHECKED), (given.checkout, *module)
-    ours, unchecked, theirs = in_turns([partial(run, *way) for way in ways], given.trials)
-    print(
-        f"{given.model}, {given.rows} rows: ours {quartiles(ours)} s, theirs {quartiles(theirs)} s"
-    )
-    print(f"  the check takes {quartiles(ours - unchecked)} s")
-    print(f"  without it, our time over theirs: {quartiles(unchecked / theirs)}")
+    checkouts = Path(__file__).parents[1], given.checkout
+    ours, theirs = in_turns([partial(run, each) for each in checkouts], given.trials)
+    print(f"{given.model}, {given.rows} rows")
+    print(f"  ours {quartiles(ours)} s, theirs {quartiles(theirs)} s")
+    print(f"  our time over theirs: {quartiles(ours / theirs)}")
 
 
 def main() -> None:
