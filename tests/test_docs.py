@@ -71,9 +71,7 @@ def test_every_link_and_every_named_test_exists():
 def test_every_method_size_and_flag_of_run_is_documented():
     methods, commands = (PAGES[ROOT / f"docs/{name}.md"] for name in ("mitigation", "commands"))
     assert [name for name in METHODS if f"`{name}`" not in methods] == []
-    assert {
-        n: int(v) for n, v in re.findall(r"`(\w+\.\w+)=(\d+)`", methods)
-    } == Options().all_sizes
+    assert {n: int(v) for n, v in re.findall(r"`(\w+\.\w+)=(\d+)`", methods)} == Options().all_sizes
     flags = vars(make_parser().parse_args(["run", "adult"])).keys() - {
         "command",
         "module",

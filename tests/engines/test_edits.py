@@ -146,7 +146,8 @@ def test_a_run_follows_a_change_in_memory(loans, tmp_path, monkeypatch, change):
     is_weight = change == "a weight"
     assert stored() == (16 if is_weight else 8)
     assert after.record["model"]["has_hooks"] != is_weight
-    assert (after.record["hashes"]["weights"] != before.record["hashes"]["weights"]) == is_weight
+    hashes = {each.record["hashes"]["weights"] for each in (before, after)}
+    assert len(hashes) == (2 if change in ("a weight", "a module") else 1)
 
 
 def test_a_removed_hook_leaves_no_trace(loans):
@@ -178,6 +179,12 @@ def test_a_run_in_float64_keeps_its_digits(loans):
     assert row.margin == pytest.approx(minimal_ccd.explain(loans, row.row, model).margin, abs=1e-11)
 
 
-def test_a_run_works_after_the_precision_of_products_is_set(model, loans, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert len(minimal_ccd.run(loans, model, Options(rows=1)).predictions) == 2
+def test_a_run_works_after_the_precision_of_products_is_set(model, loans):
+    before, torch.backends.cuda.matmul.fp32_precision = (
+        torch.backends.cuda.matmul.fp32_precision,
+        "tf32",
+    )
+    try:
+        assert len(minimal_ccd.run(loans, model, Options(rows=1)).predictions) == 2
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

@@ -180,9 +180,10 @@ def parse_answer(text: str, choices: Sequence[str]) -> int:
         found = ((e, re.finditer(pattern.format(re.escape(e)), text)) for e in by_length)
         return {match.start(1): each for each, matches in found for match in matches}
 
-    opening, later = places(f"^;*{_CLAUSE}"), places(f"(?<={_STOP}){_CLAUSE}")
-    bracketed = places(r"\[ ?({}) ?\]")
-    given = {*bracketed.values(), *opening.values()}
+    opening, later = places(f"^[;[]*{_CLAUSE}"), places(f"(?<={_STOP}){_CLAUSE}")
+    given = {*places(r"\[ ?({}) ?\]").values(), *opening.values()}
+    # Another answer makes it doubtful if it is the first word, or a later clause.
     end = max((start + len(each) for start, each in opening.items()), default=0)
     every = given | {each for start, each in later.items() if start >= end}
+    every |= set(places(rf"^{_QUOTES}({{}})\b").values())
     return list(map(fold, choices)).index(given.pop()) if given and len(every) == 1 else UNKNOWN

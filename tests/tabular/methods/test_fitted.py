@@ -9,6 +9,7 @@ import minimal_ccd
 from bench.coverage import SETTINGS
 from minimal_ccd import Options
 from minimal_ccd.tabular.methods import METHODS, thresholds
+from minimal_ccd.tabular.methods.contrast import FITTED
 from minimal_ccd.tabular.task.dataset import load_dataset
 from tests.helpers import LOANS_TASK, make_rows, write_loans
 
@@ -41,7 +42,7 @@ def biased(count=2000):
 
 def fit_strength(base, contrast, *rest):
     margins = np.column_stack([base, base + contrast])
-    return contrast.FITTED.fit_strength(SETTINGS, np.stack([margins, 0 * margins], -1), *rest)
+    return FITTED.fit_strength(SETTINGS, np.stack([margins, 0 * margins], -1), *rest)
 
 
 class Passthrough(BaseEstimator):
