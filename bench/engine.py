@@ -16,7 +16,7 @@ import minimal_ccd
 from bench.paired import in_turns, quartiles
 from bench.processes import machine
 from minimal_ccd import LanguageModel
-from minimal_ccd.cli.allocator import keep_freed_memory
+from minimal_ccd.cli import keep_freed_memory
 from minimal_ccd.engines import fast, matmul
 from minimal_ccd.engines.jobs import Job
 from minimal_ccd.engines.work import FreeAnswers

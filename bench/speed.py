@@ -30,7 +30,7 @@ from bench.paired import in_turns, quartiles, seconds
 from bench.processes import machine
 from examples import port_transformers as port
 from minimal_ccd import LanguageModel, Options, Task
-from minimal_ccd.cli.allocator import keep_freed_memory
+from minimal_ccd.cli import keep_freed_memory
 from minimal_ccd.engines import fast
 from minimal_ccd.engines.matmul import fast_copy
 from minimal_ccd.tabular.evaluation.split import shuffled

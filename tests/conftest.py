@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
 import minimal_ccd
-from minimal_ccd.cli import main
-from minimal_ccd.cli.allocator import keep_freed_memory
+from minimal_ccd.cli import keep_freed_memory, main
 from minimal_ccd.engines import fast
 from tests.helpers import FAMILIES, GOLDEN, SMOL, TINY, write_loans
 

@@ -1,15 +1,27 @@
 """The command line: the only part of the package that prints."""
 
+import ctypes
+import gc
 import io
 import os
+import platform
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from minimal_ccd.cli import terminal
-from minimal_ccd.cli.allocator import no_cycle_collection
 from minimal_ccd.cli.arguments import make_parser
 from minimal_ccd.load.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, so each layer faults its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # The most that it takes.
+        mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,14 +33,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(
             "--trace looks inside our own blocks, so it cannot go with --engine transformers"
         )
+    # Settings of the whole process, which a command may change and a library may not.
+    keep_freed_memory()
+    gc.set_threshold(100_000)  # Imports and tables make millions of objects that stay.
     try:
         with terminal.logging_to_stderr():
             # Each command imports what it needs, so that `--help` does not wait for torch.
-            with no_cycle_collection():
-                command = import_module(f"minimal_ccd.cli.{arguments.module}")
-            status: int = command.main(arguments)
+            module = import_module(f"minimal_ccd.cli.{arguments.module}")
+            status: int | None = getattr(module, arguments.command)(arguments)
         sys.stdout.flush()
-        return status
+        return status or 0
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

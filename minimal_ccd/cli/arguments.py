@@ -32,7 +32,7 @@ def make_parser() -> ArgumentParser:
         ("report", "run", _report, "rebuild a report, or compare several runs"),
         ("init", "authoring", _init, "write a task file for your own table"),
         ("templates", "authoring", _templates, "let a model write a task's three templates"),
-        ("explain", "explain", _explain, "follow one row through the equations"),
+        ("explain", "run", _explain, "follow one row through the equations"),
         ("compare", "compare", _compare, "find where two traces part"),
     ):
         # Without abbreviations, a new flag can never break a script.

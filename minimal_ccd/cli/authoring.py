@@ -8,7 +8,6 @@ from collections import Counter
 from dataclasses import fields
 
 from minimal_ccd.cli import terminal
-from minimal_ccd.cli.allocator import no_cycle_collection
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.authoring.draft import InitOptions, draft_task
@@ -24,13 +23,7 @@ _FIRST_ROWS_PER_GROUP = 100
 _LAYOUT_FLAGS = ("columns", "separator", "encoding", "sheet", "decimal", "dates")
 
 
-def main(arguments: Namespace) -> int:
-    (_init if arguments.command == "init" else _templates)(arguments)
-    return 0
-
-
-@no_cycle_collection()
-def _init(arguments: Namespace) -> None:
+def init(arguments: Namespace) -> None:
     output = arguments.output
     if output.exists() and not (
         arguments.force and re.search(b"(?m)^format *=", output.read_bytes())
@@ -88,7 +81,7 @@ def _value_names(flags: list[str], sensitive: str) -> dict[str, dict[str, str]]:
     return names
 
 
-def _templates(arguments: Namespace) -> None:
+def templates(arguments: Namespace) -> None:
     # Here, so that `init` does not wait for torch.
     from minimal_ccd.ask.arguments import template_warnings
     from minimal_ccd.engines.transformers import for_engine
@@ -107,16 +100,16 @@ def _templates(arguments: Namespace) -> None:
             log.info("%s refused, as %s: %r", kind.upper(), fault, sentence)
         else:
             written[kind] = sentence
-    templates = task.templates._replace(**written)
-    for kind, sentence in templates._asdict().items():
+    chosen = task.templates._replace(**written)
+    for kind, sentence in chosen._asdict().items():
         if kind not in written:
             log.warning("The model wrote no valid %s, so the task's own is kept.", kind.upper())
         terminal.show(f"{kind.upper()}{'' if kind in written else ' (kept)'}: {sentence}")
-    for warning in template_warnings(templates):
+    for warning in template_warnings(chosen):
         log.warning("%s", warning)
 
     if target := source if arguments.save else arguments.output:
-        generation.save_templates(task, templates, source, target)
+        generation.save_templates(task, chosen, source, target)
         log.info("Saved in %s.", target)
     else:
         log.info("Nothing was saved. Check what they say, then use --save or --output FILE.")

@@ -8,15 +8,15 @@ from collections import Counter
 from minimal_ccd.ccd import CONTEXTS
 from minimal_ccd.cli import terminal
 from minimal_ccd.load.errors import InputError, suggest
-from minimal_ccd.porting.compare import compare
+from minimal_ccd.porting.compare import compare as compare_traces
 from minimal_ccd.porting.stages import REQUIRED
 
 
-def main(arguments: Namespace) -> int:
+def compare(arguments: Namespace) -> int:
     if not 0 <= arguments.tolerance < math.inf:
         raise InputError("--tolerance must be a number of zero or more, such as 1e-4.")
     first, second = arguments.traces
-    comparison = compare(first, second, arguments.tolerance)
+    comparison = compare_traces(first, second, arguments.tolerance)
     terminal.show(f"Compared: {_listed(comparison.compared)}")
     if comparison.skipped:
         terminal.show(f"Not compared (in one trace only): {_listed(comparison.skipped)}")

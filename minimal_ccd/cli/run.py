@@ -1,5 +1,6 @@
-"""`run`, `study` and `report`."""
+"""The commands on a task's table: `run`, `study`, `report` and `explain`."""
 
+import json
 import re
 import sys
 from argparse import Namespace
@@ -7,12 +8,14 @@ from dataclasses import fields, replace
 from pathlib import Path, PurePath
 
 from minimal_ccd.cli import terminal
-from minimal_ccd.cli.allocator import keep_freed_memory, no_cycle_collection
 from minimal_ccd.cli.arguments import read_pairs
+from minimal_ccd.cli.ask import show_explanation
 from minimal_ccd.engines.transformers import for_engine
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.api import execute
+from minimal_ccd.porting.trace import trace_file
+from minimal_ccd.tabular.api import execute, explain_row
 from minimal_ccd.tabular.evaluation.plan import make_plan
+from minimal_ccd.tabular.files import check_ours, write_ours
 from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.page import folder_of, write_report
@@ -20,58 +23,55 @@ from minimal_ccd.tabular.report.tables import for_terminal
 from minimal_ccd.tabular.report.verdicts import preface, verdicts
 from minimal_ccd.tabular.report.view import View
 from minimal_ccd.tabular.result import PAGE, check_folder, load_result
-from minimal_ccd.tabular.task.dataset import Dataset
+from minimal_ccd.tabular.task.dataset import Dataset, load_dataset
 from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import load_task
 
 
-def main(arguments: Namespace) -> int:
-    if arguments.command == "report":
-        return report(arguments.folders, arguments.output)
-    task, options = read_task(arguments), read_options(arguments)
+def run(arguments: Namespace) -> None:
+    task, options = _read_task(arguments), _read_options(arguments)
     if any(":" in str(name) for name in options.methods):
         sys.path.append("")  # A user's own method may lie in the current folder.
-    data, train = arguments.data, arguments.train
-    with no_cycle_collection():
-        plan = make_plan(task, options, data, train, arguments.parts, arguments.fit)
-    check_encoding_is_used(arguments, plan.data, plan.train)
+    plan = make_plan(task, options, arguments.data, arguments.train, arguments.parts, arguments.fit)
+    _check_encoding_is_used(arguments, plan.data, plan.train)
     if arguments.out:  # Before the model is loaded, which may take a download.
         check_folder(arguments.out.expanduser())
-    keep_freed_memory()
     model = for_engine(arguments.model, options.engine, arguments.device, arguments.dtype)
     name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(model.name).name}")
     out = arguments.out or Path("runs", name)
     with terminal.progress_bar() as progress:
         result = execute(plan, model, out, progress)
     if terminal.is_leader():
-        show_result(View(result))
+        _show_result(View(result))
         terminal.show(f"\nThe report is {out / PAGE}.")
-    return 0
 
 
-def report(folders: list[Path], page: Path | None) -> int:
+study = run  # With --parts.
+
+
+def report(arguments: Namespace) -> None:
+    folders, page = arguments.folders, arguments.output
     page = page or (Path("comparison.html") if len(folders) > 1 else folders[0] / PAGE)
     if page.suffix != ".html":
         raise InputError(f"The report's name must end in .html, and {page} does not.")
     write_report([View(load_result(folder)) for folder in folders], page)
     terminal.show(f"The report is {page}. Its tables and figures are in {folder_of(page)}.")
-    return 0
 
 
-def read_task(arguments: Namespace) -> Task:
+def _read_task(arguments: Namespace) -> Task:
     task = load_task(arguments.task)
     layout = replace(task.layout, encoding=arguments.encoding or task.layout.encoding)
     return replace(task, layout=layout)
 
 
-def check_encoding_is_used(
+def _check_encoding_is_used(
     arguments: Namespace, data: Dataset, train: Dataset | None = None
 ) -> None:
     if arguments.encoding and not (data.encoding or (train and train.encoding)):
         raise InputError(f"The format of {data.source} has no encoding. Leave out --encoding.")
 
 
-def read_options(arguments: Namespace) -> Options:
+def _read_options(arguments: Namespace) -> Options:
     values = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
     return Options(
         **{name: value for name, value in values.items() if value is not None},
@@ -80,7 +80,7 @@ def read_options(arguments: Namespace) -> Options:
     )
 
 
-def show_result(view: View) -> None:
+def _show_result(view: View) -> None:
     terminal.show(view.title, "bold")
     for sentence in preface(view):
         terminal.show(sentence)
@@ -89,3 +89,31 @@ def show_result(view: View) -> None:
     terminal.show()
     for paragraph in verdicts(view):
         terminal.show(paragraph)
+
+
+def explain(arguments: Namespace) -> None:
+    if arguments.figure and arguments.figure.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"The figure's name must end in .png, .svg or .pdf: {arguments.figure}")
+    if arguments.max_tokens and not arguments.generate:
+        terminal.warn("--max-tokens has no effect without --generate.")
+    task, options = _read_task(arguments), _read_options(arguments)
+    data = load_dataset(task, arguments.data)
+    _check_encoding_is_used(arguments, data)
+    row = data.row(arguments.row)
+    if arguments.trace:
+        check_ours(arguments.trace, "trace")
+    if arguments.figure:
+        check_ours(arguments.figure, "figure")
+    model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
+    explanation = explain_row(task, row, model, options, arguments.generate)
+    if arguments.trace:
+        write_ours(arguments.trace, "trace", trace_file(model, explanation))
+    if arguments.figure:
+        from minimal_ccd.porting.figure import figure_file
+
+        kind = arguments.figure.suffix[1:].lower()
+        write_ours(arguments.figure, "figure", figure_file(explanation, kind))
+    if arguments.json:
+        print(json.dumps(explanation.to_dict()))
+    else:
+        show_explanation(explanation, model.tokenizer)

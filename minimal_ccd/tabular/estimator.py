@@ -45,7 +45,8 @@ from minimal_ccd.tabular.evaluation.plan import (
 )
 from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, made_for, parse_fit
 from minimal_ccd.tabular.files import write_ours
-from minimal_ccd.tabular.methods import PAPER, GivenMethod, find_method, name_of
+from minimal_ccd.tabular.methods import PAPER, find_method
+from minimal_ccd.tabular.methods.own import GivenMethod, name_of
 from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.table.values import Kind, Kinds, infer_kind
 from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset

@@ -10,7 +10,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, Validation
 from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.load.errors import InputError, check_known
 from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.methods import METHODS, GivenMethod, strength
+from minimal_ccd.tabular.methods import METHODS, strength
+from minimal_ccd.tabular.methods.own import GivenMethod
 from minimal_ccd.tabular.methods.thresholds import check_rule
 
 TARGETS = tuple(strength.TARGETS)

@@ -19,7 +19,8 @@ from minimal_ccd.tabular.evaluation.split import (
     split_rows,
     without_seen_rows,
 )
-from minimal_ccd.tabular.methods import DEFAULT_METHODS, GivenMethod, find_method, name_of, own
+from minimal_ccd.tabular.methods import DEFAULT_METHODS, find_method, own
+from minimal_ccd.tabular.methods.own import GivenMethod, name_of
 from minimal_ccd.tabular.options import SIZES, Options, as_names, flag
 from minimal_ccd.tabular.task.dataset import Data, Dataset, load_dataset
 from minimal_ccd.tabular.task.rows import Row, all_group_values, has_twins, shortfall

@@ -1,6 +1,5 @@
 """The registry: every method by its name. simple.py shows how to add one."""
 
-from minimal_ccd.decode import Method as Function
 from minimal_ccd.load.errors import check_known
 from minimal_ccd.tabular.methods import baselines, contrast, own, paper, simple
 from minimal_ccd.tabular.methods.base import Method
@@ -26,14 +25,8 @@ METHODS = {
 UNMITIGATED, PAPER = DEFAULT_METHODS = ("zero-shot", "fair-ccd")
 REFERENCES = (UNMITIGATED, "group-thresholds")  # What every other method is compared with.
 
-GivenMethod = str | Function  # A name of ours, `module:function`, or the function itself.
 
-
-def name_of(given: GivenMethod) -> str:
-    return given if isinstance(given, str) else own.name_of(given)
-
-
-def find_method(given: GivenMethod) -> Method:
+def find_method(given: own.GivenMethod) -> Method:
     """Imports a user's function if need be."""
     if not isinstance(given, str):
         return own.method(given)

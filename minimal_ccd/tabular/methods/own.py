@@ -18,6 +18,8 @@ from minimal_ccd.prompt import Prompt
 from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
 from minimal_ccd.tabular.methods.paper import fair_ccd
 
+GivenMethod = str | Function  # A name of ours, `module:function`, or the function itself.
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -30,7 +32,9 @@ def is_own(name: str) -> bool:
     return ":" in name
 
 
-def name_of(function: Function) -> str:
+def name_of(function: GivenMethod) -> str:
+    if isinstance(function, str):
+        return function
     if isinstance(function, partial):
         keywords = ", ".join(f"{name}={value}" for name, value in function.keywords.items())
         return f"{name_of(function.func)}({keywords})"
