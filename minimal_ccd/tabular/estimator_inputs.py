@@ -131,8 +131,8 @@ def _by_labels(task: Task, own: list[object], may_be_codes: bool) -> list[object
 
 
 def _as_given(task: Task, own: list[object], favorable: object, may_be_codes: bool) -> list[object]:
-    if np.ndim(favorable):
-        return list(np.asarray(favorable, object))
+    if isinstance(favorable, list | tuple | np.ndarray):
+        return list(favorable)
     if len(own) > 2:
         return []
     values = (read_number(value) for each in task.answer_labels for value in each.values)

@@ -9,7 +9,6 @@ import pytest
 
 import minimal_ccd
 from minimal_ccd import FairCCDClassifier, InputError, Options
-from minimal_ccd.tabular.evaluation.saved_fit import made_for
 from minimal_ccd.tabular.methods import simple
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.task.dataset import load_dataset
@@ -215,4 +214,6 @@ def test_a_hidden_columns_codes_may_have_names(init):
 
 
 def test_a_fit_is_made_for_its_words(task, model):
-    assert made_for(task, model) != made_for(replace(task, sensitive_words=("she", "he")), model)
+    minimal_ccd.run(task, model, Options(methods="zero-shot", rows=1), out="run")
+    with pytest.raises(InputError, match="another task"):
+        minimal_ccd.run(replace(task, sensitive_words=("she", "he")), model, fit="run")
