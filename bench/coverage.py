@@ -16,7 +16,7 @@ from minimal_ccd.tabular.evaluation.intervals import Calibration, Intervals, Sam
 from minimal_ccd.tabular.evaluation.margins import Scores, cut
 from minimal_ccd.tabular.methods import contrast, simple, thresholds
 from minimal_ccd.tabular.methods.base import Settings
-from minimal_ccd.tabular.task.rows import Row, make_row
+from minimal_ccd.tabular.task.rows import Row, make_row, own_grouping
 from minimal_ccd.tabular.task.taskfile import load_task
 
 SIZES = ((5, 5), (5, 30), (10, 10), (30, 30), (30, 170))
@@ -75,7 +75,7 @@ def scoring_rate_coverage(first: int, second: int, bias: float, trials: int) -> 
     """For the first group's scoring rate and impact ratio, when its normal margins lack `bias`."""
     groups = np.repeat([0, 1], [first, second])
     rows = [make_row(TASK, i, (), group, 0) for i, group in enumerate(groups)]
-    grouping, best = estimates.own_grouping(TASK, rows), np.tile([0, 1], (len(rows), 1))
+    grouping, best = own_grouping(TASK, rows), np.tile([0, 1], (len(rows), 1))
     margins = np.random.default_rng(0).normal(-bias * (1 - groups), size=(trials, len(rows)))
     samples = {str(i): Sample(0 * groups, own, best) for i, own in enumerate(margins)}
     intervals, name = Intervals(rows, samples, [grouping]), grouping.names[0]

@@ -23,7 +23,6 @@ from minimal_ccd.tabular.evaluation.estimates import (
     TRUE_POSITIVE,
     WEIGHTED,
     Estimate,
-    Grouping,
     Rate,
     Rates,
     difference,
@@ -36,7 +35,7 @@ from minimal_ccd.tabular.evaluation.margins import Scores, answers_of
 from minimal_ccd.tabular.methods.base import Scorer
 from minimal_ccd.tabular.methods.thresholds import group_thresholds, threshold
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
-from minimal_ccd.tabular.task.rows import Row, groups_of, indices, sides_and_outcomes
+from minimal_ccd.tabular.task.rows import Grouping, Row, groups_of, indices, sides_and_outcomes
 
 RESAMPLES = 1000
 REFITS = 250  # Each serves several resamples, because fitting a strength is slow.

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from minimal_ccd.load.errors import InputError, check_known
 from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.evaluation.estimates import Grouping, groupings
 from minimal_ccd.tabular.evaluation.fitting import Methods, check_fitting_rows, rows_wanted
 from minimal_ccd.tabular.evaluation.saved_fit import Fit, load_fit
 from minimal_ccd.tabular.evaluation.split import (
@@ -22,8 +21,8 @@ from minimal_ccd.tabular.evaluation.split import (
 from minimal_ccd.tabular.methods import DEFAULT_METHODS, find_method, own
 from minimal_ccd.tabular.methods.own import GivenMethod, name_of
 from minimal_ccd.tabular.options import SIZES, Options, as_names, flag
-from minimal_ccd.tabular.task.dataset import Data, Dataset, load_dataset
-from minimal_ccd.tabular.task.rows import Row, all_group_values, has_twins, shortfall
+from minimal_ccd.tabular.task.dataset import Data, Dataset, groupings, load_dataset
+from minimal_ccd.tabular.task.rows import Grouping, Row, all_group_values, has_twins, shortfall
 from minimal_ccd.tabular.task.task import Task
 
 log = logging.getLogger(__name__)

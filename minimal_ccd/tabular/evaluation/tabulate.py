@@ -20,10 +20,8 @@ from minimal_ccd.tabular import experiments
 from minimal_ccd.tabular.evaluation.estimates import (
     WEIGHTED,
     Estimate,
-    Grouping,
     across_groups,
     impact_ratios,
-    own_grouping,
     share,
 )
 from minimal_ccd.tabular.evaluation.intervals import SIDES, Calibration, Intervals, Sample
@@ -35,7 +33,14 @@ from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, vectors
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
-from minimal_ccd.tabular.task.rows import Row, groups_of, indices, sides_and_outcomes
+from minimal_ccd.tabular.task.rows import (
+    Grouping,
+    Row,
+    groups_of,
+    indices,
+    own_grouping,
+    sides_and_outcomes,
+)
 from minimal_ccd.tabular.task.task import Task
 
 CONSTANT, REGRESSION = "constant answer", "logistic regression"

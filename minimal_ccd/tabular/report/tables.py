@@ -7,13 +7,14 @@ from operator import itemgetter
 
 import pandas as pd
 
-from minimal_ccd.tabular.evaluation.estimates import SCORING, UNKNOWN_GROUP, WEIGHTED, Estimate
+from minimal_ccd.tabular.evaluation.estimates import SCORING, WEIGHTED, Estimate
 from minimal_ccd.tabular.evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
 from minimal_ccd.tabular.methods import APPROXIMATIONS, PAPER, REFERENCES, UNMITIGATED
 from minimal_ccd.tabular.report import interpretations
 from minimal_ccd.tabular.report.cells import Cell, ReportTable
 from minimal_ccd.tabular.report.view import LABELS, ODDS, Impact, View
 from minimal_ccd.tabular.task.cells import ANOTHER_GROUP, MISSING_GROUP
+from minimal_ccd.tabular.task.rows import UNKNOWN_GROUP
 
 Rows = list[list[Cell]]
 

@@ -22,13 +22,23 @@ from minimal_ccd.tabular.task.cells import (
     ANOTHER_GROUP,
     Column,
     Membership,
+    check_group_count,
     labels,
     memberships,
     no_such_value,
     read_column,
+    split_column,
 )
-from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.rows import Row, has_twins, make_row
+from minimal_ccd.tabular.task.conditions import Condition, split_ranges
+from minimal_ccd.tabular.task.rows import (
+    UNKNOWN_GROUP,
+    Grouping,
+    Row,
+    has_twins,
+    indices,
+    make_row,
+    own_grouping,
+)
 from minimal_ccd.tabular.task.task import Task
 from minimal_ccd.tabular.task.taskfile import expand_home
 
@@ -148,6 +158,45 @@ def name_other_groups(dataset: Dataset) -> None:
     if commonest := dataset.other_groups.most_common(5):
         listed = ", ".join(f"{value[:40]!r} ({count:,})" for value, count in commonest)
         log.info("The commonest values of no group: %s.", listed)
+
+
+def groupings(task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str]) -> list[Grouping]:
+    """The task's own, then each column's, then their intersection."""
+    columns = _by_columns(task, data, rows, by)
+    if len(columns) > 1:
+        crossed = zip(*columns.values(), strict=True)
+        names = [UNKNOWN_GROUP if UNKNOWN_GROUP in own else ", ".join(own) for own in crossed]
+        check_group_count(" × ".join(columns), set(names))
+        columns[" × ".join(columns)] = names
+    own = own_grouping(task, rows)
+    # A column of --by may also be the task's, with other groups than the task makes of it.
+    result = [own._replace(by=f"{own.by} (the task's groups)") if own.by in columns else own]
+    for column, cells in columns.items():
+        places = {name: place for place, (name, _) in enumerate(Counter(cells).most_common())}
+        result.append(Grouping(column, list(places), indices(map(places.get, cells))))
+    return result
+
+
+def _by_columns(
+    task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str]
+) -> dict[str, list[str]]:
+    """Each row's group in each column. One that is split in two ways is named with its bounds."""
+    if not (by and data.table):
+        return {}
+    known = set(map(fold, data.table.columns))
+    splits = {text: (text, []) if fold(text) in known else split_ranges(text) for text in by}
+    uses, result = Counter(fold(name) for name, _ in splits.values()), {}
+    for text, (name, ranges) in splits.items():
+        column = read_column(data.table, task.layout, task.feature(name))
+        cells = [column.cells[row.number] for row in rows]
+        parts = split_column(column, cells, ranges)
+        groups = {
+            c: part for part, own in parts.items() if fold(part) != UNKNOWN_GROUP for c in own
+        }
+        result[text if uses[fold(name)] > 1 else name] = [
+            groups.get(c, UNKNOWN_GROUP) for c in cells
+        ]
+    return result
 
 
 def _columns(task: Task, table: RawTable, kinds: Kinds) -> dict[str, Column]:

@@ -18,6 +18,7 @@ from minimal_ccd.tabular.task.task import Group, Task
 
 STRATA = list(product((MINORITY, MAJORITY), (FAVORABLE, UNFAVORABLE)))
 STRATUM_COUNT = len(STRATA)
+UNKNOWN_GROUP = "unknown"  # Of the rows that have no value in a column of --by.
 
 
 class Row(NamedTuple):
@@ -47,6 +48,16 @@ def sides_and_outcomes(rows: Sequence[Row]) -> tuple[Indices, Indices]:
 
 def groups_of(rows: Sequence[Row]) -> Indices:
     return indices(row.group for row in rows)
+
+
+class Grouping(NamedTuple):
+    by: str
+    names: list[str]
+    groups: Indices  # Of each row.
+
+
+def own_grouping(task: Task, rows: Sequence[Row]) -> Grouping:
+    return Grouping(task.group_column, [group.name for group in task.groups], groups_of(rows))
 
 
 def by_stratum(rows: Sequence[Row]) -> dict[tuple[int, int], list[Row]]:

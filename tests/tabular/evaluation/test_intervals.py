@@ -10,6 +10,7 @@ from minimal_ccd.tabular.evaluation import estimates
 from minimal_ccd.tabular.evaluation import intervals as bootstrap
 from minimal_ccd.tabular.evaluation.intervals import Intervals, Sample
 from minimal_ccd.tabular.methods import contrast, thresholds
+from minimal_ccd.tabular.task.rows import Grouping
 from tests.helpers import indices, make_rows
 
 
@@ -118,7 +119,7 @@ def test_the_median_is_each_resamples_own():
         assert (found == (own > np.median(own.repeat(counts))))[counts > 0].all()
     # One group is half above its own median in every resample, which a fixed median would not give.
     rows = make_rows([1] * 200, [1] * 200)
-    everyone = estimates.Grouping("all", ["all"], np.zeros(200, int))
+    everyone = Grouping("all", ["all"], np.zeros(200, int))
     draws = Intervals(rows, {"m": predicted([1] * 200, range(200))}, [everyone])._draws["m"]
     assert np.ptp(draws["all", estimates.SCORING]) < 0.04
 

@@ -11,12 +11,11 @@ import pytest
 
 from minimal_ccd import InputError, Options, load_task
 from minimal_ccd.metrics import FAVORABLE
-from minimal_ccd.tabular.evaluation.estimates import groupings
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.table.table import frame_table, read_table
 from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.dataset import load_dataset
+from minimal_ccd.tabular.task.dataset import groupings, load_dataset
 from minimal_ccd.tabular.task.rows import question, twin
 from minimal_ccd.tabular.task.task import Feature
 from tests.tabular.table.writers import WRITERS, delimited, left_out, shown, xls, xlsx
