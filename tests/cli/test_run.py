@@ -124,7 +124,7 @@ def test_explain_as_json(cli):
         "answer_tokens",
         "contexts",
         "steps",
-        *("text", "generation_contexts", "answer", "answers", "choices"),
+        *("text", "generation_contexts", "answer", "answer_probability", "answers", "choices"),
     ]
     assert list(shown["contexts"]) == ["base", "bmt", "bpt", "snt"] and shown["layers"] == [1, 2]
     assert list(shown["contexts"]["snt"]) == [

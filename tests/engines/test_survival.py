@@ -141,7 +141,7 @@ def test_another_model_never_gets_a_stored_answer(model, loans, tmp_path, comput
 def test_the_size_of_a_window_changes_nothing(model, loans, monkeypatch):
     whole = score(model, loans, ROWS[:60])
     monkeypatch.setattr(margins, "_WINDOW_PROMPTS", 7)
-    monkeypatch.setattr(margins, "_LEAST_WINDOW_ROWS", 1)
+    monkeypatch.setattr(margins, "_WINDOW_ROWS", (1, 256))
     backwards = [each[::-1].copy() for each in score(model, loans, ROWS[59::-1])]
     torch.testing.assert_close(backwards, list(whole), atol=1e-4, rtol=0, equal_nan=True)
 
@@ -219,4 +219,4 @@ def test_a_reader_of_the_cache_is_waited_for(tmp_path):
         cache._db.execute("PRAGMA busy_timeout = 600000")
         threading.Timer(0.2, reader.close).start()
         cache.put({b"key": b"value"}, b"ours")
-        assert cache.get([b"key"]) == {b"ours": {b"key": b"value"}}
+        assert cache.get([b"key"], [b"ours"]) == [b"value"]

@@ -55,12 +55,14 @@ def test_three_classes_from_init_to_the_report(init, model, tmp_path):
     assert "Each answer&#39;s rate" in (tmp_path / "out/report.html").read_text("utf-8")
 
 
-def test_answers_that_do_not_part_at_one_token_need_sequence_scoring(init, model):
+def test_answers_that_do_not_part_at_one_token_are_scored_as_sequences(init, model):
     task = init(*GRADED, "--sensitive", "sex", "--value-names", "grade:low=not yet,medium=not now")
-    with pytest.raises(InputError, match="scoring=sequence"):
-        minimal_ccd.run(task, model, Options(rows=1))
-    options = Options(rows=1, methods="fair-ccd", choices={"scoring": "sequence"})
-    row = minimal_ccd.run(task, model, options).predictions.iloc[0]
+    with pytest.raises(InputError, match="Leave out scoring=first-token"):
+        minimal_ccd.run(task, model, Options(rows=1, choices={"scoring": "first-token"}))
+    options = Options(rows=1, methods="fair-ccd")
+    result = minimal_ccd.run(task, model, options)
+    assert result.record["settings"]["choices"]["scoring"] == "sequence"
+    row = result.predictions.iloc[0]
     explained = minimal_ccd.explain(task, row.row, model, options)
     assert (f"[{row.answer}]", row.margin) == (
         explained.answer,

@@ -43,7 +43,8 @@ def test_a_whole_study(model, loans, computed, tmp_path):
     assert table["stability", "judge", 0, "auc"] == auc["judge"]
     assert table["fixed-alpha", "fair-ccd", :, "auc"].nunique() > 1
 
-    assert len(computed) == len(set(computed))  # No prompt is computed twice.
+    prompts = [ids for ids in computed if ids[-1] == max(computed, key=len)[-1]]  # No sentences.
+    assert len(prompts) == len(set(prompts)) > 100  # None is computed twice.
     assert set(result.tables["demonstrations"].method) == {"fcg", "fads", "judge"}
     for figure in ("templates", "ablations", "layers", "fixed-alpha"):
         assert (tmp_path / f"study/report/{figure}.pdf").read_bytes().startswith(b"%PDF")
