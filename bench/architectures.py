@@ -14,6 +14,7 @@ import signal
 import traceback
 import warnings
 from collections import Counter
+from copy import deepcopy
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ SMALL = {
     8: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
     "encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads index_n_heads "
+    "index_num_heads n_mamba_heads "
     "linear_num_key_heads linear_num_value_heads linear_num_heads",
     2: "num_key_value_heads swa_num_key_value_heads num_experts_per_tok num_experts_per_token "
     "moe_k moe_topk o_groups",
@@ -54,6 +56,37 @@ SMALL = {
 }
 LARGEST = {name: size for size, names in SMALL.items() for name in names.split()}
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
+HYBRID = ["linear_attention", "full_attention"] * 3
+WINDOWED = ["sliding_attention", "full_attention"]
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+INDEXER |= {"indexer_budget": 160, "indexer_compress_ratio": 4}
+# What some types need beside, since their defaults are absent or tied to their full size.
+OWN: dict[str, dict[str, Any]] = {
+    "bamba": MAMBA | {"attn_layer_indices": [1, 3]},
+    "blenderbot": {"max_position_embeddings": 2048},
+    "cohere_compass_text": {"rope_parameters": dict.fromkeys(WINDOWED, ROPE)},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2},
+        "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
+    },
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "granitemoehybrid": MAMBA | {"layer_types": HYBRID},
+    "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
+    "mamba2": {"head_dim": 32, "n_groups": 1},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": INDEXER,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 3},
+    "xlnet": {"d_head": 16},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"mamba_headdim": 32, "attention_head_dim": 32, "attention_hidden_size": 128},
+}
 
 
 def shrink(settings: dict[str, Any], depth: int | None) -> dict[str, Any]:
@@ -81,15 +114,21 @@ def shrink(settings: dict[str, Any], depth: int | None) -> dict[str, Any]:
 def build(kind: str) -> Any:
     """The first of some small shapes that transformers itself can run."""
     full = transformers.AutoConfig.for_model(kind)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(full)]
+    if causal.config_class is not type(
+        full
+    ):  # Of a model with vision, only the text model is built.
+        full = full.get_text_config()
     for depth, head in ((6, {}), (6, {"head_dim": 16}), (None, {}), (None, {"head_dim": 16})):
         try:
-            config = type(full).from_dict(shrink(full.to_dict(), depth) | head)
+            settings = shrink(full.to_dict(), depth) | head
+            config = type(full).from_dict(deepcopy(settings | OWN.get(full.model_type, {})))
             with torch.device("meta"):
-                size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+                size = causal._from_config(config).num_parameters()
             if size > PARAMETERS:
                 raise MemoryError(f"{size:,} parameters")
             torch.manual_seed(0)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            model = causal._from_config(config, dtype=torch.float32)
             for parameter in model.parameters():  # Even attention and zeros would hide faults.
                 parameter.add_(torch.randn_like(parameter), alpha=0.05)
             model.eval()(input_ids=torch.arange(5, 5 + LENGTHS[0])[None], use_cache=False)
@@ -132,6 +171,7 @@ def judge(kind: str, pipe: Connection) -> None:
             type(module.config).from_dict(module.config.to_dict()), attn_implementation="eager"
         )
         eager.eval().load_state_dict(module.state_dict())
+        eager(input_ids=torch.arange(5, 25)[None], use_cache=False)  # BigBird then swaps modules.
     except Exception as error:
         return pipe.send(("could not be built", repr(error)))
     pipe.send(("traceback", "out of time or memory"))

@@ -66,9 +66,10 @@ class TransformersModel(Model):
         return f"TransformersModel(name={self.name!r})"
 
     def _probe(self) -> tuple[int, bool]:
+        """Refuses a model before any work. Gives L, and whether its cache gives the plain pass."""
         ids = tuple(i % 100 for i in range(min(_PROBE_TOKENS, self.limits.context - 2)))
         tolerance = max(1e-4, 8 * torch.finfo(self.dtype).eps)
-        with _left_as_found(self.module):
+        with _left_as_found(self.module), _narrow_window(self.module.config.get_text_config()):
             plain = _read(self, ids, use_cache=False)
             with suppress(InputError):
                 cached = _read(self, ids, cache=_forward(self, ids[:-1]).get("cache"))
@@ -113,9 +114,10 @@ class TransformersModel(Model):
 
     @property
     def limits(self) -> Limits:
-        context = getattr(self.module.config.get_text_config(), "max_position_embeddings", 0) or 0
-        rows = len(self.module.get_input_embeddings().weight)
-        return Limits(context if context > 0 else 2**20, rows)  # XLNet states -1.
+        config = self.module.config.get_text_config()
+        names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+        context = max(getattr(config, name, 0) or 0 for name in names)
+        return Limits(context or 2**20, len(self.module.get_input_embeddings().weight))
 
     @property
     def device(self) -> torch.device:
@@ -246,6 +248,18 @@ def _eager(module: Any) -> Iterator[None]:
     finally:
         for config, kind in found:
             config._attn_implementation = {"": kind}
+
+
+@contextmanager
+def _narrow_window(config: Any) -> Iterator[None]:
+    """So that a short probe passes it. Moshi has the window in its cache, and not in its mask."""
+    if window := vars(config).get("sliding_window"):
+        config.sliding_window = min(window, _PROBE_TOKENS // 2)
+    try:
+        yield
+    finally:
+        if window:
+            config.sliding_window = window
 
 
 @contextmanager

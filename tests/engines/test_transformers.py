@@ -479,8 +479,9 @@ def test_layers_may_differ_in_their_heads(tokenizer):
     assert_plain(from_transformers(module, tokenizer), module)
 
 
-def test_sparse_attention_that_begins_past_the_probe(tokenizer):
-    module = architectures.build("deepseek_v32")
+@pytest.mark.parametrize("kind", ["deepseek_v32", "moshi"])
+def test_a_cache_that_goes_wrong_only_past_the_probe(tokenizer, kind):
+    module = architectures.build(kind)
     assert_plain(from_transformers(module, tokenizer), module, length=200, written=(7, 8))
 
 
