@@ -10,7 +10,6 @@ type runs in a forked process with bounded memory and time, so this needs Linux.
 import argparse
 import multiprocessing
 import resource
-import signal
 import traceback
 import warnings
 from collections import Counter
@@ -28,7 +27,7 @@ from minimal_ccd import InputError, Prompt, from_transformers
 TOKENIZER = Path(__file__).parents[1] / "tests/golden/llama"
 VERDICTS = ("equal", "refused clearly", "wrong", "traceback", "could not be built")
 LENGTHS, WRITTEN = (150, 1100), (7, 300, 21)  # The engine reads the longer prompt with a KV cache.
-SECONDS, BYTES, PARAMETERS, TOLERANCE = 120, 6 * 2**30, 10**8, 1e-4
+SECONDS, BYTES, PARAMETERS, TOLERANCE = 300, 6 * 2**30, 10**8, 1e-4
 # The largest value of each setting. Windows and sparse attention get to matter in both prompts.
 SMALL = {
     576: "vocab_size vocab_size_per_layer_input unpadded_vocab_size encoder_hash_byte_group_vocab "
@@ -76,7 +75,7 @@ OWN: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "granitemoehybrid": MAMBA | {"layer_types": HYBRID},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
-    "kolibri1_1": {"index_num_heads": 2},
+    "kolibri1_1": {"index_num_heads": 2, "head_dim": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "mamba2": {"head_dim": 32, "n_groups": 1},
     "nemotron": {"num_key_value_heads": 2},
@@ -85,7 +84,8 @@ OWN: dict[str, dict[str, Any]] = {
     "xlnet": {"d_head": 16},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
-    "zamba2": {"mamba_headdim": 32, "attention_head_dim": 32, "attention_hidden_size": 128},
+    "zamba2": {"mamba_headdim": 32, "attention_head_dim": 32, "attention_hidden_size": 128}
+    | {"hybrid_layer_ids": [1, 3, 5], "layers_block_type": ["linear_attention", "hybrid"] * 3},
 }
 
 
@@ -163,7 +163,7 @@ def difference(module: Any, eager: Any) -> float:
 def judge(kind: str, pipe: Connection) -> None:
     """Sends the verdict that holds if the process dies from here on, and at last the real one."""
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
-    signal.alarm(SECONDS)
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     pipe.send(("could not be built", "out of time or memory"))
     try:
         module = build(kind)

@@ -1,5 +1,6 @@
 """Loads a model or an adapter with transformers, which is optional and is imported only here."""
 
+from contextlib import suppress
 from copy import copy
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,7 +58,7 @@ def load(folder: Path, device: str, dtype: str) -> tuple[Any, Any]:
                 module = PeftModel.from_pretrained(module, folder, strict_adapter_check="error")
     except Exception as error:  # Its errors for a damaged file share no base.
         raise InputError(f"transformers cannot load {folder}. {error}") from error
-    tokenizer.chat_template = find_template(folder) or find_template(words)
+    tokenizer.chat_template = find_template(folder) or find_template(words) or ""
     return module, tokenizer
 
 
@@ -65,14 +66,12 @@ def with_template(tokenizer: Any) -> Any:
     """A tokenizer of transformers overlooks chat_template.json, which only a processor reads."""
     from transformers.utils import cached_file
 
-    if getattr(tokenizer, "chat_template", True) or not tokenizer.name_or_path:
-        return tokenizer
-    try:
-        file = cached_file(tokenizer.name_or_path, "chat_template.json")
-    except OSError:
-        return tokenizer
-    tokenizer = copy(tokenizer)
-    tokenizer.chat_template = find_template(Path(file).parent)
+    if getattr(tokenizer, "chat_template", "") is None and tokenizer.name_or_path:
+        tokenizer = copy(tokenizer)
+        tokenizer.chat_template = ""  # So that its pickle does not look again.
+        with suppress(OSError):
+            file = cached_file(tokenizer.name_or_path, "chat_template.json")
+            tokenizer.chat_template = find_template(Path(file).parent)
     return tokenizer
 
 

@@ -29,7 +29,6 @@ from minimal_ccd.prompt import Ids, Prompt
 log = logging.getLogger(__name__)
 
 ENGINE = "transformers"
-_PLAIN_TOKENS = 1024  # Beyond them, a plain pass's T × T matrices of all layers take gigabytes.
 _PROBE_TOKENS = 140  # DeepSeek-V4 compresses some layers' keys only from the 128th on.
 _IN_USE = threading.RLock()  # We switch a model's attention, and two wrappers may share it.
 # transformers collects attention by hooks that it never removes, and with them no model pickles.
@@ -100,7 +99,7 @@ class TransformersModel(Model):
         looks = any(getattr(c, "alora_invocation_tokens", None) for c in _adapters(self.module))
         if self._cache_is_right and not (turns or looks):
             cache = caches.pop(ids[:-1], None)
-            if cache is None and len(ids) > _PLAIN_TOKENS:
+            if cache is None and len(ids) > decode.ONE_PASS:  # All layers' T × T take gigabytes.
                 cache = _forward(self, ids[:-1]).get("cache")
             # Sparse attention may choose other keys from a cache, and only in long prompts.
             if cache is not None and not (cached := _read(self, ids, cache=cache)).is_sparse:
@@ -133,12 +132,7 @@ class TransformersModel(Model):
     @property
     def is_hooked(self) -> bool:
         """Whether the user has put hooks on it, which no hash can follow."""
-        with _IN_USE:
-            return any(
-                (hook.__module__ or "").partition(".")[0] not in ("accelerate", "transformers")
-                for part in self.module.modules()
-                for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
-            )
+        return _has_hooks(self.module)
 
     @property
     def identity(self) -> str:
@@ -181,6 +175,11 @@ def for_engine(
     """The model that an engine runs. `device` and `dtype` are for one that is given by name."""
     if isinstance(model, LanguageModel) and engine == ENGINE:
         theirs = for_engine(model.folder, engine, str(model.device), str(model.dtype))
+        if _has_hooks(model.transformer) or theirs.weights_sha256 != model.weights_sha256:
+            raise InputError(
+                "transformers reads the model's files, and cannot follow your hooks or edited "
+                "weights. Use another engine, or change a model that you give to from_transformers."
+            )
         theirs.name, theirs.revision = model.name, model.revision
         return theirs
     if isinstance(model, Model):
@@ -278,6 +277,15 @@ def _left_as_found(module: Any) -> Iterator[None]:
                     del part._forward_hooks[added]
             for part in unhooked:
                 vars(part).pop(_HOOKED, None)
+
+
+def _has_hooks(module: Any) -> bool:
+    with _IN_USE:
+        return any(
+            (hook.__module__ or "").partition(".")[0] not in ("accelerate", "transformers")
+            for part in module.modules()
+            for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+        )
 
 
 def _hash(module: Any, tensors: dict[str, Any]) -> str:

@@ -322,6 +322,16 @@ def test_only_the_users_hooks_count(tokenizer):
             assert model.is_hooked
 
 
+def test_a_change_to_our_own_model_is_not_dropped_for_its_files():
+    model = minimal_ccd.load_model(TINY, device="cpu")
+    refused = partial(pytest.raises, InputError, match="cannot follow your hooks or edited")
+    with model.transformer.norm.register_forward_hook(lambda *_: None), refused():
+        for_engine(model, "transformers")
+    model.transformer.norm.weight.data = model.transformer.norm.weight * 2
+    with refused():
+        for_engine(model, "transformers")
+
+
 def test_the_identity_follows_the_config_and_the_buffers(tokenizer):
     model = from_transformers(random_model("Phi-3"), tokenizer)
     before = model.identity
