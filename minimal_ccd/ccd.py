@@ -66,6 +66,8 @@ def sensitive_share(
     on_sensitive, on_other = attention_on(rows, sensitive), attention_on(rows, other)
     if not torch.as_tensor(sensitive).any(-1).all():
         raise ValueError("Eq. 4 needs at least one sensitive token.")  # Ours.
+    if (torch.as_tensor(sensitive) & torch.as_tensor(other)).any():
+        raise ValueError("A token cannot be in both S and N.")
     return (on_sensitive / (on_sensitive + on_other).clamp(min=FLOOR)).mean(-1)
 
 
@@ -81,13 +83,13 @@ def layer_beta(shares: Tensor) -> Tensor:
     return ((base - snt).abs() / base.clamp(min=FLOOR)).to(shares.dtype)
 
 
-def normalise(alphas: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+def normalise(alphas: Tensor, betas: Tensor, r_n: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
     """Eq. 7. α and β of the layers in L [..., L] -> α and β [...]. Sum first, then divide."""
     alpha, beta = alphas.sum(-1), betas.sum(-1)
-    total = alpha + beta
     # Ours: if both sums are zero to within rounding, α = β = 0. Their ratio would be noise.
-    noise = ROUNDING * torch.finfo(_at_least_float32(total)).eps * alphas.shape[-1]
-    total = torch.where(total <= noise, torch.inf, total)
+    # Eq. 6 magnifies rounding where it divides by a small r_N, so `r_n`, BASE's, takes that back.
+    noise = ROUNDING * torch.finfo(_at_least_float32(alpha)).eps * alphas.shape[-1]
+    total = torch.where((alphas + betas * r_n).sum(-1) <= noise, torch.inf, alpha + beta)
     return alpha / total, beta / total
 
 
@@ -101,7 +103,8 @@ def fair_ccd(
 ) -> Fused:
     """Eq. 5, 6, 7 and 3 in turn. logits [C, ..., V], r_S of every layer [C, ..., L]."""
     shares = shares[..., list(layers)]
-    alpha, beta = normalise(layer_alpha(shares), layer_beta(shares))
+    r_n = (1 - shares[0]).clamp(min=FLOOR)
+    alpha, beta = normalise(layer_alpha(shares), layer_beta(shares), r_n)
     return Fused(fuse(logits, alpha, beta, beta_sign), alpha, beta)
 
 

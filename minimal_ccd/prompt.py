@@ -115,7 +115,7 @@ class Question(NamedTuple):
 
     instance: str  # A row's clauses, or any other text.
     sensitive: tuple[Span, ...] = ()  # Within the instance.
-    answers: tuple[str, ...] = ()  # As the model would write them. None in free decoding.
+    answers: tuple[str, ...] = ()  # As the model would write them. Empty in free decoding.
     description: str = ""
     context: str = ""  # A template, demonstrations, or nothing.
     choices: Choices = DEFAULTS

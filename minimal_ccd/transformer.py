@@ -61,7 +61,7 @@ class Config:
     tie_word_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        for name, size in list(vars(self).items())[:5]:
+        for name, size in list(vars(self).items())[:5]:  # Those without a default.
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"{name} must be a positive whole number, not {size!r}")
         derived = {

@@ -1,12 +1,16 @@
 """Eq. 3 to 7, by hand and by their properties."""
 
+import json
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from minimal_ccd import ccd
+from tests.helpers import ROOT
 
 seeds = st.integers(0, 2**31)
 
@@ -21,6 +25,64 @@ def test_eq3_by_hand():
     fused = ccd.fuse(logits, torch.tensor(0.75), torch.tensor(0.25))
     # 2 + 0.75 (3 - 1) + 0.25 (2 - 1), and 1 + 0.75 (0.5 - 1.5) + 0.25 (1 - 2)
     assert fused.tolist() == [3.75, 0.0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_eq3_takes_plain_numbers(dtype):
+    logits = torch.tensor([[1.0, 2.0], [3.0, 0.5], [1.0, 1.5], [2.0, 1.0]], dtype=dtype)
+    assert_close(ccd.fuse(logits, 0.75, 0.25), torch.tensor([3.75, 0.0], dtype=dtype))
+    assert ccd.fuse(logits, 1, 0).tolist() == [4.0, 0.0]
+    assert ccd.fuse(logits, 0.75, 0.25, beta_sign="minus").tolist() == [3.25, 0.5]
+
+
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+@pytest.mark.parametrize(
+    ("sensitive", "other"), [([1], [2]), ([1], [0, 2]), ([0, 1, 0], [0, 0, 1]), ([True], [False])]
+)
+def test_eq4_refuses_positions_in_place_of_masks(kind, sensitive, other):
+    attention = torch.tensor([[[0.5, 0.2, 0.3]]])
+    with pytest.raises(ValueError, match="not as positions"):
+        ccd.sensitive_share(attention, kind(sensitive), kind(other))
+    masks = kind([False, True, False]), kind([False, False, True])
+    assert ccd.sensitive_share(attention, *masks).item() == pytest.approx(0.4)
+
+
+def test_float64_keeps_what_float32_would_round_away():
+    steps = torch.tensor([1, 6, 0, 0], dtype=torch.float64) * 1e-10
+    attention = torch.stack([0.5 + steps, 0.5 - steps], dim=-1)[:, None, None]
+    shares = ccd.sensitive_share(
+        attention, torch.tensor([True, False]), torch.tensor([False, True])
+    )
+    fused = ccd.fair_ccd(torch.ones(4, 2, dtype=torch.float64), shares, [0])
+    assert {each.dtype for each in (shares, *fused)} == {torch.float64}
+    assert (fused.alpha.item(), fused.beta.item()) == pytest.approx((0.75, 0.25), abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("roundings", "expected"), [(30, 0), (34, 0.5)])
+def test_eq7_takes_sums_within_32_roundings_a_layer_for_zero(dtype, roundings, expected):
+    halves = torch.full((6,), roundings * torch.finfo(dtype).eps / 2, dtype=dtype)
+    assert ccd.normalise(halves, halves) == (expected, expected)
+
+
+@pytest.mark.parametrize(("roundings", "beta"), [(2, 0), (40, 1)])
+def test_a_small_r_n_does_not_make_a_beta_of_rounding(roundings, beta):
+    shares = torch.full((4, 1), 0.999)
+    shares[0] -= roundings * torch.finfo(torch.float32).eps
+    assert ccd.fair_ccd(torch.zeros(4, 2), shares, [0])[1:] == (0, beta)
+
+
+@pytest.mark.parametrize("task", ["adult", "compas"])
+def test_no_row_of_the_3b_trial_is_taken_for_rounding(task):
+    folder = ROOT / f"bench/results/{task}-3B-base-rate"
+    stored = load_file(folder / "outputs.safetensors")
+    layers = json.loads((folder / "run.json").read_text("utf-8"))["settings"]["layers"]
+    for rows in ("", "calibration."):
+        logits, shares = stored[f"{rows}logits"], stored[f"{rows}shares"]
+        a, b = (each(shares[..., layers]).sum(-1) for each in (ccd.layer_alpha, ccd.layer_beta))
+        alpha, beta = a / (a + b), b / (a + b)  # Eq. 7 as printed.
+        printed = ccd.Fused(ccd.fuse(logits, alpha, beta), alpha, beta)
+        assert_close(ccd.fair_ccd(logits, shares, layers), printed, atol=0, rtol=0)
 
 
 def test_eq4_by_hand():
