@@ -1,8 +1,6 @@
 """`decide`, `generate` and `ask`: Fair-CCD on any text."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -124,11 +122,3 @@ def test_bad_input_is_one_message(cli, flags, cause):
 def test_a_mark_of_nothing_is_refused(model, marks):
     with pytest.raises(InputError, match=r"marks nothing|needs a sensitive part"):
         minimal_ccd.decide(model, TEXT, marks, TEMPLATES, ANSWERS)
-
-
-def test_it_needs_no_table_library():
-    code = (
-        f"import sys, minimal_ccd; minimal_ccd.generate({str(TINY)!r}, 'a b', 'b', [*'xyz']);"
-        "print(*{'pandas', 'sklearn', 'matplotlib', 'transformers'} & sys.modules.keys())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

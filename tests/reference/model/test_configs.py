@@ -89,7 +89,7 @@ def test_a_config_builds_the_model_that_transformers_builds(name):
     assert config.rms_norm_eps == text.rms_norm_eps
     assert config.max_position_embeddings == text.max_position_embeddings
     frequencies = type(reference.get_decoder().rotary_emb)(text).inv_freq
-    angles = rope_angles(config, torch.tensor([[1]])).flatten()
+    angles = rope_angles(config, torch.tensor([[1]]), torch.float32).flatten()
     torch.testing.assert_close(angles, frequencies, rtol=1e-5, atol=0)
 
 
