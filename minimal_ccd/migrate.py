@@ -13,7 +13,7 @@ from minimal_ccd.ask.model import load_model, reopen
 from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.prompt import Templates
 from minimal_ccd.tabular.estimator import FairCCDClassifier, saved_kinds
-from minimal_ccd.tabular.evaluation.saved_fit import parse_fit
+from minimal_ccd.tabular.evaluation.fit import parse_fit
 from minimal_ccd.tabular.task.task import Task
 
 State = dict[str, Any]

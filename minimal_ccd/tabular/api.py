@@ -16,7 +16,7 @@ from minimal_ccd.engines.processes import join_processes
 from minimal_ccd.engines.transformers import ENGINE, TransformersModel, for_engine
 from minimal_ccd.load import DEFAULT_MODEL
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.evaluation import saved_fit
+from minimal_ccd.tabular.evaluation.fit import FILE
 from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
 from minimal_ccd.tabular.evaluation.record import make_record
 from minimal_ccd.tabular.evaluation.run import evaluate
@@ -129,7 +129,7 @@ def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> 
         backend.log_reuse()
         result = Result(make_record(plan, backend, evaluation), tabulate(plan, evaluation))
         if folder:
-            files = {saved_fit.FILE: evaluation.fit.to_json().encode()}
+            files = {FILE: evaluation.fit.to_json().encode()}
             save_result(result, files | row_outputs(plan, evaluation), folder)
     name_other_groups(plan.data)
     for warning in result.warnings:

@@ -35,7 +35,16 @@ from minimal_ccd.tabular.estimator_inputs import (
     read_weights,
     weighted_rows,
 )
-from minimal_ccd.tabular.evaluation.fitting import check_fitting_rows, fit_methods, rows_wanted
+from minimal_ccd.tabular.evaluation.fit import (
+    FILE,
+    Fit,
+    check_fitting_rows,
+    fit_methods,
+    load_fit,
+    made_for,
+    parse_fit,
+    rows_wanted,
+)
 from minimal_ccd.tabular.evaluation.margins import answers_of, score
 from minimal_ccd.tabular.evaluation.plan import (
     adopt_fit,
@@ -43,7 +52,6 @@ from minimal_ccd.tabular.evaluation.plan import (
     find_methods,
     unused_options,
 )
-from minimal_ccd.tabular.evaluation.saved_fit import FILE, Fit, load_fit, made_for, parse_fit
 from minimal_ccd.tabular.files import write_ours
 from minimal_ccd.tabular.methods import PAPER, find_method
 from minimal_ccd.tabular.methods.own import GivenMethod, name_of

@@ -8,8 +8,13 @@ from pathlib import Path
 
 from minimal_ccd.load.errors import InputError, check_known
 from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.evaluation.fitting import Methods, check_fitting_rows, rows_wanted
-from minimal_ccd.tabular.evaluation.saved_fit import Fit, load_fit
+from minimal_ccd.tabular.evaluation.fit import (
+    Fit,
+    Methods,
+    check_fitting_rows,
+    load_fit,
+    rows_wanted,
+)
 from minimal_ccd.tabular.evaluation.split import (
     MORE_ROWS,
     FittingRows,

@@ -7,7 +7,7 @@ from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.prompt import VALUES
 from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.evaluation.fitting import fit_methods, fit_thresholds
+from minimal_ccd.tabular.evaluation.fit import Fit, fit_methods, fit_thresholds, made_for
 from minimal_ccd.tabular.evaluation.margins import (
     Predictions,
     check_lengths,
@@ -16,7 +16,6 @@ from minimal_ccd.tabular.evaluation.margins import (
     score,
 )
 from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.saved_fit import Fit, made_for
 from minimal_ccd.tabular.experiments import Study, Variant
 from minimal_ccd.tabular.methods import simple
 from minimal_ccd.tabular.methods.base import Scorer, Settings
