@@ -31,8 +31,9 @@ def load(folder: Path, device: str, dtype: str) -> tuple[Any, Any]:
     target, arithmetic, base = choose_device(device), choose_dtype(dtype), folder
     adapter = read_json(folder / ADAPTER) if (folder / ADAPTER).exists() else None
     if adapter and not (folder / "config.json").exists():
-        revision = f"@{adapter['revision']}" if adapter.get("revision") else ""
-        base, _ = locate(f"{adapter.get('base_model_name_or_path')}{revision}")
+        if not (name := adapter.get("base_model_name_or_path")):
+            raise InputError(f"{folder / ADAPTER} names no base_model_name_or_path. Add it.")
+        base, _ = locate(f"{name}@{adapter['revision']}" if adapter.get("revision") else name)
     words = folder if (folder / "tokenizer_config.json").exists() else base
     try:
         config = hf.AutoConfig.from_pretrained(base, trust_remote_code=False)

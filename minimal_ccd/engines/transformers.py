@@ -239,7 +239,7 @@ def _read(model: TransformersModel, ids: Ids, **options: Any) -> _Pass:
 @contextmanager
 def _eager(module: Any) -> Iterator[None]:
     """No other attention returns its probabilities."""
-    configs = (getattr(part, "config", None) for part in module.modules())
+    configs = (part.config for part in module.modules() if hasattr(part, "config"))
     found = [(c, c._attn_implementation) for c in configs if hasattr(c, "_attn_implementation")]
     try:
         module.set_attn_implementation("eager")
@@ -321,8 +321,8 @@ def _adapter_state(module: Any) -> list[Any]:
     layers = (part for part in module.modules() if hasattr(part, "merged_adapters"))
     state: list[Any] = [[getattr(layer, name, None) for name in switches] for layer in layers]
     # These show in the layers, or tell how the adapter was trained and saved.
-    skipped = ("r", "target_modules", "lora_alpha", "lora_dropout", "init_lora_weights", "revision")
-    skipped += ("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode")
+    skipped = {"r", "target_modules", "lora_alpha", "lora_dropout", "init_lora_weights", "revision"}
+    skipped |= {"peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"}
     for config in _adapters(module):
         stated = {k: v for k, v in vars(config).items() if v != getattr(type(config), k, v)}
         for key in sorted(stated.keys() - {*skipped, "base_model_name_or_path"}):

@@ -10,9 +10,11 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub  # Its parts are imported when first used.
 
+from .chat import find_template
 from .checkpoint import (
     ADAPTER,
     ADAPTER_WEIGHTS,
@@ -61,12 +63,13 @@ def locate(name: str, for_transformers: bool = False) -> tuple[Path, str | None]
 def _snapshot(repo: str, revision: str, for_transformers: bool) -> Path:
     """The cache's folder for this revision, after downloading whatever it lacks."""
 
-    def download(names: list[str], **options: bool) -> Path:
-        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=names, **options))
+    def download(names: list[str], offline: bool = False) -> Path:
+        options: dict[str, Any] = {"allow_patterns": names, "local_files_only": offline}
+        return Path(hub.snapshot_download(repo, revision=revision, **options))
 
     state = "is not cached"
     with suppress(hub.errors.LocalEntryNotFoundError):
-        folder = download([], local_files_only=True)
+        folder = download([], offline=True)
         if not (names := next(filter(None, _missing(repo, folder, for_transformers)), None)):
             return folder
         state, revision = f"is cached without {names[0]}", folder.name  # A branch does not move.
@@ -108,7 +111,8 @@ def _missing(repo: str, folder: Path, for_transformers: bool) -> Iterator[list[s
         check_layout(f"The repository {repo}", listing, for_transformers)
     except hub.errors.CachedRepoTreeNotFoundError:
         # transformers fills the cache file by file, and notes those that it found to be absent.
-        noted = {n: hub.try_to_load_from_cache(repo, n, revision=folder.name) for n in _OPTIONAL}
+        asked = _OPTIONAL if find_template(folder) else (*_OPTIONAL, "chat_template.json")
+        noted = {n: hub.try_to_load_from_cache(repo, n, revision=folder.name) for n in asked}
         names = [name for name in noted if noted[name] is not hub._CACHED_NO_EXIST]
         listing, is_listed = dict.fromkeys([*names, *(p.name for p in folder.iterdir())]), False
     has_base = SINGLE in listing or INDEX in listing or ADAPTER not in listing

@@ -27,7 +27,11 @@ def load_vocabulary(folder: Path, settings: Mapping[str, Any]) -> "Vocabulary":
     names = [name for name in ("tokenizer.json", "tokenizer.model") if (folder / name).exists()]
     if not names:
         raise InputError(f"{folder} has neither tokenizer.json nor tokenizer.model. Add its own.")
-    path, declared = check_file(folder / names[0]), _declared(folder, settings)
+    path = check_file(folder / names[0])
+    try:
+        declared = _declared(folder, settings)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(f"{folder} lists its added tokens wrongly: {error}") from error
     try:
         if path.suffix == ".json":
             return JsonVocabulary(path.read_bytes(), declared)

@@ -430,6 +430,13 @@ def test_an_adapter_hides_no_missing_tensor(adapter, fault):
         for_engine(folder, "transformers")
 
 
+def test_an_adapter_must_name_its_base(adapter):
+    *_, folder = adapter
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=None)
+    with pytest.raises(InputError, match="names no base_model"):
+        for_engine(folder, "transformers")
+
+
 def test_a_template_in_chat_template_json_is_used(tmp_path, model):
     folder = copy_model(tmp_path)
     edit_json(folder / "tokenizer_config.json", chat_template=None)

@@ -75,6 +75,10 @@ FAULTS = {
         tensors(lambda t: t | {"model.norm.weight": torch.ones(32, dtype=torch.int8)}),
     ),
     "neither tokenizer.json": ("llama", lambda f: (f / "tokenizer.json").unlink()),
+    "added tokens wrongly": (
+        "llama",
+        lambda f: edit_json(f / "tokenizer_config.json", added_tokens_decoder={"7": {}}),
+    ),
     "tokenizer.json is damaged": ("llama", lambda f: (f / "tokenizer.json").write_text("{}")),
     "chat template cannot be used": (
         "llama",

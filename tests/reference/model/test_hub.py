@@ -237,8 +237,12 @@ def test_a_partial_cache_without_a_listing_is_refused_offline(hub, name):
 def test_a_template_that_the_cache_knows_to_be_absent_is_not_required(hub):
     del hub.files[TEMPLATE]
     cache_file_by_file(NEEDED.keys() - {TEMPLATE})
-    with pytest.raises(RemoteEntryNotFoundError):
-        cache_file_by_file([TEMPLATE])
+    for name in (TEMPLATE, "chat_template.json"):
+        hub.refusals["/revision/"] = (503, {})
+        with pytest.raises(InputError, match=f"cached without {name}"):
+            load_model("own/tiny")
+        with pytest.raises(RemoteEntryNotFoundError):
+            cache_file_by_file([name])
     stop(hub)
     assert load_model("own/tiny").tokenizer.template is None
 
