@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub  # Its parts are imported when first used.
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
 
 from .chat import find_template
 from .checkpoint import (
@@ -50,7 +51,7 @@ def locate(name: str, for_transformers: bool = False) -> tuple[Path, str | None]
     parts = name.isascii() and not name.startswith("weights/") and _NAME.fullmatch(name)
     pinned = tomllib.loads(Path(__file__).with_name("revisions.toml").read_text("utf-8"))
     if parts and ("/" in parts[1] or for_transformers):  # Its oldest models have no owner.
-        with suppress(hub.errors.HFValidationError):
+        with suppress(errors.HFValidationError):
             folder = _snapshot(parts[1], parts[2] or pinned.get(parts[1], "main"), for_transformers)
             return folder, folder.name  # The cache names each snapshot after its commit.
     raise InputError(
@@ -68,14 +69,14 @@ def _snapshot(repo: str, revision: str, for_transformers: bool) -> Path:
         return Path(hub.snapshot_download(repo, revision=revision, **options))
 
     state = "is not cached"
-    with suppress(hub.errors.LocalEntryNotFoundError):
+    with suppress(errors.LocalEntryNotFoundError):
         folder = download([], offline=True)
         if not (names := next(filter(None, _missing(repo, folder, for_transformers)), None)):
             return folder
         state, revision = f"is cached without {names[0]}", folder.name  # A branch does not move.
     try:
         # This request fails at once without a network, where the later ones would keep retrying.
-        hub.HfApi().model_info(repo, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        hub.HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         folder = download(["config.json", ADAPTER])  # This also stores the list of files.
         revision = folder.name
         for names in filter(None, _missing(repo, folder, for_transformers)):
@@ -109,7 +110,7 @@ def _missing(repo: str, folder: Path, for_transformers: bool) -> Iterator[list[s
         tree = hub.get_cached_repo_tree(repo, revision=folder.name)
         listing, is_listed = {file.path: file.size for file in tree}, True
         check_layout(f"The repository {repo}", listing, for_transformers)
-    except hub.errors.CachedRepoTreeNotFoundError:
+    except errors.CachedRepoTreeNotFoundError:
         # transformers fills the cache file by file, and notes those that it found to be absent.
         asked = _OPTIONAL if find_template(folder) else (*_OPTIONAL, "chat_template.json")
         noted = {n: hub.try_to_load_from_cache(repo, n, revision=folder.name) for n in asked}
@@ -128,7 +129,6 @@ def _missing(repo: str, folder: Path, for_transformers: bool) -> Iterator[list[s
 
 def _cause(error: BaseException, revision: str) -> str:
     """Why a download failed, and what to do about it."""
-    errors = hub.errors
     if isinstance(error, errors.LocalEntryNotFoundError):  # It wraps the failed request.
         error = error.__cause__ or error
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

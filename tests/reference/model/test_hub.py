@@ -376,3 +376,14 @@ def test_offline_mode(hub, monkeypatch):
     with pytest.raises(InputError, match="Unset HF_HUB_OFFLINE"):
         load_model("own/tiny")
     assert not hub.requests
+
+
+def test_a_name_loads_in_a_new_process(hub):
+    """The library imports its parts lazily, and this process has them all."""
+    load_model("own/tiny")
+    variables = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+    code = "from minimal_ccd.load.hub import locate; print(locate('own/tiny')[1])"
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | variables, cwd=ROOT
+    )
+    assert output.decode().strip() == COMMIT
