@@ -12,8 +12,8 @@ from scipy.optimize import brentq
 from scipy.stats import binom, norm
 
 from minimal_ccd.tabular.evaluation import estimates
-from minimal_ccd.tabular.evaluation.intervals import Calibration, Intervals, Sample
-from minimal_ccd.tabular.evaluation.margins import Scores, cut
+from minimal_ccd.tabular.evaluation.intervals import Calibration, Intervals
+from minimal_ccd.tabular.evaluation.margins import Predictions, Scores, cut
 from minimal_ccd.tabular.methods import contrast, simple, thresholds
 from minimal_ccd.tabular.methods.base import Settings
 from minimal_ccd.tabular.task.rows import Row, make_row, own_grouping
@@ -28,6 +28,12 @@ AUCS = (0.5, 0.7, 0.9, 0.97)
 BIAS = 1.0  # What the minority's margins lack, in standard deviations.
 
 
+def predicted(margins: np.ndarray, threshold: float = 0) -> Predictions:
+    """Of two answers. Intervals read no other score than the margin."""
+    best = np.tile([0, 1], (len(margins), 1))
+    return cut(Scores(*[margins] * 4, best, margins, margins), np.array(threshold))
+
+
 def small_count_coverage(first: int, second: int) -> dict[str, float]:
     """The least coverage over all pairs of RATES. Every possible outcome is enumerated.
 
@@ -37,8 +43,7 @@ def small_count_coverage(first: int, second: int) -> dict[str, float]:
 
     def measure(a: int, b: int) -> list[estimates.Estimate]:
         given = np.concatenate([np.arange(first) >= a, np.arange(second) >= b]).astype(int)
-        predicted = Sample(given, -given, np.tile([0, 1], (len(rows), 1)))
-        own = Intervals(rows, {"": predicted}).of("")
+        own = Intervals(rows, {"": predicted(0.5 - given)}).of("")
         return [estimates.rate(a, first), own["eo_difference"], own["eo_ratio"]]
 
     table = np.array([[measure(a, b) for b in range(second + 1)] for a in range(first + 1)])
@@ -60,8 +65,7 @@ def rare_class_coverage(rare: int, common: int, auc: float, trials: int) -> dict
     labels, shift = np.repeat([0, 1], [rare, common]), norm.ppf(auc) / np.sqrt(2)
     rows = [make_row(TASK, i, (), i % 2, label) for i, label in enumerate(labels)]
     margins = np.random.default_rng(0).normal(shift * (1 - 2 * labels), size=(trials, len(rows)))
-    best = np.tile([0, 1], (len(rows), 1))
-    samples = {i: Sample((own < 0).astype(int), own, best) for i, own in enumerate(margins)}
+    samples = dict(enumerate(map(predicted, margins)))
     right, sizes = norm.cdf(shift), np.array([rare, common])
     f1 = np.mean(2 * right * sizes / (2 * right * sizes + (1 - right) * len(rows)))
     found = list(map(Intervals(rows, samples).of, samples))
@@ -75,9 +79,9 @@ def scoring_rate_coverage(first: int, second: int, bias: float, trials: int) -> 
     """For the first group's scoring rate and impact ratio, when its normal margins lack `bias`."""
     groups = np.repeat([0, 1], [first, second])
     rows = [make_row(TASK, i, (), group, 0) for i, group in enumerate(groups)]
-    grouping, best = own_grouping(TASK, rows), np.tile([0, 1], (len(rows), 1))
+    grouping = own_grouping(TASK, rows)
     margins = np.random.default_rng(0).normal(-bias * (1 - groups), size=(trials, len(rows)))
-    samples = {str(i): Sample(0 * groups, own, best) for i, own in enumerate(margins)}
+    samples = {str(i): predicted(own, -np.inf) for i, own in enumerate(margins)}
     intervals, name = Intervals(rows, samples, [grouping]), grouping.names[0]
     median = brentq(
         lambda m: first * norm.sf(m + bias) + second * norm.sf(m) - len(rows) / 2, -9, 9
@@ -125,12 +129,10 @@ def fitted_trial(scored: int, calibrating: int, seed: int) -> Iterator[tuple[str
         if scorer.has_group_thresholds:
             cuts = thresholds.group_thresholds(rule, calibrated.margin, fitting, 2)[groups]
         own = scores(unseen, strength)
-        fixed = Sample(cut(own, cuts).outcomes, own.margin, own.best)
-        refitted = fixed._replace(refitted=calibration.refit(scorer, calibrated, own, groups))
-        samples = {name: refitted, f"{name}, fit held fixed": fixed}
-        intervals = Intervals(rows, samples, seed=seed)
-        for key in samples:
-            _, low, high = intervals.of(key)["sp_difference"]
+        refitted = {name: calibration.refit(scorer, calibrated, own, groups)}
+        for key, refits in ((name, refitted), (f"{name}, fit held fixed", {})):
+            intervals = Intervals(rows, {name: cut(own, cuts)}, refits=refits, seed=seed)
+            _, low, high = intervals.of(name)["sp_difference"]
             yield key, low <= truth <= high
 
 

@@ -8,7 +8,7 @@ scoring rate is each resample's own. Every method meets the same resamples, so c
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from minimal_ccd.tabular.evaluation.estimates import (
     share,
     widened,
 )
-from minimal_ccd.tabular.evaluation.margins import Scores, answers_of
+from minimal_ccd.tabular.evaluation.margins import Key, Predictions, Scores, cut
 from minimal_ccd.tabular.methods.base import Scorer
 from minimal_ccd.tabular.methods.thresholds import group_thresholds, threshold
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
@@ -41,17 +41,7 @@ RESAMPLES = 1000
 REFITS = 250  # Each serves several resamples, because fitting a strength is slow.
 _BLOCK_CELLS = 250_000  # Resamples × rows held at one time.
 
-# From the numbers of b refits to their outcomes [b, N], and their margins [b or 1, N].
-Refitted = Callable[[Indices], tuple[Indices, Array]]
-
-
-class Sample(NamedTuple):
-    """One method's predictions for the rows."""
-
-    outcomes: Indices  # [N]
-    margins: Array  # [N]
-    best: Array  # [N, 2]: each row's best answer of each outcome.
-    refitted: Refitted | None = None
+Refitted = Callable[[Indices], Predictions]  # From the numbers of b refits to predictions [b, N].
 
 
 class Calibration:
@@ -77,9 +67,9 @@ class Calibration:
         else:
             thresholds, columns = threshold(rule, margins, rows, weights)[:, None], 0 * groups
 
-        def refitted(numbers: Indices) -> tuple[Indices, Array]:
-            margins = margins_of(scored, groups, numbers)
-            return outcomes(margins, thresholds[numbers][:, columns]), margins
+        def refitted(numbers: Indices) -> Predictions:
+            scores = scored._replace(margin=margins_of(scored, groups, numbers))
+            return cut(scores, thresholds[numbers][:, columns])
 
         return refitted
 
@@ -131,7 +121,6 @@ GAPS = {"sp": SELECTION, "eo": TRUE_POSITIVE, "fp": FALSE_POSITIVE}
 LEAST_CLASS_ROWS = 3  # With fewer rows of a class, AUC and F1 have no interval.
 _FEW_MISSES = 5
 
-Key = TypeVar("Key")
 Draws = dict[str | tuple[str, str], Array]  # By a metric, or by a grouping's name and a rate.
 
 
@@ -139,14 +128,16 @@ class Intervals(Generic[Key]):
     """`groupings` break down the methods, whose keys are names. A study's variants need none.
 
     `table_weights` are those of `Split`, and serve the weighted selection and scoring rates.
+    Without `refits`, the predictions are the same in every resample.
     """
 
     def __init__(
         self,
         rows: Sequence[Row],
-        samples: Mapping[Key, Sample],
+        predictions: Mapping[Key, Predictions],
         groupings: Sequence[Grouping] = (),
         table_weights: Sequence[float] | None = None,
+        refits: Mapping[Key, Refitted] | None = None,
         *,
         answer_count: int = 2,
         seed: int = 0,
@@ -155,7 +146,7 @@ class Intervals(Generic[Key]):
         sides, self._outcomes = sides_and_outcomes(rows)
         self.sides = Grouping("", list(SIDES), sides)  # No column has an empty name.
         self._labels = indices(row.label for row in rows)
-        self._samples, self._groupings, self._answer_count = samples, groupings, answer_count
+        self._given, self._groupings, self._answer_count = predictions, groupings, answer_count
         self._table_weights = np.array(table_weights or np.ones(len(rows)))
         self._counted = {
             SELECTION: np.ones(len(rows), bool),
@@ -166,38 +157,38 @@ class Intervals(Generic[Key]):
         }
 
         once, first = np.ones((1, len(rows))), 0
-        blocks = {key: [self._measure(key, sample, once)] for key, sample in samples.items()}
+        blocks = {key: [self._measure(key, fixed, once)] for key, fixed in predictions.items()}
         for weights in draw_weights(rows, by_label, RESAMPLES, seed):
-            refits, first = np.arange(first, first + len(weights)) % REFITS, first + len(weights)
-            for key, sample in samples.items():
-                own = Sample(*sample.refitted(refits), sample.best) if sample.refitted else sample
-                blocks[key].append(self._measure(key, own, weights))
+            numbers, first = np.arange(first, first + len(weights)) % REFITS, first + len(weights)
+            for key, fixed in predictions.items():
+                given = refits[key](numbers) if refits else fixed
+                blocks[key].append(self._measure(key, given, weights))
         self._draws = {
             key: {name: np.concatenate([block[name] for block in own]) for name in own[0]}
             for key, own in blocks.items()
         }
 
-    def _measure(self, key: Key, sample: Sample, weights: Array) -> Draws:
+    def _measure(self, key: Key, given: Predictions, weights: Array) -> Draws:
         """[b, N] -> [b, ...]. Accuracy and F1 are of answers, the rest of outcomes."""
-        answers, everyone = answers_of(sample.outcomes, sample.best), 0 * self._labels
+        everyone, labels = 0 * self._labels, self._labels
         counts = metrics.count(
-            everyone, self._labels, answers, weights, group_count=1, answer_count=self._answer_count
+            everyone, labels, given.answers, weights, group_count=1, answer_count=self._answer_count
         )
         values: Draws = {"accuracy": metrics.accuracy(counts), "f1": metrics.macro_f1(counts)}
-        margins = np.atleast_2d(sample.margins)
+        margins = np.atleast_2d(given.scores.margin)
         pairs = zip(margins, weights[:, None] if len(margins) > 1 else [weights], strict=True)
         values["auc"] = np.concatenate([metrics.auc(self._outcomes, *pair) for pair in pairs])
         groupings = self._groupings if isinstance(key, str) else ()
         weighted = weights * self._table_weights
-        above = above_median(margins, weighted) if groupings else sample.outcomes
+        above = above_median(margins, weighted) if groupings else given.outcomes
         for by, names, groups in (self.sides, *groupings):
             count = partial(metrics.count, groups, self._outcomes, group_count=len(names))
-            counts = count(sample.outcomes, weights)
+            counts = count(given.outcomes, weights)
             values[by, SELECTION] = metrics.statistical_parity(counts)
             values[by, TRUE_POSITIVE] = metrics.true_positive_rate(counts)
             values[by, FALSE_POSITIVE] = metrics.false_positive_rate(counts)
             if by != self.sides.by:
-                values[by, WEIGHTED] = metrics.statistical_parity(count(sample.outcomes, weighted))
+                values[by, WEIGHTED] = metrics.statistical_parity(count(given.outcomes, weighted))
                 values[by, SCORING] = metrics.statistical_parity(count(above, weighted))
         for gap, kind in GAPS.items():
             both = metrics.difference_and_ratio(values[self.sides.by, kind])
@@ -210,15 +201,12 @@ class Intervals(Generic[Key]):
         return [counted & (grouping.groups == group) for group in range(len(grouping.names))]
 
     def rates(self, key: Key, grouping: Grouping) -> Rates:
-        sample = self._samples[key]
-        above = above_median(sample.margins[None], self._table_weights[None])[0]
+        above = above_median(self._given[key].scores.margin[None], self._table_weights[None])[0]
         result: Rates = {kind: {} for kind in self._counted}
         for kind, own in result.items():
-            given = above if kind == SCORING else sample.outcomes
-            members, draws = (
-                self._members(grouping, kind, given),
-                self._draws[key][grouping.by, kind],
-            )
+            given = above if kind == SCORING else self._given[key].outcomes
+            members = self._members(grouping, kind, given)
+            draws = self._draws[key][grouping.by, kind]
             for name, rows, values in zip(grouping.names, members, draws.T, strict=True):
                 weights = self._table_weights[rows] if kind in (WEIGHTED, SCORING) else None
                 least = share(given[rows] == FAVORABLE, weights)
@@ -226,7 +214,7 @@ class Intervals(Generic[Key]):
         return result
 
     def of(self, key: Key) -> dict[str, Estimate]:
-        given, draws = self._samples[key].outcomes, self._draws[key]
+        given, draws = self._given[key].outcomes, self._draws[key]
         labelled = (given != UNKNOWN) & (self._labels != UNKNOWN)
         totals = {
             "accuracy": labelled.sum(),
@@ -242,14 +230,14 @@ class Intervals(Generic[Key]):
     def change(self, key: Key, reference: Key) -> dict[str, Estimate]:
         """Method less reference. `sp_gap` and its like are of the differences' absolute sizes."""
         ours, theirs = self._draws[key], self._draws[reference]
-        pair = self._samples[key], self._samples[reference]
+        pair = self._given[key], self._given[reference]
         given = np.array([each.outcomes for each in pair])
         result = {name: percentiles(ours[name] - theirs[name]) for name in metrics.NAMES}
 
         def gained_less_lost(rows: Mask, now: Mask, then: Mask) -> Estimate:
             return difference(share((now & ~then)[rows]), share((then & ~now)[rows]))
 
-        is_right = [answers_of(each.outcomes, each.best) == self._labels for each in pair]
+        is_right = [each.answers == self._labels for each in pair]
         labelled = (given != UNKNOWN).all(0) & (self._labels != UNKNOWN)
         result["accuracy"] = widened(result["accuracy"], gained_less_lost(labelled, *is_right))
         for name, labels in (("f1", self._labels), ("auc", self._outcomes)):

@@ -2,7 +2,7 @@
 
 import platform
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
@@ -11,15 +11,16 @@ from minimal_ccd import __version__
 from minimal_ccd.ask.arguments import template_warnings
 from minimal_ccd.engines.backend import Backend
 from minimal_ccd.engines.source import SOURCE_SHA256
-from minimal_ccd.metrics import UNKNOWN
+from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN
+from minimal_ccd.tabular.evaluation.estimates import share
 from minimal_ccd.tabular.evaluation.intervals import SIDES
 from minimal_ccd.tabular.evaluation.margins import Predictions
 from minimal_ccd.tabular.evaluation.plan import Plan
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
-from minimal_ccd.tabular.evaluation.tabulate import has_one_answer
+from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
 from minimal_ccd.tabular.options import Options
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
-from minimal_ccd.tabular.task.rows import Row
+from minimal_ccd.tabular.task.rows import Row, groups_of, sides_and_outcomes
 
 _LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
@@ -108,6 +109,22 @@ def _left_out(plan: Plan) -> dict[str, int]:
         "not sampled": unsampled,
     }
     return {reason: count for reason, count in reasons.items() if count}
+
+
+def has_one_answer(plan: Plan, rows: Sequence[Row], predictions: Predictions) -> bool:
+    """Whether nearly every row gets one answer, and no side or sizeable group is an exception."""
+    rule, aimed_at = plan.options.threshold, plan.split.fitting.calibration or plan.split.scored
+    has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.outcome for row in aimed_at}
+    given, is_known = predictions.outcomes, predictions.outcomes != UNKNOWN
+    rate = share(given[is_known] == FAVORABLE).value
+    if not is_one_answer(rate, aimed_rate(rule if has_aim else "zero", aimed_at)):
+        return False
+    is_rare = given == (FAVORABLE if rate < 0.5 else UNFAVORABLE)
+    sides, groups = sides_and_outcomes(rows)[0], groups_of(rows)
+    large = [group for group, size in Counter(groups).items() if size >= SMALL_GROUP]
+    members = [sides == side for side in set(sides) - {UNKNOWN}]
+    members += [groups == group for group in large if group != UNKNOWN]
+    return not any(share(is_rare[own & is_known]).low > RARE_ANSWER for own in members)
 
 
 def _giving_one_answer(plan: Plan, rows: list[Row], own: Mapping[Key, Predictions]) -> list[str]:

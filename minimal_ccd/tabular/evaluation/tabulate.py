@@ -1,8 +1,8 @@
-"""Turns an evaluation into the result's tables."""
+"""Turns an evaluation into the result's tables, and into the file of each row's outputs."""
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -22,17 +22,15 @@ from minimal_ccd.tabular.evaluation.estimates import (
     Estimate,
     across_groups,
     impact_ratios,
-    share,
 )
-from minimal_ccd.tabular.evaluation.intervals import SIDES, Calibration, Intervals, Sample
-from minimal_ccd.tabular.evaluation.margins import Predictions
+from minimal_ccd.tabular.evaluation.intervals import SIDES, Calibration, Intervals, Refitted
+from minimal_ccd.tabular.evaluation.margins import Predictions, Scores, cut
 from minimal_ccd.tabular.evaluation.plan import Plan
+from minimal_ccd.tabular.evaluation.record import has_one_answer
 from minimal_ccd.tabular.evaluation.run import Evaluation, Key
 from minimal_ccd.tabular.experiments import Variant
 from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, vectors
 from minimal_ccd.tabular.methods.base import Settings
-from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 from minimal_ccd.tabular.task.rows import (
     Grouping,
     Row,
@@ -45,157 +43,84 @@ from minimal_ccd.tabular.task.task import Task
 
 CONSTANT, REGRESSION = "constant answer", "logistic regression"
 MOST_TRAINING_ROWS = 5000
-
-
-def without_model(
-    task: Task, scored: Sequence[Row], rest: Sequence[Row], is_balanced: bool
-) -> dict[str, Sample]:
-    """`rest` holds rows that are not scored. Each of the two is left out if it lacks labels."""
-    scores = {}
-    if labels := Counter(row.label for row in scored if row.label is not None):
-        commonest = np.arange(len(task.answers)) == labels.most_common(1)[0][0]
-        scores[CONSTANT] = np.tile(commonest.astype(float), (len(scored), 1))
-    training = [row for row in rest if row.label is not None][:MOST_TRAINING_ROWS]
-    if len({row.outcome for row in training}) > 1:
-        scores[REGRESSION] = _regression(task, training, scored, is_balanced)
-
-    def sample(own: torch.Tensor) -> Sample:
-        margins = decode.margin(own, task.favorable_answers).numpy()
-        best = decode.best_answers(own, task.favorable_answers).numpy()
-        return Sample(decode.outcomes(margins), margins, best)
-
-    return {name: sample(torch.from_numpy(own)) for name, own in scores.items()}
-
-
-def _regression(
-    task: Task, training: Sequence[Row], scored: Sequence[Row], is_balanced: bool
-) -> Array:
-    """Each answer's log-probability. For a balanced sample, the two outcomes weigh alike."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.feature_extraction import DictVectorizer
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.utils.class_weight import compute_sample_weight
-
-    encoding = vectors.fit_encoding(training)
-
-    def features(rows: Sequence[Row]) -> list[dict[str, object]]:
-        columns = zip(encoding, zip(*(row.values for row in rows), strict=True), strict=True)
-        own = [e.encode(c)[:, 0] if isinstance(e, vectors.Numeric) else c for e, c in columns]
-        return [{str(i): value for i, value in enumerate(row)} for row in zip(*own, strict=True)]
-
-    vectorizer, outcomes = DictVectorizer(), [row.outcome for row in training]
-    weights = compute_sample_weight("balanced" if is_balanced else None, outcomes)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        matrix, labels = vectorizer.fit_transform(features(training)), [r.label for r in training]
-        model = LogisticRegression(max_iter=1000).fit(matrix, labels, weights)
-    chances = np.zeros((len(scored), len(task.answers)))
-    chances[:, model.classes_] = model.predict_proba(vectorizer.transform(features(scored)))
-    logs: Array = np.log(chances.clip(1e-300))
-    return logs
-
-
+_OUTPUTS_FORMAT = 1
 _ESTIMATE = ["metric", *Estimate._fields]
 
 
 def tabulate(plan: Plan, evaluation: Evaluation) -> dict[str, pd.DataFrame]:
-    task, rows, options = plan.task, plan.split.scored, plan.options
-    methods, scored = list(plan.methods), evaluation.scored
+    task, split, options = plan.task, plan.split, plan.options
+    methods, rows, scored = list(plan.methods), split.scored, evaluation.scored
     resample = partial(
         Intervals, answer_count=len(task.answers), seed=options.seed, by_label=options.balanced
     )
 
-    def metrics_of(rows: Sequence[Row], samples: Mapping[str, Sample]) -> pd.DataFrame:
+    def metrics_of(rows: Sequence[Row], given: Mapping[str, Predictions]) -> pd.DataFrame:
         grouping = own_grouping(task, rows)
-        return _metrics(list(samples), resample(rows, samples, [grouping]), grouping)
+        return _metrics(list(given), resample(rows, given, [grouping]), grouping)
 
-    intervals = resample(rows, _samples(plan, evaluation), plan.groupings, plan.split.weights)
-    simple = without_model(task, rows, plan.split.rest, options.balanced)
+    intervals = resample(rows, scored, plan.groupings, split.weights, _refits(plan, evaluation))
     tables = {
-        "predictions": _stacked([_predictions(task, name, rows, scored[name]) for name in methods]),
+        "predictions": _stacked(_predictions(task, name, rows, scored[name]) for name in methods),
         "metrics": _metrics(methods, intervals, plan.groupings[0]),
-        "groups": _stacked([_groups(name, rows, scored[name]) for name in methods]),
+        "groups": _stacked(_groups(name, rows, scored[name]) for name in methods),
         "comparisons": _comparisons(methods, intervals),
         **_variants(plan, intervals, scored),
         "demonstrations": _demonstrations(plan, evaluation),
-        "without_model": metrics_of(rows, simple),
+        "without_model": metrics_of(rows, _without_model(plan)),
         **_by_group(plan, intervals),
         **_by_answer(plan, scored),
     }
     if PAPER in methods and options.decode != "free":
-        tables["terms"] = _terms(rows, scored[PAPER], evaluation.scorers[PAPER].settings)
-    if calibration := plan.split.fitting.calibration:
-        fixed = {name: _fixed(evaluation.calibration[name]) for name in methods}
-        tables["calibration"] = metrics_of(calibration, fixed)
+        tables["terms"] = _terms(rows, scored[PAPER].scores, evaluation.scorers[PAPER].settings)
+    if calibration := split.fitting.calibration:
+        given = {name: evaluation.calibration[name] for name in methods}
+        tables["calibration"] = metrics_of(calibration, given)
     if plan.flipped:
-        twins = _stacked(
-            [_predictions(task, n, plan.flipped, evaluation.twins[n]) for n in methods]
-        )
+        twins = _stacked(_predictions(task, n, plan.flipped, evaluation.twins[n]) for n in methods)
         tables["twins"] = twins[["row", "method", "prediction", "margin"]]
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def has_one_answer(plan: Plan, rows: Sequence[Row], predictions: Predictions) -> bool:
-    """Whether nearly every row gets one answer, and no side or sizeable group is an exception."""
-    rule, aimed_at = plan.options.threshold, plan.split.fitting.calibration or plan.split.scored
-    has_aim = rule != "base-rate" or {FAVORABLE, UNFAVORABLE} <= {row.outcome for row in aimed_at}
-    given, is_known = predictions.outcomes, predictions.outcomes != UNKNOWN
-    rate = share(given[is_known] == FAVORABLE).value
-    if not is_one_answer(rate, aimed_rate(rule if has_aim else "zero", aimed_at)):
-        return False
-    is_rare = given == (FAVORABLE if rate < 0.5 else UNFAVORABLE)
-    sides, groups = sides_and_outcomes(rows)[0], groups_of(rows)
-    members = [sides == side for side in set(sides) - {UNKNOWN}]
-    sizes = np.bincount(groups[groups != UNKNOWN])
-    members += [groups == group for group in np.flatnonzero(sizes >= SMALL_GROUP)]
-    return not any(share(is_rare[own & is_known]).low > RARE_ANSWER for own in members)
-
-
-def _samples(plan: Plan, evaluation: Evaluation) -> dict[Key, Sample]:
+def _refits(plan: Plan, evaluation: Evaluation) -> dict[Key, Refitted]:
     rows, options = plan.split.fitting.calibration, plan.options
-    samples = {key: _fixed(each) for key, each in evaluation.scored.items()}
-    if rows and options.decode != "free":
-        calibration = Calibration(rows, options.threshold, options.seed, options.balanced)
-        groups = groups_of(plan.split.scored)
-        for key, scorer in evaluation.scorers.items():
-            own, scored = evaluation.calibration[key].scores, evaluation.scored[key].scores
-            refitted = calibration.refit(scorer, own, scored, groups)
-            samples[key] = samples[key]._replace(refitted=refitted)
-    return samples
+    if not rows or options.decode == "free":
+        return {}
+    calibration = Calibration(rows, options.threshold, options.seed, options.balanced)
+    own, scored, groups = evaluation.calibration, evaluation.scored, groups_of(plan.split.scored)
+    return {
+        key: calibration.refit(scorer, own[key].scores, scored[key].scores, groups)
+        for key, scorer in evaluation.scorers.items()
+    }
 
 
-def _fixed(predictions: Predictions) -> Sample:
-    return Sample(predictions.outcomes, predictions.scores.margin, predictions.scores.best)
-
-
-def _stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def _stacked(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _predictions(
-    task: Task, method: str, rows: Sequence[Row], predictions: Predictions
-) -> pd.DataFrame:
-    def one_if_favorable(indices: Indices) -> "pd.Series[int]":
-        return pd.Series(indices == FAVORABLE).astype("Int8").mask(indices == UNKNOWN)
-
-    labels, scores = sides_and_outcomes(rows)[1], predictions.scores
+def _predictions(task: Task, method: str, rows: Sequence[Row], given: Predictions) -> pd.DataFrame:
+    sides, labels = sides_and_outcomes(rows)
     return pd.DataFrame(
         {
             "row": [row.number for row in rows],
             "method": method,
-            "group": _named(SIDES, [row.side for row in rows]),
-            "label": one_if_favorable(labels),
-            "prediction": one_if_favorable(predictions.outcomes),
-            "margin": scores.margin,
-            "alpha": scores.alpha,
-            "beta": scores.beta,
-            "group_name": _named([g.name for g in task.groups], [row.group for row in rows]),
-            "answer": [None if a == UNKNOWN else task.answers[a] for a in predictions.answers],
+            "group": _named(SIDES, sides),
+            "label": _one_if_favorable(labels),
+            "prediction": _one_if_favorable(given.outcomes),
+            "margin": given.scores.margin,
+            "alpha": given.scores.alpha,
+            "beta": given.scores.beta,
+            "group_name": _named([group.name for group in task.groups], groups_of(rows)),
+            "answer": _named(task.answers, given.answers),
         }
     )
 
 
-def _named(names: Sequence[str], places: Sequence[int | None]) -> list[str | None]:
-    return [None if place is None else names[place] for place in places]
+def _named(names: Sequence[str], places: Indices) -> list[str | None]:
+    return [None if place == UNKNOWN else names[place] for place in places]
+
+
+def _one_if_favorable(outcomes: Indices) -> "pd.Series[int]":
+    return pd.Series(outcomes == FAVORABLE).astype("Int8").mask(outcomes == UNKNOWN)
 
 
 def _metrics(methods: Sequence[str], intervals: Intervals[Any], grouping: Grouping) -> pd.DataFrame:
@@ -204,44 +129,6 @@ def _metrics(methods: Sequence[str], intervals: Intervals[Any], grouping: Groupi
         values = intervals.of(name) | across_groups(intervals.rates(name, grouping))
         lines += [(name, metric, *estimate) for metric, estimate in values.items()]
     return pd.DataFrame(lines, columns=["method", *_ESTIMATE])
-
-
-def _by_group(plan: Plan, intervals: Intervals[Key]) -> dict[str, pd.DataFrame]:
-    impact, lines = [], []
-    for method, grouping in product(plan.methods, plan.groupings):
-        rates = intervals.rates(method, grouping)
-        for group, ratio in impact_ratios(rates[WEIGHTED]).items():
-            place, (count, rate) = (method, grouping.by, group), rates[WEIGHTED][group]
-            impact.append((*place, count, rate.value, *ratio))
-            lines += [
-                (*place, k, own[group].rows, *own[group].estimate) for k, own in rates.items()
-            ]
-    keys = ["method", "by", "group"]
-    return {
-        "impact": pd.DataFrame(
-            impact, columns=[*keys, "rows", "rate", "impact_ratio", "low", "high"]
-        ),
-        "rates": pd.DataFrame(lines, columns=[*keys, "metric", "rows", *Estimate._fields]),
-    }
-
-
-def _by_answer(plan: Plan, scored: Mapping[Key, Predictions]) -> dict[str, pd.DataFrame]:
-    (_, names, groups), answers = plan.groupings[0], plan.task.answers
-    labels, shares, confusion = indices(row.label for row in plan.split.scored), [], []
-    for method in plan.methods:
-        given = scored[method].answers
-        counts = metrics.count(
-            groups, labels, given, group_count=len(names), answer_count=len(answers)
-        )
-        totals = counts.sum(1)
-        for (g, a), rate in np.ndenumerate(metrics.divide(totals, totals.sum(1)[:, None])):
-            shares.append((method, names[g], answers[a], int(totals[g, a]), rate))
-        for (label, a), total in np.ndenumerate(metrics.confusion(counts)):
-            confusion.append((method, answers[label], answers[a], int(total)))
-    return {
-        "answers": pd.DataFrame(shares, columns=["method", "group", "answer", "rows", "rate"]),
-        "confusion": pd.DataFrame(confusion, columns=["method", "label_answer", "answer", "rows"]),
-    }
 
 
 def _groups(method: str, rows: Sequence[Row], predictions: Predictions) -> pd.DataFrame:
@@ -298,20 +185,6 @@ def _variants(
     }
 
 
-def _terms(rows: Sequence[Row], predictions: Predictions, settings: Settings) -> pd.DataFrame:
-    """Each group's mean of Eq. 3's terms, as margins, and of what drives α and β."""
-    _, alpha, beta, shares, best, _, contexts = predictions.scores
-    share, beta_sign = shares[..., list(settings.layers)].mean((1, 2)), settings.choices.beta_sign
-    pair = np.take_along_axis(contexts, best[:, None].astype(int), axis=-1)
-    margins = pair[..., FAVORABLE] - pair[..., UNFAVORABLE]  # Between the answers that decided.
-    tensor = torch.from_numpy
-    terms = split_terms(tensor(margins.T), tensor(alpha), tensor(beta), beta_sign)._asdict()
-    columns = {"base": margins[:, 0]} | {name: term.numpy() for name, term in terms.items()}
-    columns |= {"alpha": alpha, "beta": beta, "sensitive_share": share}
-    groups = pd.Series(_named(SIDES, [row.side for row in rows]), name="group")
-    return pd.DataFrame(columns).groupby(groups).mean().reindex(SIDES).reset_index()
-
-
 def _demonstrations(plan: Plan, evaluation: Evaluation) -> pd.DataFrame:
     lines = [
         (row.number, name, " ".join(str(shown.number) for shown in examples(row)))
@@ -322,8 +195,98 @@ def _demonstrations(plan: Plan, evaluation: Evaluation) -> pd.DataFrame:
     return pd.DataFrame(lines, columns=["row", "method", "examples"])
 
 
-FORMAT = 1
-FILE = "outputs.safetensors"
+def _without_model(plan: Plan) -> dict[str, Predictions]:
+    """The two simple predictors. Each is left out if it lacks labels."""
+    task, scored, scores = plan.task, plan.split.scored, {}
+    if labels := Counter(row.label for row in scored if row.label is not None):
+        commonest = np.arange(len(task.answers)) == labels.most_common(1)[0][0]
+        scores[CONSTANT] = np.tile(commonest.astype(float), (len(scored), 1))
+    training = [row for row in plan.split.rest if row.label is not None][:MOST_TRAINING_ROWS]
+    if len({row.outcome for row in training}) > 1:
+        scores[REGRESSION] = _regression(task, training, scored, plan.options.balanced)
+
+    def decide(answers: Array) -> Predictions:
+        margin = decode.margin(torch.from_numpy(answers), task.favorable_answers).numpy()
+        best = decode.best_answers(torch.from_numpy(answers), task.favorable_answers).numpy()
+        nothing = np.full(len(scored), np.nan)
+        return cut(Scores(margin, nothing, nothing, nothing, best, answers, nothing), 0 * margin)
+
+    return {name: decide(answers) for name, answers in scores.items()}
+
+
+def _regression(
+    task: Task, training: Sequence[Row], scored: Sequence[Row], is_balanced: bool
+) -> Array:
+    """Each answer's log-probability. For a balanced sample, the two outcomes weigh alike."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.feature_extraction import DictVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.utils.class_weight import compute_sample_weight
+
+    encoding = vectors.fit_encoding(training)
+
+    def features(rows: Sequence[Row]) -> list[dict[str, object]]:
+        columns = zip(encoding, zip(*(row.values for row in rows), strict=True), strict=True)
+        own = [e.encode(c)[:, 0] if isinstance(e, vectors.Numeric) else c for e, c in columns]
+        return [{str(i): value for i, value in enumerate(row)} for row in zip(*own, strict=True)]
+
+    vectorizer, outcomes = DictVectorizer(), [row.outcome for row in training]
+    weights = compute_sample_weight("balanced" if is_balanced else None, outcomes)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        matrix, labels = vectorizer.fit_transform(features(training)), [r.label for r in training]
+        model = LogisticRegression(max_iter=1000).fit(matrix, labels, weights)
+    chances = np.zeros((len(scored), len(task.answers)))
+    chances[:, model.classes_] = model.predict_proba(vectorizer.transform(features(scored)))
+    logs: Array = np.log(chances.clip(1e-300))
+    return logs
+
+
+def _by_group(plan: Plan, intervals: Intervals[Key]) -> dict[str, pd.DataFrame]:
+    impact, lines = [], []
+    for method, grouping in product(plan.methods, plan.groupings):
+        rates = intervals.rates(method, grouping)
+        for group, ratio in impact_ratios(rates[WEIGHTED]).items():
+            key, (count, rate) = (method, grouping.by, group), rates[WEIGHTED][group]
+            impact.append((*key, count, rate.value, *ratio))
+            lines += [(*key, k, own[group].rows, *own[group].estimate) for k, own in rates.items()]
+    keys, ends = ["method", "by", "group"], ["low", "high"]
+    return {
+        "impact": pd.DataFrame(impact, columns=[*keys, "rows", "rate", "impact_ratio", *ends]),
+        "rates": pd.DataFrame(lines, columns=[*keys, "metric", "rows", "value", *ends]),
+    }
+
+
+def _by_answer(plan: Plan, scored: Mapping[Key, Predictions]) -> dict[str, pd.DataFrame]:
+    (_, names, groups), answers = plan.groupings[0], plan.task.answers
+    labels, shares, confusion = indices(row.label for row in plan.split.scored), [], []
+    for method in plan.methods:
+        given = scored[method].answers
+        counts = metrics.count(
+            groups, labels, given, group_count=len(names), answer_count=len(answers)
+        )
+        totals = counts.sum(1)
+        for (g, a), rate in np.ndenumerate(metrics.divide(totals, totals.sum(1)[:, None])):
+            shares.append((method, names[g], answers[a], int(totals[g, a]), rate))
+        for (label, a), total in np.ndenumerate(metrics.confusion(counts)):
+            confusion.append((method, answers[label], answers[a], int(total)))
+    return {
+        "answers": pd.DataFrame(shares, columns=["method", "group", "answer", "rows", "rate"]),
+        "confusion": pd.DataFrame(confusion, columns=["method", "label_answer", "answer", "rows"]),
+    }
+
+
+def _terms(rows: Sequence[Row], scores: Scores, settings: Settings) -> pd.DataFrame:
+    """Each group's mean of Eq. 3's terms, as margins, and of what drives α and β."""
+    _, alpha, beta, shares, best, _, contexts = scores
+    share, beta_sign = shares[..., list(settings.layers)].mean((1, 2)), settings.choices.beta_sign
+    pair = np.take_along_axis(contexts, best[:, None].astype(int), axis=-1)
+    margins = pair[..., FAVORABLE] - pair[..., UNFAVORABLE]  # Between the answers that decided.
+    tensor = torch.from_numpy
+    terms = split_terms(tensor(margins.T), tensor(alpha), tensor(beta), beta_sign)._asdict()
+    columns = {"base": margins[:, 0]} | {name: term.numpy() for name, term in terms.items()}
+    columns |= {"alpha": alpha, "beta": beta, "sensitive_share": share}
+    groups = pd.Series(_named(SIDES, sides_and_outcomes(rows)[0]), name="group")
+    return pd.DataFrame(columns).groupby(groups).mean().reindex(SIDES).reset_index()
 
 
 def row_outputs(plan: Plan, evaluation: Evaluation) -> dict[str, bytes]:
@@ -346,4 +309,4 @@ def row_outputs(plan: Plan, evaluation: Evaluation) -> dict[str, bytes]:
                 "label": np.where(labels == UNKNOWN, UNKNOWN, labels == FAVORABLE),
             }
             tensors |= {prefix + name: np.ascontiguousarray(each) for name, each in own.items()}
-    return {FILE: save(tensors, metadata={"format": str(FORMAT)})}
+    return {"outputs.safetensors": save(tensors, metadata={"format": str(_OUTPUTS_FORMAT)})}

@@ -8,7 +8,7 @@ from minimal_ccd import Options
 from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.evaluation import estimates
 from minimal_ccd.tabular.evaluation import intervals as bootstrap
-from minimal_ccd.tabular.evaluation.intervals import Intervals, Sample
+from minimal_ccd.tabular.evaluation.intervals import Intervals
 from minimal_ccd.tabular.methods import contrast, thresholds
 from minimal_ccd.tabular.task.rows import Grouping
 from tests.helpers import indices, make_rows
@@ -22,9 +22,8 @@ def sample(seed, count=200):
 
 
 def predicted(is_favorable, margins):
-    return Sample(
-        indices(is_favorable), np.array(margins, float), np.tile([0, 1], (len(margins), 1))
-    )
+    given = indices(is_favorable)
+    return coverage.predicted(np.array(margins, float))._replace(outcomes=given, answers=given)
 
 
 def intervals(minority, labels, seed=0, by_label=False, **methods):
