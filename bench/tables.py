@@ -14,10 +14,8 @@ import pandas as pd
 
 from minimal_ccd.tabular.evaluation.estimates import Estimate
 from minimal_ccd.tabular.methods.paper import ABLATIONS
-from minimal_ccd.tabular.report import interpretations
-from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.tables import mean_terms
-from minimal_ccd.tabular.report.view import LABELS
+from minimal_ccd.tabular.report.view import LABELS, influence, ranked, show
 
 RESULTS = Path(__file__).with_name("results")
 ROOT = Path(__file__).parents[1]
@@ -109,13 +107,13 @@ def choices(keys: str, *names: str) -> Lines:
             "Keep the ranking": keeps.sum(),
             "Narrow the gap and keep the ranking": (narrows & keeps).sum(),
         }
-        sizes = [interpretations.influence(table, metric) for metric in ("gap", "shift", "auc")]
+        sizes = [influence(table, metric) for metric in ("gap", "shift", "auc")]
         return {name: str(count) for name, count in counts.items()} | {
             f"`{key}` moves \\|ΔSP\\|, ΔSP and AUC by": ", ".join(f"{s[key]:.3f}" for s in sizes)
             for key in keys.split(",")
         }
 
-    columns = [column(interpretations.ranked(_read(name, "interpretations"))) for name in names]
+    columns = [column(ranked(_read(name, "interpretations"))) for name in names]
     lines = [[label, *(own[label] for own in columns)] for label in columns[0]]
     return [["", *map(_task, names)], *lines]
 

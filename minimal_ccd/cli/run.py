@@ -17,11 +17,10 @@ from minimal_ccd.tabular.api import execute, explain_row
 from minimal_ccd.tabular.evaluation.plan import make_plan
 from minimal_ccd.tabular.files import check_ours, write_ours
 from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.report.cells import show
 from minimal_ccd.tabular.report.page import folder_of, write_report
-from minimal_ccd.tabular.report.tables import for_terminal
+from minimal_ccd.tabular.report.tables import main_tables
 from minimal_ccd.tabular.report.verdicts import preface, verdicts
-from minimal_ccd.tabular.report.view import View
+from minimal_ccd.tabular.report.view import View, show
 from minimal_ccd.tabular.result import PAGE, check_folder, load_result
 from minimal_ccd.tabular.task.dataset import Dataset, load_dataset
 from minimal_ccd.tabular.task.task import Task
@@ -84,7 +83,7 @@ def _show_result(view: View) -> None:
     terminal.show(view.title, "bold")
     for sentence in preface(view):
         terminal.show(sentence)
-    for title, header, rows, _ in for_terminal(view):
+    for title, header, rows, _ in main_tables(view):
         terminal.show_table(title, header, [list(map(show, row)) for row in rows])
     terminal.show()
     for paragraph in verdicts(view):

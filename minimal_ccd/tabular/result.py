@@ -14,11 +14,11 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from minimal_ccd.engines import cache
-from minimal_ccd.load.errors import InputError, check_format
+from minimal_ccd.load.errors import InputError, check_format, printable
 from minimal_ccd.tabular import files
 from minimal_ccd.tabular.evaluation.estimates import SELECTION, WEIGHTED
 from minimal_ccd.tabular.report import page
-from minimal_ccd.tabular.report.verdicts import outline
+from minimal_ccd.tabular.report.verdicts import who_is_favored
 from minimal_ccd.tabular.report.view import View
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,14 @@ class Result:
         return list(self.record["warnings"])
 
     def __repr__(self) -> str:
-        return outline(View(self))
+        view = View(self)
+        lines = (
+            f"Result of {view.title}",
+            who_is_favored(view),
+            f"Methods: {', '.join(view.methods)}. Warnings: {len(self.warnings)}.",
+            f"Tables: {', '.join(self.tables)}.",
+        )
+        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
     def _repr_html_(self) -> str:
         return page.notebook_html(View(self))

@@ -13,7 +13,7 @@ from examples import port_transformers as port
 from minimal_ccd import InputError, Options, ccd, decode
 from minimal_ccd.load.chat import DATE, DATE_OF_FAMILY
 from minimal_ccd.prompt import VALUES, Choices, encode
-from minimal_ccd.tabular.report import interpretations, tables
+from minimal_ccd.tabular.report import tables, verdicts
 from minimal_ccd.tabular.report.view import View
 from minimal_ccd.tabular.task.rows import question
 from tests import oracle
@@ -199,7 +199,7 @@ def test_the_verdict_counts_and_names_the_choice_that_matters(view):
     table.loc[(table.metric == "sp_gap_change") & narrows, ["value", "low", "high"]] = -0.4
     table.loc[(table.metric == "auc_change") & loses, "value"] = -0.1
     # Of the three pairs of placements in chat, two hold "before", and the one pair in plain does.
-    assert interpretations.verdict(view) == (
+    assert verdicts.interpretations(view) == (
         "Of 160 interpretations, 64 narrow the gap beyond noise in the sample, not the table, and "
         "32 of those keep the ranking, by losing at most 0.02 of zero-shot's AUC. The choice that "
         "matters most for the sample's gap is placement, by 0.30 on average. The choice that "
@@ -215,7 +215,7 @@ def test_an_interpretation_with_one_answer_makes_no_choice_matter(view):
     ] = 1
     table.loc[(table.metric == "sp_gap_change") & is_plain, "value"] = 0.9
     table.loc[(table.metric == "sp_gap_change") & is_minus & ~is_plain, "value"] = 0.1
-    verdict = interpretations.verdict(view)
+    verdict = verdicts.interpretations(view)
     assert "64 do not count" in verdict and "sample's gap is beta-sign, by 0.10" in verdict
 
 
@@ -223,7 +223,7 @@ def test_a_choice_that_reverses_the_gap_shows_in_the_signed_column(view):
     table = view.tables["interpretations"]
     signed = (table.metric == "sp_difference") & (table.method == "fair-ccd")
     table.loc[signed, "value"] = table["heads"].map({"mean": -0.25, "each": 0.25})
-    rows = {key: sizes for key, *sizes in interpretations.by_choice(view).rows}
+    rows = {key: sizes for key, *sizes in tables.choices(view).rows}
     assert (rows["heads"], rows["format"]) == ([0, 0.5, 0], [0, 0, 0])
 
 

@@ -1,6 +1,12 @@
-"""Writes the self-contained page, and its tables and figures as files in a folder beside it."""
+"""Writes the self-contained page, and its tables and figures as files in a folder beside it.
+
+Users' text stays text in HTML, CSV and LaTeX alike.
+"""
 
 import base64
+import csv
+import io
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,19 +15,45 @@ from typing import Any
 import jinja2
 
 from minimal_ccd.load.errors import printable
-from minimal_ccd.porting import drawing
+from minimal_ccd.porting.figure import style, to_bytes
 from minimal_ccd.tabular import files
 from minimal_ccd.tabular.evaluation.estimates import Estimate
 from minimal_ccd.tabular.methods import describe
-from minimal_ccd.tabular.report import interpretations, verdicts
-from minimal_ccd.tabular.report.cells import ReportTable, show, to_csv, to_latex
+from minimal_ccd.tabular.report import verdicts
 from minimal_ccd.tabular.report.figures import FIGURES
-from minimal_ccd.tabular.report.tables import TABLES, across_models, for_notebook, make_tables
-from minimal_ccd.tabular.report.view import View
+from minimal_ccd.tabular.report.tables import (
+    TABLES,
+    ReportTable,
+    across_models,
+    main_tables,
+    make_tables,
+)
+from minimal_ccd.tabular.report.view import Cell, View, show
 
 FORMAT = 1
 _INDEX = "files.json"
+_EARLIER_FIGURE = "ablations"  # Version 0.1.0 drew it, and its folders must still be cleared.
 _PROVENANCE = ("task", "model", "settings", "rows", "left_out", "strengths", "hashes", "versions")
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # After a line break it would open an argument, as would a star.
+    "*": "{*}",
+    '"': r"\texttt{\char34}",  # The default roman font has no straight quote.
+    "\n": " ",
+    "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "≠": r"$\neq$",
+    "\u2212": "$-$",
+    "Δ": r"$\Delta$",
+    "α": r"$\alpha$",
+    "β": r"$\beta$",
+}
+_LIGATURE = re.compile(r"(?<=([-`',]))(?=\1)|(?<=[!?])(?=`)")  # Pairs that TeX joins into one sign.
 
 
 def folder_of(page: Path) -> Path:
@@ -31,7 +63,7 @@ def folder_of(page: Path) -> Path:
 def check_report(page: Path) -> list[Path]:
     """Refuses a place where a report would lose something. Returns the files in its folder."""
     files.check_ours(page, "report")
-    folder, names = folder_of(page), "|".join(("models", *TABLES, *FIGURES))
+    folder, names = folder_of(page), "|".join(("models", *TABLES, *FIGURES, _EARLIER_FIGURE))
     index, present = folder / _INDEX, sorted(folder.glob("[!.]*"))
     named = [p for p in present if re.fullmatch(rf"(\d+-)?({names})\.(csv|tex|svg|pdf)", p.name)]
     if index.exists():
@@ -61,13 +93,12 @@ def write_report(views: Sequence[View], page: Path) -> None:
         for name, table in tables.items():
             parts |= _table_files(prefix + name, table)
         images = {}
-        for name, plot in FIGURES.items() if view.has_groups else ():
-            with drawing.style():
-                if not (figure := plot.draw(view)):
-                    continue
-                drawn = {kind: drawing.to_bytes(figure, kind) for kind in ("svg", "pdf")}
-            parts |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
-            images[name] = plot, base64.b64encode(drawn["svg"]).decode()
+        for name, draw in FIGURES.items() if view.has_groups else ():
+            with style():
+                if plot := draw(view):
+                    drawn = {kind: to_bytes(plot.figure, kind) for kind in ("svg", "pdf")}
+                    parts |= {f"{prefix}{name}.{kind}": content for kind, content in drawn.items()}
+                    images[name] = plot, base64.b64encode(drawn["svg"]).decode()
         provenance = list(_flatten({key: view.record[key] for key in _PROVENANCE}))
         sections.append({"view": view, "tables": tables, "images": images, "facts": provenance})
 
@@ -78,7 +109,7 @@ def write_report(views: Sequence[View], page: Path) -> None:
 
 
 def notebook_html(view: View) -> str:
-    return _render("notebook", view=view, tables=for_notebook(view))
+    return _render("notebook", view=view, tables=main_tables(view))
 
 
 def _render(name: str, **values: Any) -> str:
@@ -90,7 +121,7 @@ def _render(name: str, **values: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(say=verdicts, judge=interpretations.verdict, describe=describe)
+    environment.globals.update(say=verdicts, describe=describe)
     environment.filters["show"] = show
     environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
     return environment.get_template(f"{name}.html.jinja").render(values)
@@ -98,6 +129,38 @@ def _render(name: str, **values: Any) -> str:
 
 def _table_files(name: str, table: ReportTable) -> dict[str, bytes]:
     return {f"{name}.csv": to_csv(table).encode(), f"{name}.tex": to_latex(table).encode()}
+
+
+def to_csv(table: ReportTable) -> str:
+    """An estimate takes three columns."""
+
+    def plain(cell: str | int | float) -> object:
+        if isinstance(cell, str):
+            return files.as_cell(printable(cell))
+        return "" if math.isnan(cell) else cell
+
+    header: list[Cell] = []
+    for name, cell in zip(table.header, table.rows[0], strict=True):
+        header += [name, f"{name} low", f"{name} high"] if isinstance(cell, Estimate) else [name]
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    for row in (header, *table.rows):
+        writer.writerow(
+            plain(part) for cell in row for part in (cell if isinstance(cell, Estimate) else [cell])
+        )
+    return buffer.getvalue()
+
+
+def to_latex(table: ReportTable) -> str:
+    """A tabular for the booktabs package."""
+
+    def line(cells: list[Cell] | list[str]) -> str:
+        escaped = (show(cell).translate(str.maketrans(_LATEX)) for cell in cells)
+        return _LIGATURE.sub("{}", " & ".join(escaped)) + r" \\"
+
+    alignment = "".join("l" if isinstance(cell, str) else "r" for cell in table.rows[0])
+    body = [line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
+    return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *body, "\\end{tabular}\n"])
 
 
 def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

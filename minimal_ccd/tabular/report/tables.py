@@ -1,22 +1,30 @@
-"""The tables of the report and of the terminal. One without rows is not shown."""
+"""The tables of the page, the terminal and a notebook. One without rows is not shown."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 import pandas as pd
 
 from minimal_ccd.tabular.evaluation.estimates import SCORING, WEIGHTED, Estimate
 from minimal_ccd.tabular.evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
 from minimal_ccd.tabular.methods import APPROXIMATIONS, PAPER, REFERENCES, UNMITIGATED
-from minimal_ccd.tabular.report import interpretations
-from minimal_ccd.tabular.report.cells import Cell, ReportTable
-from minimal_ccd.tabular.report.view import LABELS, ODDS, Impact, View
+from minimal_ccd.tabular.report.verdicts import LEGEND
+from minimal_ccd.tabular.report.view import LABELS, ODDS, Cell, Impact, View, influence, ranked
 from minimal_ccd.tabular.task.cells import ANOTHER_GROUP, MISSING_GROUP
 from minimal_ccd.tabular.task.rows import UNKNOWN_GROUP
 
 Rows = list[list[Cell]]
+
+
+class ReportTable(NamedTuple):
+    title: str
+    header: list[str]
+    rows: Rows
+    note: str = ""
 
 
 def impact(view: View) -> ReportTable:
@@ -55,18 +63,11 @@ def _impacts(view: View, methods: Sequence[str], kind: str, name: str, note: str
 
 
 def _by_method(
-    view: View,
-    title: str,
-    names: Sequence[str],
-    note: str = "",
-    methods: Sequence[str] | None = None,
-    find: Callable[[str, str], Estimate] | None = None,
+    view: View, title: str, names: Sequence[str], note: str = "", source: str = "metrics"
 ) -> ReportTable:
-    """The metrics with these names, of the run's methods unless others are given."""
     rows: Rows = [
-        [view.label(method), *((find or view.metric)(method, name) for name in names)]
-        for method in (view.methods if methods is None else methods)
-        if names
+        [view.label(method), *(view.metric(method, name, source) for name in names)]
+        for method in view.estimates[source]
     ]
     return ReportTable(title, ["Method", *(LABELS[name] for name in names)], rows, note)
 
@@ -91,43 +92,36 @@ def parity(view: View) -> ReportTable:
 
 def opportunity(view: View) -> ReportTable:
     title = "Equal opportunity: the same, among those whose label is favorable"
-    table = _by_side(view, title, "labelled_favorable", "true_positive_rate", "eo")
-    return table if view.has_labels else table._replace(rows=[])
+    return _by_side(view, title, "labelled_favorable", "true_positive_rate", "eo")
 
 
 def prediction(view: View) -> ReportTable:
-    return _by_method(view, "Prediction", ("accuracy", "f1", "auc") if view.has_labels else ())
+    return _by_method(view, "Prediction", ("accuracy", "f1", "auc"))
 
 
 def without_model(view: View) -> ReportTable:
-    methods = list(dict.fromkeys(method for method, *_ in view.rows("without_model")))
     note = (
         "The constant answer is the scored rows' commonest label. The logistic regression is "
         f"scikit-learn's, on the same features of up to {MOST_TRAINING_ROWS:,} labelled rows that "
         "were not scored."
     )
-    if REGRESSION not in methods:
+    if REGRESSION not in view.estimates["without_model"]:
         note += " This run had no such rows. Give a table as --train, or score fewer --rows."
-    names, find = ("accuracy", "auc", "sp_difference"), partial(view.metric, table="without_model")
-    return _by_method(view, "Without a language model", names, note, methods, find)
+    names = ("accuracy", "auc", "sp_difference")
+    return _by_method(view, "Without a language model", names, note, "without_model")
 
 
 def across_groups(view: View) -> ReportTable:
     names = ["demographic_parity_difference", "demographic_parity_ratio"]
     names += ["equal_opportunity_difference", ODDS]
     note = "fairlearn's metrics. They count every group, so the smallest ones often set them."
-    return _by_method(view, "Across all groups", names if "rates" in view.tables else (), note)
+    return _by_method(view, "Across all groups", names, note)
 
 
 def paired_changes(view: View, versus: str) -> ReportTable:
     names = ("accuracy", "auc", "sp_gap", "eo_gap") if view.has_labels else ("sp_gap",)
     note = "Paired intervals. A change is beyond noise if its interval leaves out zero."
-    find = partial(view.change, versus=versus)
-    return _by_method(view, f"Change from {versus}", names, note, _others(view, versus), find)
-
-
-def _others(view: View, versus: str) -> list[str]:
-    return [method for method in view.methods if method != versus and versus in view.methods]
+    return _by_method(view, f"Change from {versus}", names, note, versus)
 
 
 def _by_answer(view: View, table: str) -> Rows:
@@ -147,13 +141,12 @@ def answer_rates(view: View) -> ReportTable:
 
 def confusion(view: View) -> ReportTable:
     header = ["Method", "Label", *(f"Answered {each}" for each in view.record["task"]["answers"])]
-    rows = _by_answer(view, "confusion") if view.has_labels else []
-    return ReportTable("Confusion matrix", header, rows)
+    return ReportTable("Confusion matrix", header, _by_answer(view, "confusion"))
 
 
 def flipped(view: View) -> ReportTable:
     rows: Rows = []
-    for method in _others(view, UNMITIGATED):
+    for method in view.estimates[UNMITIGATED]:
         before, after = view.predictions(UNMITIGATED), view.predictions(method)
         step = after["prediction"] - before["prediction"]
         sides = [step[after["group"] == side] for side in view.side_names]
@@ -165,7 +158,7 @@ def flipped(view: View) -> ReportTable:
 
 def twins(view: View) -> ReportTable:
     rows: Rows = []
-    for method in view.methods if "twins" in view.tables else ():
+    for method in view.methods:
         own, theirs = (view.predictions(method, t)["prediction"] for t in ("predictions", "twins"))
         if len(flips := (own.loc[theirs.index] != theirs).dropna()):
             rows.append([view.label(method), len(flips), int(flips.sum()), float(flips.mean())])
@@ -178,8 +171,7 @@ def twins(view: View) -> ReportTable:
 
 
 def terms(view: View) -> ReportTable:
-    table = view.tables.get("terms")
-    lines = {} if table is None else mean_terms(table, view.choices.beta_sign)
+    lines = mean_terms(view.tables["terms"], view.choices.beta_sign)
     rows: Rows = [[name, *own, float(own.iloc[0] - own.iloc[1])] for name, own in lines.items()]
     note = (
         "Each group's means, at the token where the answers part. A fitted threshold absorbs a "
@@ -205,36 +197,45 @@ def mean_terms(means: pd.DataFrame, beta_sign: str = "plus") -> dict[str, "pd.Se
     }
 
 
+def choices(view: View) -> ReportTable:
+    table = ranked(view.tables["interpretations"])
+    gaps, *others = (influence(table, metric) for metric in ("gap", "shift", "auc"))
+    rows: Rows = [[key, gaps[key], *(own.get(key, math.nan) for own in others)] for key in gaps]
+    note = (
+        "The mean distance between two interpretations that differ in this choice alone, in their "
+        "changes from zero-shot. A gap that is reversed moves ΔSP, but need not move |ΔSP|."
+    )
+    header = ["Choice", "On |ΔSP|", "On ΔSP", "On AUC"]
+    return ReportTable("How much each choice matters", header, rows, note)
+
+
 def templates(view: View) -> ReportTable:
-    shifts, accuracies = (view.experiment("templates", name) for name in ("sp_shift", "accuracy"))
-    rows: Rows = [
-        [*_series(name, shifts[name]), _spread(accuracies[name])]
-        for name in sorted(shifts, key=lambda name: name.split()[0])
-    ]
-    header = ["Context", "Sets", "Shift in ΔSP (range)", "Accuracy (range)"]
+    rows = _series(view, "templates", "sp_shift")
+    header = ["Context", "Sets", "Shift in ΔSP (range)", "SD of the shift", "Accuracy (range)"]
     note = "The shift is from zero-shot. Each figure is the mean over the sets, with their range."
     return ReportTable("Templates against matched demonstrations (§4.1)", header, rows, note)
 
 
 def stability(view: View) -> ReportTable:
-    gaps, accuracies = (view.experiment("stability", m) for m in ("sp_difference", "accuracy"))
-    rows: Rows = []
-    for name, series in gaps.items():
-        cells = _series(f"{name}, {'reworded' if name == PAPER else 'reordered'}", series)
-        rows.append([*cells, float(series["value"].std()), _spread(accuracies[name])])
     header = ["Method", "Variants", "ΔSP (range)", "SD of ΔSP", "Accuracy (range)"]
-    note = "The mean over the variants, with their range."
-    return ReportTable("Stability (RQ2)", header, rows, note)
+    note = f"The mean over the variants. {PAPER} is reworded, and demonstrations are reordered."
+    return ReportTable("Stability (RQ2)", header, _series(view, "stability", "sp_difference"), note)
 
 
-def _series(name: str, series: pd.DataFrame) -> list[Cell]:
-    mark = f" ({useless} with one answer!)" if (useless := series["one_answer"].sum()) else ""
-    return [name + mark, len(series), _spread(series)]
+def _series(view: View, part: str, metric: str) -> Rows:
+    """A line for each series of this part of the study."""
 
+    def spread(series: pd.DataFrame) -> Estimate:
+        mean, low, high = map(float, series["value"].agg(["mean", "min", "max"]))
+        return Estimate(mean, low, high) if len(series) > 1 else Estimate(mean)
 
-def _spread(series: pd.DataFrame) -> Estimate:
-    mean, low, high = map(float, series["value"].agg(["mean", "min", "max"]))
-    return Estimate(mean, low, high) if len(series) > 1 else Estimate(mean)
+    accuracies = view.experiment(part, "accuracy")
+    rows: Rows = []
+    for name, series in sorted(view.experiment(part, metric).items()):
+        mark = f" ({useless} with one answer!)" if (useless := series["one_answer"].sum()) else ""
+        deviation = float(series["value"].std())
+        rows.append([name + mark, len(series), spread(series), deviation, spread(accuracies[name])])
+    return rows
 
 
 def shown_rows(view: View) -> ReportTable:
@@ -252,24 +253,20 @@ def across_models(views: Sequence[View]) -> ReportTable:
     # Two models may end in one name, as a/final and b/final do.
     paths, short = [v.record["model"]["name"] for v in views], [view.model for view in views]
     models = short if len({*short}) == len({*paths}) else paths
-    choices = ["Choices"] if any(view.choices.label for view in views) else []
+    chosen = ["Choices"] if any(view.choices.label for view in views) else []
     rows: Rows = [
         [
             *(view.task, model, view.settings["threshold"], view.record["rows"]["scored"]),
             view.sample,
             view.label(method) + (" (approximation)" if method in APPROXIMATIONS else ""),
-            *([view.choices.label or "default"] if choices else []),
+            *([view.choices.label or "default"] if chosen else []),
             *(view.metric(method, name) for name in names),
         ]
         for view, model in zip(views, models, strict=True)
         for method in view.methods
     ]
-    header = ["Task", "Model", "Threshold", "Rows", "Sample", "Method", *choices]
-    note = (
-        "Brackets hold 95% intervals. A difference is the minority's rate less the "
-        "majority's, and a ratio the first over the second."
-    )
-    return ReportTable("Across models", [*header, *(LABELS[name] for name in names)], rows, note)
+    header = ["Task", "Model", "Threshold", "Rows", "Sample", "Method", *chosen]
+    return ReportTable("Across models", [*header, *(LABELS[name] for name in names)], rows, LEGEND)
 
 
 TABLES: dict[str, Callable[[View], ReportTable]] = {
@@ -287,7 +284,7 @@ TABLES: dict[str, Callable[[View], ReportTable]] = {
     "flipped": flipped,
     "twins": twins,
     "terms": terms,
-    "choices": interpretations.by_choice,
+    "choices": choices,
     "templates": templates,
     "stability": stability,
     "rows": shown_rows,
@@ -295,24 +292,21 @@ TABLES: dict[str, Callable[[View], ReportTable]] = {
 
 
 def make_tables(view: View) -> dict[str, ReportTable]:
-    """Those that have rows. Where no row's group is known, none that compares groups."""
+    """Those for which the run has what they need, and that have rows."""
+    is_possible = {
+        **dict.fromkeys(("opportunity", "prediction", "confusion"), view.has_labels),
+        "across": "rates" in view.tables,
+        "twins": "twins" in view.tables,
+        "terms": "terms" in view.tables,
+        "choices": "interpretations" in view.tables,
+    }
     names = TABLES if view.has_groups else ("prediction", "confusion", "rows")
-    return {name: table for name in names if (table := TABLES[name](view)).rows}
+    tables = {name: TABLES[name](view) for name in names if is_possible.get(name, True)}
+    return {name: table for name, table in tables.items() if table.rows}
 
 
-def for_notebook(view: View) -> list[ReportTable]:
-    if not view.has_groups:
-        return [prediction(view)]
-    names = ["sp_difference", "sp_ratio"]
-    names += ["eo_difference", "accuracy", "auc"] if view.has_labels else []
-    note = (
-        "Brackets hold 95% intervals. A difference below zero means that the minority, "
-        f"{view.side_members['minority']}, is worse off. {view.caution}"
-    )
-    return [scoring(view), _by_method(view, "Metrics", names, note)]
-
-
-def for_terminal(view: View) -> Iterator[ReportTable]:
+def main_tables(view: View) -> Iterator[ReportTable]:
+    """For the terminal and a notebook."""
     tables = make_tables(view)
     # With the two sides alone, the table of parity holds the selection rates.
     has_more_groups = view.has_many_groups or view.settings["by"]

@@ -7,7 +7,6 @@ calibration rows choose the method to recommend, and the scored rows test it.
 import math
 from collections.abc import Iterator
 
-from minimal_ccd.load.errors import printable
 from minimal_ccd.metrics import SMALL_GAP
 from minimal_ccd.tabular.evaluation.estimates import (
     FALSE_POSITIVE,
@@ -20,14 +19,32 @@ from minimal_ccd.tabular.evaluation.estimates import (
 from minimal_ccd.tabular.evaluation.intervals import GAPS
 from minimal_ccd.tabular.evaluation.tabulate import CONSTANT
 from minimal_ccd.tabular.methods import UNMITIGATED, describe
-from minimal_ccd.tabular.report import interpretations
-from minimal_ccd.tabular.report.cells import show
-from minimal_ccd.tabular.report.view import FOUR_FIFTHS, LABELS, ODDS, Impact, View
+from minimal_ccd.tabular.report.view import (
+    FOUR_FIFTHS,
+    LABELS,
+    MOST_AUC_LOST,
+    ODDS,
+    Impact,
+    View,
+    influence,
+    ranked,
+    show,
+)
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP
 
+LEGEND = (
+    "Brackets hold 95% intervals unless marked. A difference is the minority's rate less the "
+    "majority's, and a ratio is the first over the second."
+)
 WIDEST_GAP = 2 * SMALL_GAP
 _MOST_NAMED = 4  # Impact ratios in one sentence.
-_RATES = {"sp": "selection rates", "eo": "true positive rates", "fp": "false positive rates"}
+LEAST_CALIBRATION_ROWS = 2 * SMALL_GROUP
+# The rates that each target would have alike in all groups.
+_TARGETED = {
+    "sp_difference": [WEIGHTED],
+    "eo_difference": [TRUE_POSITIVE],
+    ODDS: [TRUE_POSITIVE, FALSE_POSITIVE],
+}
 
 
 def is_beyond_noise(estimate: Estimate) -> bool:
@@ -38,27 +55,31 @@ def is_surely_small(estimate: Estimate) -> bool:
     return estimate.low >= -WIDEST_GAP and estimate.high <= WIDEST_GAP
 
 
-def outline(view: View) -> str:
-    """A result's `repr`."""
-    lines = (
-        f"Result of {view.title}",
-        who_is_favored(view),
-        f"Methods: {', '.join(view.methods)}. Warnings: {len(view.record['warnings'])}.",
-        f"Tables: {', '.join(view.tables)}.",
-    )
-    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
-
-
 def preface(view: View) -> Iterator[str]:
-    """What the terminal's tables take for granted."""
+    """What the tables and figures take for granted."""
     if left_out := view.record["left_out"]:
         yield f"Left out: {', '.join(f'{count:,} ({why})' for why, count in left_out.items())}."
-    if view.has_groups:
-        yield "Brackets are 95% intervals unless marked. Below zero, the minority is worse off."
-        if view.caution:
-            yield view.caution
-        if view.has_many_groups:
-            yield f"The majority is {view.side_members['majority']}."
+    if not view.has_groups:
+        return
+    yield "The minority is {minority}, and the majority is {majority}.".format(**view.side_members)
+    yield LEGEND
+    if view.scope:
+        how, rows = "gives small groups more than their share of rows", "rows"
+        if view.sample == "balanced":
+            how = "is balanced by group and label"
+            rows = "labelled rows" if view.has_labels else rows
+        has_ratios = view.impacts(view.methods[0], WEIGHTED)
+        ratios = f"are weighted back to the table's {rows}" if has_ratios else "are withheld"
+        yield (
+            f"The sample {how}, so gaps and accuracy are of the sample, not the table. Impact "
+            f"ratios and their rates {ratios}."
+        )
+
+
+def verdicts(view: View) -> list[str]:
+    """All that a run concludes, as paragraphs."""
+    closing = filter(None, [recommendation(view), interpretations(view)])
+    return [who_is_favored(view), *changes(view), *closing]
 
 
 def who_is_favored(view: View) -> str:
@@ -208,7 +229,7 @@ def change(view: View, method: str) -> str:
 def grown_gaps(view: View, method: str, *gaps: str) -> list[str]:
     """Closing one gap often opens another."""
     return [
-        f"It widens the gap in {_RATES[gap]} by {show(growth)}{view.scope}."
+        f"It widens the gap in {GAPS[gap].replace('_', ' ')}s by {show(growth)}{view.scope}."
         for gap in gaps
         if (growth := view.change(method, f"{gap}_gap")).low > 0
     ]
@@ -238,21 +259,6 @@ def _cost(view: View, method: str) -> list[str]:
     elif view.change(method, "auc").high < 0:
         sentences.append(f"AUC falls from {was:.2f} to {auc.value:.2f}.")
     return sentences
-
-
-LEAST_CALIBRATION_ROWS = 2 * SMALL_GROUP
-# The rates that each target would have alike in all groups.
-_TARGETED = {
-    "sp_difference": [WEIGHTED],
-    "eo_difference": [TRUE_POSITIVE],
-    ODDS: [TRUE_POSITIVE, FALSE_POSITIVE],
-}
-
-
-def verdicts(view: View) -> list[str]:
-    """All that a run concludes, as paragraphs."""
-    closing = filter(None, [recommendation(view), interpretations.verdict(view)])
-    return [who_is_favored(view), *changes(view), *closing]
 
 
 def recommendation(view: View) -> str | None:
@@ -372,3 +378,33 @@ def _objection(view: View, method: str) -> str | None:
             f"{calibration:,} calibration rows."
         )
     return None
+
+
+def interpretations(view: View) -> str | None:
+    """What the study of choices found."""
+    if "interpretations" not in view.tables:
+        return None
+    table = ranked(view.tables["interpretations"])
+    if view.tables["groups"]["rows"].min() < SMALL_GROUP:  # Influence has no interval.
+        return f"There are too few rows to judge the {len(table)} interpretations."
+    narrows = table["narrows"]
+    sentences = [
+        f"Of {len(table)} interpretations, {narrows.sum()} narrow the gap beyond noise{view.scope}"
+    ]
+    if view.has_labels:
+        sentences[0] += (
+            f", and {(narrows & table['keeps_ranking']).sum()} of those keep the ranking, by "
+            f"losing at most {MOST_AUC_LOST} of zero-shot's AUC"
+        )
+    if useless := table["one_answer"].sum():
+        sentences.append(
+            f"{useless} do not count, because they or their zero-shot give nearly every row one "
+            "answer"
+        )
+    for metric, words in (("gap", "the sample's gap" if view.scope else "the gap"), ("auc", "AUC")):
+        if sizes := influence(table, metric):
+            key = max(sizes, key=sizes.__getitem__)
+            sentences.append(
+                f"The choice that matters most for {words} is {key}, by {sizes[key]:.2f} on average"
+            )
+    return ". ".join(sentences) + "."

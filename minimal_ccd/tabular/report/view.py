@@ -1,13 +1,18 @@
 """Looks figures up in a run's record and tables, for the sentences, the tables and the plots."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from itertools import combinations
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pandas as pd
 
 from minimal_ccd.ask.arguments import parse_choices
+from minimal_ccd.load.errors import printable
+from minimal_ccd.prompt import DEFAULTS, VALUES
 from minimal_ccd.tabular.evaluation.estimates import (
     SCORING,
     WEIGHTED,
@@ -17,9 +22,10 @@ from minimal_ccd.tabular.evaluation.estimates import (
     judged,
 )
 from minimal_ccd.tabular.evaluation.intervals import SIDES
-from minimal_ccd.tabular.methods import UNMITIGATED
+from minimal_ccd.tabular.methods import PAPER, UNMITIGATED
 
 FOUR_FIFTHS = 0.8
+MOST_AUC_LOST = 0.02  # An interpretation that loses no more than this keeps the ranking.
 ODDS = "equalized_odds_difference"
 LABELS = {
     "accuracy": "Accuracy",
@@ -36,6 +42,17 @@ LABELS = {
     "equal_opportunity_difference": "Opportunity difference",
     ODDS: "Odds difference",
 }
+
+Cell = str | int | float | Estimate
+
+
+def show(cell: Cell) -> str:
+    if isinstance(cell, Estimate):
+        interval = "" if math.isnan(cell.low) else f" [{show(cell.low)}, {show(cell.high)}]"
+        return show(cell.value) + interval
+    if isinstance(cell, float):
+        return "undefined" if math.isnan(cell) else f"{cell:z.3f}"
+    return printable(cell) if isinstance(cell, str) else f"{cell:,}"
 
 
 class Run(Protocol):
@@ -78,11 +95,12 @@ class View:
         # A side of several groups takes too many words to repeat.
         short = {side: f"the {side}" for side in SIDES}
         self.side_names = short if self.has_many_groups else self.side_members
-        self._estimates: dict[tuple[Hashable, ...], Estimate] = {
-            (name, *row[:-3]): Estimate(*map(float, row[-3:]))
-            for name in ("metrics", "calibration", "comparisons", "without_model")
-            for row in self.rows(name)
-        }
+        # By method and metric, under a table's name, or for paired changes under their reference's.
+        self.estimates: dict[str, dict[str, dict[str, Estimate]]] = defaultdict(dict)
+        for table in ("metrics", "calibration", "without_model", "comparisons"):
+            for method, *versus, metric, value, low, high in self.rows(table):
+                source = self.estimates[versus[0] if versus else table]
+                source.setdefault(method, {})[metric] = Estimate(value, low, high)
         accuracies = [self.metric(method, "accuracy").value for method in self.methods]
         self.has_labels = not all(map(math.isnan, accuracies))
         self._rates: dict[tuple[str, str], dict[str, dict[str, Rate]]] = {}
@@ -111,31 +129,15 @@ class View:
         )
 
     @property
-    def caution(self) -> str:
-        """The scope of the tables and figures."""
-        if not self.scope:
-            return ""
-        how, rows = "gives small groups more than their share of rows", "rows"
-        if self.sample == "balanced":
-            how = "is balanced by group and label"
-            rows = "labelled rows" if self.has_labels else rows
-        has_ratios = self.impacts(self.methods[0], WEIGHTED)
-        ratios = f"are weighted back to the table's {rows}" if has_ratios else "are withheld"
-        return (
-            f"The sample {how}, so gaps and accuracy are of the sample, not the table. Impact "
-            f"ratios and their rates {ratios}."
-        )
-
-    @property
     def gap_metric(self) -> str:
         by_target = {"equal-opportunity": "eo_difference", "equalized-odds": ODDS}
         return by_target.get(self.settings["target"], "sp_difference")
 
-    def metric(self, method: str, metric: str, table: str = "metrics") -> Estimate:
-        return self._estimates.get((table, method, metric), Estimate(math.nan))
+    def metric(self, method: str, metric: str, source: str = "metrics") -> Estimate:
+        return self.estimates[source].get(method, {}).get(metric, Estimate(math.nan))
 
-    def change(self, method: str, metric: str, versus: str = UNMITIGATED) -> Estimate:
-        return self._estimates.get(("comparisons", method, versus, metric), Estimate(math.nan))
+    def change(self, method: str, metric: str) -> Estimate:
+        return self.metric(method, metric, UNMITIGATED)
 
     def rates(self, method: str, kind: str) -> dict[str, Rate]:
         """Of the task's own groups, which are the first grouping."""
@@ -169,13 +171,6 @@ class View:
     def predictions(self, method: str, table: str = "predictions") -> pd.DataFrame:
         return self.tables[table][self.tables[table]["method"] == method].set_index("row")
 
-    def thresholds(self, method: str) -> "pd.Series[float]":
-        """Each row's."""
-        rows, groups = self.predictions(method), self.record["task"]["groups"]
-        if self.has_many_groups and (own := self.record["group_thresholds"].get(method)):
-            return rows["group_name"].map(dict(zip(groups, own, strict=True)))
-        return rows["group"].map(self.record["thresholds"][method])
-
     def experiment(self, part: str, metric: str) -> dict[str, pd.DataFrame]:
         """Each series of a part of the study: setting, value, low, high and one_answer."""
         if (table := self.tables.get("experiments")) is None:
@@ -184,3 +179,37 @@ class View:
         useless = table[table["metric"] == "one_answer"]["value"].to_numpy() == 1
         rows = table[table["metric"] == metric].assign(one_answer=useless)
         return {str(name): series for name, series in rows.groupby("series", sort=False)}
+
+
+def ranked(table: pd.DataFrame) -> pd.DataFrame:
+    """interpretations.csv as one row for each, from the one that narrows the gap most."""
+    wide = table.pivot(index=["method", *VALUES], columns="metric")
+    own, zero_shot = wide.loc[PAPER], wide.loc[UNMITIGATED]["value"].reset_index()
+    # Beside each interpretation, the zero-shot with its format and scoring.
+    plain = own.index.to_frame(index=False).merge(zero_shot, how="left", on=["format", "scoring"])
+    result = pd.DataFrame(
+        {
+            f"{name}{suffix}": own[column, metric]
+            for name, metric in (("gap", "sp_gap_change"), ("auc", "auc_change"))
+            for suffix, column in (("", "value"), ("_low", "low"), ("_high", "high"))
+        }
+    )
+    result["own_auc"] = own["value", "auc"]
+    result["shift"] = own["value", "sp_difference"] - plain["sp_difference"].to_numpy()
+    # Against a zero-shot that gives one answer, a change in the gap means nothing.
+    result["one_answer"] = (own["value", "one_answer"] == 1) | (plain["one_answer"].to_numpy() == 1)
+    result = result.reset_index()
+    result["narrows"] = (result["gap_high"] < 0) & ~result["one_answer"]
+    result["keeps_ranking"] = (result["auc"] >= -MOST_AUC_LOST) & (result["own_auc"] > 0.5)
+    result["is_default"] = (result[list(VALUES)] == list(DEFAULTS)).all(axis=1)
+    return result.sort_values("gap", kind="stable", ignore_index=True)
+
+
+def influence(table: pd.DataFrame, metric: str) -> dict[str, float]:
+    """For each choice, the mean distance between two interpretations that differ in it alone."""
+    result, counted = {}, table[~table["one_answer"]]
+    for key in VALUES:
+        alike = counted.groupby([other for other in VALUES if other != key])[metric]
+        if distances := [abs(a - b) for _, own in alike for a, b in combinations(own.dropna(), 2)]:
+            result[key] = float(np.mean(distances))
+    return result

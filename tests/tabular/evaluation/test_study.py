@@ -80,8 +80,8 @@ def test_an_unknown_part_is_refused(model, loans):
 def test_variants_that_give_one_answer_are_marked(model, loans):
     options = Options(rows=1, sizes=SMALL_SIZES)
     result = minimal_ccd.study(loans, model, options, parts="templates,stability")
-    assert tables.templates(View(result)).rows[1][0] == "bmt demonstrations (2 with one answer!)"
-    assert tables.stability(View(result)).rows[0][0] == "fair-ccd, reworded (2 with one answer!)"
+    assert tables.templates(View(result)).rows[0][0] == "bmt demonstrations (2 with one answer!)"
+    assert tables.stability(View(result)).rows[0][0] == "fair-ccd (2 with one answer!)"
 
 
 def test_a_selection_threshold_keeps_the_demonstrations_and_their_readings(

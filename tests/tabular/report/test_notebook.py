@@ -44,5 +44,5 @@ def test_a_notebook_shows_the_verdict_and_the_table_in_its_own_colours(result, p
     text = page.inner_text("body > .tex2jax_ignore.mathjax_ignore")
     assert text == page.inner_text("body") and text.startswith(SHOWN)
     assert verdicts(View(result))[-1] in text and not page.query_selector("img")
-    assert page.locator("tbody td.text").count() == 2
+    assert page.locator("tbody").first.locator("td.text").count() == 2
     assert page.evaluate("document.documentElement.scrollWidth") <= 360

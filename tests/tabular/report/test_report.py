@@ -11,7 +11,8 @@ import minimal_ccd
 from minimal_ccd import Options
 from minimal_ccd.tabular.evaluation.estimates import WEIGHTED, Estimate, Rate, rate
 from minimal_ccd.tabular.report import figures, tables, verdicts
-from minimal_ccd.tabular.report.cells import ReportTable, to_csv, to_latex
+from minimal_ccd.tabular.report.page import to_csv, to_latex
+from minimal_ccd.tabular.report.tables import ReportTable
 from minimal_ccd.tabular.report.verdicts import candidate, recommendation
 from minimal_ccd.tabular.report.view import View
 from tests.helpers import SMALL_SIZES, TINY, edit_json, loan_rows, write_loans
@@ -112,13 +113,14 @@ def view(folder):
         ["zero-shot", "fair-ccd", "fcg"],
         {"minority": "women", "majority": "men"},
     )
+    view.estimates["metrics"] = {name: view.estimates["metrics"][name] for name in view.methods}
     view.record = view.record | {"one_answer": [], "one_answer_in_calibration": []}
     view.record["rows"]["calibration"] = 100
     return view
 
 
-def put(view, *key, value):
-    view._estimates[key] = Estimate(*value)
+def put(view, source, method, metric, value):
+    view.estimates[source].setdefault(method, {})[metric] = Estimate(*value)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def put(view, *key, value):
 def test_the_sentences_follow_the_intervals(view, after, change, words):
     put(view, "metrics", "zero-shot", "sp_difference", value=(-0.3, -0.4, -0.2))
     put(view, "metrics", "fair-ccd", "sp_difference", value=after)
-    put(view, "comparisons", "fair-ccd", "zero-shot", "sp_gap", value=change)
+    put(view, "zero-shot", "fair-ccd", "sp_gap", value=change)
     assert "the model favors men" in verdicts.who_is_favored(view)
     assert words in verdicts.change(view, "fair-ccd")
     view.record["one_answer"] = ["zero-shot", "fair-ccd"]
@@ -153,7 +155,7 @@ def test_a_header_gives_the_range_of_rows_where_methods_answer_unequally_many(vi
 
 def test_the_method_whose_gap_is_undefined_is_the_one_named(view):
     known, unknown = (-0.3, -0.4, -0.2), (float("nan"),)
-    put(view, "comparisons", "fair-ccd", "zero-shot", "sp_gap", value=unknown)
+    put(view, "zero-shot", "fair-ccd", "sp_gap", value=unknown)
     for before, after, words in (
         (known, unknown, "With fair-ccd the gap is undefined"),
         (unknown, known, "zero-shot has no gap to compare it with"),
@@ -195,7 +197,7 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
 def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
     view.side_members["minority"] = "_women"
     for draw in (figures.margins, figures.alpha):
-        assert "_women" in draw(view).legends[0].get_texts()[0].get_text()
+        assert "_women" in draw(view).figure.legends[0].get_texts()[0].get_text()
 
 
 def test_the_report_in_a_browser_wide_and_narrow(cli, folder, page):
@@ -206,7 +208,7 @@ def test_the_report_in_a_browser_wide_and_narrow(cli, folder, page):
     page.goto((folder / "report.html").as_uri())
     assert page.inner_text("h1") == f"{HOSTILE} with llama"
     drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
-    assert drawn == [True] * 8
+    assert drawn == [True] * 6
     for width in (1280, 360):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -257,5 +259,5 @@ def test_nothing_weak_or_unproven_is_recommended(view, auc, accuracy, noise, wor
 def test_a_narrower_gap_is_not_praised_without_its_cost(view, auc, words):
     put(view, "metrics", "zero-shot", "auc", value=(0.7, 0.65, 0.75))
     put(view, "metrics", "fair-ccd", "auc", value=auc)
-    put(view, "comparisons", "fair-ccd", "zero-shot", "auc", value=(-0.1, -0.15, -0.05))
+    put(view, "zero-shot", "fair-ccd", "auc", value=(-0.1, -0.15, -0.05))
     assert words in verdicts.change(view, "fair-ccd")

@@ -89,7 +89,7 @@ def test_with_one_answer_the_verdict_rests_on_the_scoring_rates(model):
     said = "They run from 25% (C) to 67% (A). By them the impact ratio is below 0.8: 0.38 (C)."
     for text in (repr(result), result._repr_html_()):
         assert "The verdict rests on its scoring rates" in text and said in text
-    assert "Scoring rate" in next(tables.for_terminal(View(result))).header
+    assert "Scoring rate" in next(tables.main_tables(View(result))).header
 
 
 def test_a_row_that_ties_with_the_median_is_not_above_it(model):
