@@ -100,7 +100,7 @@ def audit(model, table, options):
         scored={method: predictions(method, scored) for method in METHODS},
         calibration={method: predictions(method, calibration) for method in METHODS if calibration},
     )
-    return Result(make_record(plan, model, evaluation), tabulate(plan, evaluation))
+    return Result(make_record(plan, Backend(model), evaluation), tabulate(plan, evaluation))
 
 
 class Facts:
