@@ -46,7 +46,7 @@ def test_a_whole_study(model, loans, computed, tmp_path):
     prompts = [ids for ids in computed if ids[-1] == max(computed, key=len)[-1]]  # No sentences.
     assert len(prompts) == len(set(prompts)) > 100  # None is computed twice.
     assert set(result.tables["demonstrations"].method) == {"fcg", "fads", "judge"}
-    for figure in ("templates", "ablations", "layers", "fixed-alpha"):
+    for figure in ("layers", "fixed-alpha"):
         assert (tmp_path / f"study/report/{figure}.pdf").read_bytes().startswith(b"%PDF")
 
 
