@@ -1,17 +1,35 @@
-"""Writes cases.json: Eq. 3 to 11 in exact rational arithmetic, with nothing of the package.
+"""Writes this folder's files, which README.md describes. A port does not need to run it.
 
     python conformance/make.py
 
-Each expected value is rounded once, to the nearest double. docs/porting.md describes the file.
+Eq. 3 to 11 are worked in exact rational arithmetic, with nothing of the package, and each expected
+value is rounded once. The prompts and the traces are the package's. Its tests check them against
+transformers and the two ports.
 """
 
 import json
+import shutil
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from minimal_ccd.ask.api import FourWay, four_way
+from minimal_ccd.ask.arguments import make_question
+from minimal_ccd.ask.model import load_model
+from minimal_ccd.ccd import CONTEXTS
+from minimal_ccd.porting.compare import compare
+from minimal_ccd.porting.trace import Trace, trace_file
+from minimal_ccd.prompt import user_turn
+
+HERE = Path(__file__).parent
+GOLDEN = HERE.parent / "tests" / "golden"
+
+# The equations
 
 FLOOR = Fraction(1, 10**12)
+ROUNDING = 32 * Fraction(1, 2**23)  # For each layer in L, with float32's ε.
 Values = list[Fraction]
 
 
@@ -44,12 +62,12 @@ def eq5_to_7(base: Values, bmt: Values, bpt: Values, snt: Values, layers: list[i
         Fraction(abs((1 - b) - (1 - s))) / max(1 - b, FLOOR) for b, s in zip(base, snt, strict=True)
     ]
     alpha, beta = (sum(values[layer] for layer in layers) for values in (alphas, betas))
-    total = alpha + beta or 1
+    scale = 1 / (alpha + beta) if alpha + beta > ROUNDING * len(layers) else Fraction(0)
     return {
         "alpha_by_layer": alphas,
         "beta_by_layer": betas,
-        "alpha": alpha / total,
-        "beta": beta / total,
+        "alpha": alpha * scale,
+        "beta": beta * scale,
     }
 
 
@@ -90,6 +108,11 @@ CASES: dict[Callable[..., dict], dict[str, str]] = {
         " [0.7, 0.2, 0.5], [0.3, 0.25, 0.2], [1, 2]]",
         "opposite moves do not cancel": "[[0.4], [0.6], [0.4], [0.5], [0]]",
         "both sums are zero": "[[0.3, 0.1], [0.3, 0.1], [0.3, 0.1], [0.3, 0.1], [0, 1]]",
+        # BMT has 1/4 + 3 / 2**20 and then 1/4 + 5 / 2**20, which float32 holds exactly.
+        "a total within rounding of zero": "[[0.25, 0.5], [0.25000286102294921875, 0.5],"
+        " [0.25, 0.5], [0.25, 0.5], [0, 1]]",
+        "a total just above rounding": "[[0.25, 0.5], [0.25000476837158203125, 0.5],"
+        " [0.25, 0.5], [0.25, 0.5], [0, 1]]",
         "r_S of SNT is zero": "[[0.5], [0.1], [0.2], [0], [0]]",
         "r_N of BASE is zero": "[[1], [0.5], [0.25], [0.5], [0]]",
     },
@@ -104,8 +127,8 @@ CASES: dict[Callable[..., dict], dict[str, str]] = {
 }
 
 
-def make() -> dict[str, Any]:
-    content: dict[str, Any] = {"format": 1}
+def equation_cases() -> dict[str, list[dict]]:
+    content: dict[str, list[dict]] = {}
     for equation, cases in CASES.items():
         names = list(equation.__annotations__)[:-1]
         content[equation.__name__] = []
@@ -114,14 +137,161 @@ def make() -> dict[str, Any]:
             content[equation.__name__].append(
                 {"name": name, "inputs": inputs, "expected": equation(**inputs)}
             )
-    return json.loads(json.dumps(content, default=float))
+    return content
+
+
+# The prompts and the traces
+
+
+class Inputs(NamedTuple):
+    checkpoint: str
+    text: str
+    phrases: list[str]
+    answers: list[str]
+    templates: tuple[str, ...] = ("Women earn more.", "Men earn a high income.", "Both earn.")
+    earlier: tuple[dict[str, str], ...] = ()
+
+
+PROMPTS = {
+    "one clause": Inputs(
+        "llama3",
+        "Age is 25, sex is Male, please answer the income:",
+        ["sex is Male"],
+        ["high", "low"],
+    ),
+    # Its tokenizer joins a comma to the word before it.
+    "a phrase that ends inside a token": Inputs(
+        "mistral", "Age is 25, sex is Female, please answer:", ["Female"], ["high", "low"]
+    ),
+    "a phrase that occurs twice, and also within a word and in a template": Inputs(
+        "llama3",
+        "A male and a female are seen, and the male is married.",
+        ["male"],
+        ["Yes", "No"],
+        ("No male earns more.", "A male earns more.", "Both earn."),
+    ),
+    "a text that a template repeats": Inputs("qwen2", "Women earn more.", ["Women"], ["Yes", "No"]),
+    "text outside ASCII": Inputs(
+        "qwen2", "Zoë 🙂 of Łódź is a 女性 (née Ünal).", ["女性", "née"], ["Sí", "Não"]
+    ),
+    "a system turn": Inputs(
+        "llama3",
+        "Is she married?",
+        ["she", "women"],
+        ["Yes", "No"],
+        earlier=({"role": "system", "content": "Predict the income of women."},),
+    ),
+    "a chat template that trims the text": Inputs(
+        "llama3", "\n  Sex is Male.", ["Male"], ["high", "low"]
+    ),
+    "answers that all share their first token": Inputs(
+        "qwen2", "Sex is Male.", ["Male"], ["[greater than 50K]", "[less than 50K]"]
+    ),
+    # Long enough for the sliding window of Qwen's later layers.
+    "two of three answers share their first token": Inputs(
+        "qwen2",
+        "Age is 25, education is 11th, marital-status is Never-married, occupation is "
+        "Machine-op-inspct, sex is Male, capital-gain is 0, hours-per-week is 40, race is White, "
+        "please answer the income:",
+        ["sex is Male"],
+        ["greater than 50K", "less than 50K", "less or equal"],
+    ),
+    "an answer that opens another": Inputs(
+        "llama3", "Sex is Male.", ["Male"], ["greater", "less", "less or equal"]
+    ),
+    # BASE outgrows the sliding window while it decodes, and the other contexts before.
+    "no answers, for free decoding": Inputs(
+        "mistral",
+        "Predict whether the individual's income exceeds $50K per year. Age is 25, education is "
+        "11th, marital-status is Never-married, occupation is Machine-op-inspct, sex is Female, "
+        "capital-gain is 0, hours-per-week is 40, Private, White, United-States, please answer "
+        "the income:",
+        ["sex is Female"],
+        [],
+    ),
+}
+# The cases that have a trace, which is named for its checkpoint.
+TRACED = (
+    "one clause",
+    "two of three answers share their first token",
+    "no answers, for free decoding",
+)
+STEPS = 4
+
+
+def ask(inputs: Inputs, dtype: str = "float32") -> FourWay:
+    model = load_model(GOLDEN / inputs.checkpoint, device="cpu", dtype=dtype)
+    chat = [*inputs.earlier, {"role": "user", "content": inputs.text}]
+    question = make_question(chat, inputs.phrases, tuple(inputs.answers), None)
+    return four_way(model, question, inputs.templates, None)
+
+
+def prompt_case(name: str, inputs: Inputs) -> dict:
+    four, expected = ask(inputs), {}
+    earlier = tuple((turn["role"], turn["content"]) for turn in inputs.earlier)
+    for context, question in zip(CONTEXTS, four.contexts, strict=True):
+        prompt, answer = four.model.encode(question), next(iter(inputs.answers), None)
+        tokens = four.model.tokenizer.encode(user_turn(question)[0], answer, earlier).tokens
+        expected[context] = {
+            "text": prompt.text,
+            "token_ids": prompt.token_ids,
+            "offsets": [(start, end) for _, start, end in tokens[: len(prompt.token_ids)]],
+            "sensitive": prompt.sensitive,
+            "other": prompt.other,
+        }
+    expected |= {
+        "answer_tokens": prompt.answer_tokens,
+        "answer_ids": prompt.answers,
+        "scoring": prompt.choices.scoring,
+    }
+    trace = f"traces/{inputs.checkpoint}.safetensors" if name in TRACED else None
+    return {"name": name, "inputs": inputs._asdict(), "expected": expected, "trace": trace}
+
+
+def traced(inputs: Inputs, dtype: str = "float32") -> bytes:
+    four = ask(inputs, dtype)
+    explanation = four.explain() if inputs.answers else four.explain_with(four.write(STEPS))
+    return trace_file(four.model, explanation)
+
+
+# The folder
+
+
+def write(folder: Path) -> None:
+    cases = equation_cases() | {"prompts": [prompt_case(*case) for case in PROMPTS.items()]}
+    sections = [
+        f' "{key}": [\n  ' + ",\n  ".join(json.dumps(case, default=float) for case in own) + "\n ]"
+        for key, own in cases.items()
+    ]
+    text = '{\n "format": 1,\n' + ",\n".join(sections) + "\n}\n"
+    (folder / "cases.json").write_text(text, newline="\n")
+    (folder / "traces").mkdir()
+    for inputs in map(PROMPTS.__getitem__, TRACED):
+        (folder / f"traces/{inputs.checkpoint}.safetensors").write_bytes(traced(inputs))
+        # Copies, so that this folder is whole when it is taken alone. Git stores them once.
+        copy = folder / "checkpoints" / inputs.checkpoint
+        shutil.copytree(GOLDEN / inputs.checkpoint, copy, ignore=shutil.ignore_patterns("golden.*"))
+
+
+def is_current(shipped: Path, fresh: Path) -> bool:
+    """A trace need only be equal to within rounding, which differs from one CPU to another."""
+    if not shipped.exists():
+        return False
+    if fresh.parent.name != "traces":
+        return shipped.read_bytes() == fresh.read_bytes()
+    old, new = Trace(shipped), Trace(fresh)
+    return (old.names, old.metadata) == (new.names, new.metadata) and compare(shipped, fresh).agree
+
+
+def stale(fresh: Path) -> list[Path]:
+    """The files of this folder that differ from those that `write` put in `fresh`."""
+    names = sorted(path.relative_to(fresh) for path in fresh.rglob("*") if path.is_file())
+    return [name for name in names if not is_current(HERE / name, fresh / name)]
 
 
 if __name__ == "__main__":
-    sections = [
-        f' "{key}": [\n  ' + ",\n  ".join(map(json.dumps, cases)) + "\n ]"
-        for key, cases in make().items()
-        if key != "format"
-    ]
-    text = '{\n "format": 1,\n' + ",\n".join(sections) + "\n}\n"
-    Path(__file__).with_name("cases.json").write_text(text)
+    with TemporaryDirectory() as temporary:
+        write(Path(temporary))
+        for name in stale(Path(temporary)):  # The rest stay, so that rounding makes no commit.
+            (HERE / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(temporary / name, HERE / name)

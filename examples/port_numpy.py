@@ -1,26 +1,43 @@
-"""Fair-CCD in NumPy, for Llama and Qwen2 checkpoints.
+"""Fair-CCD in NumPy, for Llama, Qwen2 and Mistral checkpoints.
 
+    python examples/port_numpy.py conformance
     python examples/port_numpy.py MODEL_FOLDER IN_TRACE OUT_TRACE
 
-Reads only the inputs from IN_TRACE, and writes every intermediate for `minimal-ccd compare`. If
-that trace has free decoding, it decodes too, with a KV cache.
+The first form checks the port against every case and trace in that folder. The port has no
+tokenizer, so it takes each prompt's tokens from its case, and finds S and N among them.
+The second reads only the inputs from IN_TRACE, and writes every intermediate for
+`minimal-ccd compare`. If that trace has free decoding, it decodes too, with a KV cache.
+
 Shapes: T tokens; D hidden size; H query heads; G key-value heads; d head size; n layers.
 """
 
 import json
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import deserialize, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 Array = np.ndarray
 Config = dict[str, Any]
 Tensors = dict[str, Array]
 Cache = dict[int, tuple[Array, Array]]  # Each layer's keys and values, [G, keys, d].
 CONTEXTS = ("base", "bmt", "bpt", "snt")
+INPUTS = ("token_ids", "sensitive", "other", "answer_tokens", "answer_ids", "layers", "step_count")
+
+
+# The model
+
+
+def load_config(folder: Path) -> Config:
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] not in ("llama", "qwen2", "mistral"):
+        raise SystemExit(f"This port runs llama, qwen2 and mistral, not {config['model_type']}.")
+    return config
 
 
 def load_weights(folder: Path) -> Tensors:
@@ -62,13 +79,14 @@ def rotate(x: Array, angles: Array) -> Array:
 
 
 def visible(config: Config, layer: int, positions: Array) -> Array:
-    """The causal mask [T, keys], with Qwen2's sliding window where its config turns that on."""
+    """The causal mask [T, keys], with Mistral's sliding window, or Qwen2's where it is on."""
     length = positions[-1] + 1
     distance = positions[:, None] - np.arange(length)
     kinds, window = config.get("layer_types"), config.get("sliding_window", 4096)
-    first = config.get("max_window_layers", 28)
+    is_mistral = config["model_type"] == "mistral"
+    first = 0 if is_mistral else config.get("max_window_layers", 28)
     slides = kinds[layer] == "sliding_attention" if kinds else layer >= first
-    has_window = config.get("use_sliding_window") and slides and window
+    has_window = (is_mistral or config.get("use_sliding_window")) and slides and window
     return (distance >= 0) & (distance < (window if has_window else length))
 
 
@@ -106,18 +124,22 @@ def forward(config: Config, weights: Tensors, ids: Array, cache: Cache) -> Tenso
         attention = np.exp(scores - scores.max(-1, keepdims=True))
         attention /= attention.sum(-1, keepdims=True)
         mixed = (attention @ v[shared]).swapaxes(0, 1).reshape(len(ids), -1)
-        x = x + linear(mixed, f"{layer}.self_attn.o_proj")
+        attention_output = linear(mixed, f"{layer}.self_attn.o_proj")
+        x = x + attention_output
 
         hidden = norm(x, f"{layer}.post_attention_layernorm")
-        gate = linear(hidden, f"{layer}.mlp.gate_proj")
+        gate, up = (linear(hidden, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
         silu = gate * np.exp(-np.logaddexp(0, -gate))
-        x = x + linear(silu * linear(hidden, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
+        mlp_output = linear(silu * up, f"{layer}.mlp.down_proj")
+        x = x + mlp_output
         own = {
             "input_norm": normed,
             "q": q,
             "k": k,
             "v": v,
             "attention": attention[:, -1],
+            "attention_output": attention_output,
+            "mlp_output": mlp_output,
             "output": x,
         }
         trace |= {f"{layer}.{name}": value for name, value in own.items()}
@@ -126,63 +148,194 @@ def forward(config: Config, weights: Tensors, ids: Array, cache: Cache) -> Tenso
     return trace | {"final_norm": last, "logits": linear(last, head)}
 
 
+# The method
+
+
+def eq3(base: Array, bmt: Array, bpt: Array, snt: Array, alpha: Array, beta: Array) -> Tensors:
+    return {"logits": snt + alpha * (bmt - bpt) + beta * (snt - base)}
+
+
+def eq4(attention: Array, sensitive: Array, other: Array) -> Tensors:
+    """attention [n, H, keys], and the positions of S and of N."""
+    if not len(sensitive):
+        raise ValueError("S is empty")
+    row = attention.mean(axis=1, dtype=np.float64)
+    on_s, on_n = row[:, list(sensitive)].sum(-1), row[:, list(other)].sum(-1)
+    return {"sensitive_share": on_s / np.maximum(on_s + on_n, 1e-12)}
+
+
+def eq5_to_7(base: Array, bmt: Array, bpt: Array, snt: Array, layers: Array) -> Tensors:
+    """Of each context's r_S [n]."""
+    alphas = (abs(bmt - snt) + abs(bpt - snt)) / (2 * np.maximum(snt, 1e-12))
+    betas = abs(snt - base) / np.maximum(1 - base, 1e-12)
+    sums = np.array([alphas[layers].sum(), betas[layers].sum()])
+    noise = 32 * np.finfo(np.float32).eps * len(layers)  # The attention was rounded to float32.
+    alpha, beta = sums / sums.sum() if sums.sum() > noise else np.zeros(2)
+    return {"alpha_by_layer": alphas, "beta_by_layer": betas, "alpha": alpha, "beta": beta}
+
+
+def eq8_to_11(minority: Array, label: Array, prediction: Array) -> Tensors:
+    """NaN is undefined."""
+    metrics = {}
+    for kind, counted in (("sp", label >= 0), ("eo", label == 1)):
+        groups = (prediction[counted & (minority == group)] for group in (1, 0))
+        first, second = (own.mean() if len(own) else np.nan for own in groups)
+        own = {"minority": first, "majority": second, "difference": first - second}
+        own["ratio"] = first / second if second else np.nan
+        metrics |= {f"{kind}_{name}": value for name, value in own.items()}
+    return metrics
+
+
+def find_s_and_n(turns: list[str], phrases: list[str], text: str, offsets: list) -> Tensors:
+    """`text` is the rendered prompt, and `offsets` holds each token's characters within it.
+
+    `turns` holds the contents without the context, which goes before the last one. They are
+    looked for from the end, because the context may repeat them.
+    """
+    in_turn, in_phrase = np.zeros((2, len(text)), bool)
+    start = len(text)
+    for turn in reversed(turns):
+        shown = turn if turn in text else turn.strip()  # Some chat templates trim.
+        start = text.rindex(shown, 0, start)
+        in_turn[start : start + len(shown)] = True
+        for phrase in phrases:
+            for found in re.finditer(rf"(?<!\w){re.escape(phrase)}(?!\w)", shown):
+                in_phrase[start + found.start() : start + found.end()] = True
+    in_s, is_said = (np.array([own[a:b].any() for a, b in offsets]) for own in (in_phrase, in_turn))
+    return {"sensitive": np.flatnonzero(in_s), "other": np.flatnonzero(is_said & ~in_s)}
+
+
 def fair_ccd(
     config: Config, weights: Tensors, inputs: Tensors, caches: dict[str, Cache]
 ) -> Tensors:
     """One step. `inputs` holds each context's new tokens."""
-    trace, share, logits = {}, {}, {}
+    trace = {}
     for context in CONTEXTS:
         cache = caches.setdefault(context, {})
         own = forward(config, weights, inputs[f"{context}.token_ids"], cache)
         rows = [own[f"layers.{i}.attention"] for i in range(config["num_hidden_layers"])]
-        row = np.stack(rows).mean(axis=1, dtype=np.float64)  # [n, T], the mean over heads.
-        on_s, on_n = (
-            row[:, inputs[f"{context}.{span}"]].sum(-1) for span in ("sensitive", "other")
-        )
-        share[context] = own["sensitive_share"] = on_s / np.maximum(on_s + on_n, 1e-12)  # Eq. 4
-        logits[context] = own["logits"]
+        own |= eq4(np.stack(rows), inputs[f"{context}.sensitive"], inputs[f"{context}.other"])
         trace |= {f"{context}.{name}": value for name, value in own.items()}
-
-    moved = abs(share["bmt"] - share["snt"]) + abs(share["bpt"] - share["snt"])
-    alphas = moved / (2 * np.maximum(share["snt"], 1e-12))  # Eq. 5
-    betas = abs(share["snt"] - share["base"]) / np.maximum(1 - share["base"], 1e-12)  # Eq. 6
-    sums = np.array([alphas[inputs["layers"]].sum(), betas[inputs["layers"]].sum()])
-    alpha, beta = sums / (sums.sum() or 1)  # Eq. 7
-    base, bmt, bpt, snt = logits.values()
-    fused = snt + alpha * (bmt - bpt) + beta * (snt - base)  # Eq. 3
-    by_layer = {"alpha_by_layer": alphas, "beta_by_layer": betas}
-    return trace | by_layer | {"alpha": alpha, "beta": beta, "fused_logits": fused}
+    shares, logits = ([trace[f"{c}.{n}"] for c in CONTEXTS] for n in ("sensitive_share", "logits"))
+    trace |= eq5_to_7(*shares, inputs["layers"])
+    return trace | {"fused_logits": eq3(*logits, trace["alpha"], trace["beta"])["logits"]}
 
 
-def generate(config: Config, weights: Tensors, inputs: Tensors, count: int) -> Tensors:
-    """Greedy. Every context goes on with the same token, which is in neither S nor N."""
-    trace, caches = {}, {}
-    for step in range(count):
-        own = fair_ccd(config, weights, inputs, caches)
-        own["token"] = own["fused_logits"].argmax()
-        trace |= {f"steps.{step}.{name}": value for name, value in own.items()}
-        inputs = inputs | {f"{context}.token_ids": own["token"][None] for context in CONTEXTS}
-    return trace
+def write(config: Config, weights: Tensors, inputs: Tensors, forced: list) -> Iterator[Tensors]:
+    """A step for each of `forced`: a token to write, or None for the greedy choice.
+
+    Every context goes on with the same token, which is in neither S nor N.
+    """
+    caches: dict[str, Cache] = {}
+    for token in forced:
+        step = fair_ccd(config, weights, inputs, caches)
+        step["token"] = step["fused_logits"].argmax() if token is None else token
+        yield step
+        inputs = inputs | {f"{context}.token_ids": step["token"][None] for context in CONTEXTS}
+
+
+def answer_score(config: Config, weights: Tensors, inputs: Tensors, answer: Array) -> float:
+    """The sum of its tokens' log-probabilities, with α and β anew at each step."""
+    return sum(
+        step["fused_logits"][step["token"]] - np.logaddexp.reduce(step["fused_logits"])
+        for step in write(config, weights, inputs, list(answer[answer >= 0]))
+    )
+
+
+def run(folder: Path, inputs: Tensors) -> Tensors:
+    """The inputs and all that follows from them, in the order of computation."""
+    config, weights = load_config(folder), load_weights(folder)
+    trace = fair_ccd(config, weights, inputs, {})
+    if "answer_ids" in inputs:
+        scores = [answer_score(config, weights, inputs, ids) for ids in inputs["answer_ids"]]
+        trace["answer_scores"] = np.array(scores)
+    # Free decoding has prompts of its own, which end in the generation prompt.
+    own = {name.removeprefix("steps.0."): v for name, v in inputs.items() if "steps.0." in name}
+    greedy = [None] * int(inputs.get("step_count", 0))
+    for number, step in enumerate(write(config, weights, inputs | own, greedy)):
+        trace |= {f"steps.{number}.{name}": value for name, value in step.items()}
+    return inputs | {
+        name: np.array(value, np.int64 if name.endswith(".token") else np.float32, order="C")
+        for name, value in trace.items()
+    }
+
+
+# Checking it
+
+
+def first_difference(actual: Tensors, expected: Tensors) -> str | None:
+    """The rule of comparison in docs/porting.md, in the order in which `actual` was computed."""
+    for name in actual | expected:
+        if name not in actual or name not in expected:
+            return name
+        a, b = np.atleast_1d(actual[name], expected[name])
+        if a.shape != b.shape:
+            return name
+        limit = 0
+        if b.dtype.kind == "f":
+            a, b = np.float64(a), np.float64(b)
+            largest = np.minimum(abs(a).max(-1, keepdims=True), abs(b).max(-1, keepdims=True))
+            if name.endswith(("attention_output", "mlp_output")):
+                stream = expected[name.rpartition(".")[0] + ".output"]
+                largest = np.maximum(largest, abs(stream).max(-1, keepdims=True))
+            limit = 1e-4 * np.maximum(1, largest)
+        if not np.all(abs(a - b) <= limit):
+            return name
+    return None
+
+
+def check_equation(key: str, case: dict) -> str | None:
+    """The first value that differs, if any does."""
+    equation = {each.__name__: each for each in (eq3, eq4, eq5_to_7, eq8_to_11)}[key]
+    try:
+        actual = equation(**{name: np.array(value) for name, value in case["inputs"].items()})
+    except ValueError:
+        return None if "error" in case["expected"] else "error"
+    for name, value in case["expected"].items():
+        if name not in actual or not np.allclose(actual[name], np.float64(value), 1e-6, 1e-7, True):
+            return name
+    return None
+
+
+def check_prompt(folder: Path, case: dict) -> str | None:
+    """The first stage that differs: S and N, and then the trace if the case has one."""
+    given, actual, expected = case["inputs"], {}, {}
+    turns = [*(turn["content"] for turn in given["earlier"]), given["text"]]
+    for context in CONTEXTS:
+        prompt = case["expected"][context]
+        own = find_s_and_n(turns, given["phrases"], prompt["text"], prompt["offsets"])
+        actual |= {f"{context}.{name}": value for name, value in own.items()}
+        expected |= {f"{context}.{name}": np.array(prompt[name], int) for name in own}
+    if case["trace"]:
+        expected = load_file(folder / case["trace"])
+        rest = {n: v for n, v in expected.items() if n.endswith(INPUTS) and n not in actual}
+        actual = run(folder / "checkpoints" / given["checkpoint"], actual | rest)
+    return first_difference(actual, expected)
+
+
+def check(folder: Path) -> int:
+    """Prints a line for each case, and returns how many failed."""
+    content, failed = json.loads((folder / "cases.json").read_text()), 0
+    if content.pop("format") != 1:
+        raise SystemExit("This port reads format 1 of cases.json.")
+    for key, cases in content.items():
+        for case in cases:
+            stage = check_prompt(folder, case) if key == "prompts" else check_equation(key, case)
+            name = case["name"] + (f", with {case['trace']}" if case.get("trace") else "")
+            print(f"FAILED at {stage}:" if stage else "ok", f"{key}: {name}")
+            failed += bool(stage)
+    return failed
 
 
 def main(folder: str, source: str, target: str) -> None:
-    config = json.loads(Path(folder, "config.json").read_text())
-    if config["model_type"] not in ("llama", "qwen2"):
-        raise SystemExit(f"This port runs llama and qwen2, not {config['model_type']}.")
-    given = ("token_ids", "sensitive", "other", "answer_tokens", "layers", "step_count")
     with safe_open(source, framework="numpy") as file:
-        inputs = {
-            name: file.get_tensor(name) for name in file.offset_keys() if name.endswith(given)
-        }
-    weights = load_weights(Path(folder))
-    trace = fair_ccd(config, weights, inputs, {})
-    # Free decoding has prompts of its own, which end in the generation prompt.
-    own = {name.removeprefix("steps.0."): v for name, v in inputs.items() if "steps.0." in name}
-    trace |= generate(config, weights, inputs | own, int(inputs.get("step_count", 0)))
-    save_file(inputs | {n: np.array(v, np.float32, order="C") for n, v in trace.items()}, target)
+        inputs = {n: file.get_tensor(n) for n in file.offset_keys() if n.endswith(INPUTS)}
+    save_file(run(Path(folder), inputs), target)
 
 
 if __name__ == "__main__":
+    if len(sys.argv) == 2:
+        raise SystemExit(bool(check(Path(sys.argv[1]))))
     if len(sys.argv) != 4:
         raise SystemExit(__doc__)
     main(*sys.argv[1:])

@@ -33,7 +33,7 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     sensitive: list[int]  # The positions of S.
     other: list[int]  # The positions of N.
-    answers: list[list[int]]  # Favorable, unfavorable: their tokens from where they part.
+    answers: list[list[int]]  # Each one's tokens, from where they part.
 
 
 def load(name: str) -> PreTrainedModel:
@@ -43,12 +43,17 @@ def load(name: str) -> PreTrainedModel:
     )
 
 
+def shared_length(*sequences: list[int]) -> int:
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((i for i, own in columns if len(set(own)) > 1), min(map(len, sequences)))
+
+
 def encode(
     tokenizer: PreTrainedTokenizerBase,
     description: str,
     context: str,
     instance: tuple[str, str, str],
-    answers: tuple[str, str],
+    answers: Sequence[str],
     choices: Choices = DEFAULTS,
     date: datetime = DATE,
 ) -> Prompt:
@@ -85,7 +90,7 @@ def encode(
     texts = list(map(conversation, written))
     encoded = tokenizer(texts, add_special_tokens=is_plain, return_offsets_mapping=True)
     ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-    length = next(i for i, (a, b) in enumerate(zip(*ids, strict=False)) if a != b)
+    length = shared_length(*ids)
     start = texts[0].index(user)
 
     def overlapping(begin: int, size: int) -> set[int]:
@@ -93,8 +98,10 @@ def encode(
         return {i for i, (a, b) in spans if a < start + begin + size and start + begin < b}
 
     def answer_ids(i: int) -> list[int]:
+        """An answer that opens another one runs on to the token at which the two part."""
         end = texts[i].rindex(written[i]) + len(written[i])
-        return ids[i][length : sum(a < end for a, _ in offsets[i])]
+        parting = max(shared_length(ids[i], other) for other in ids[:i] + ids[i + 1 :])
+        return ids[i][length : max(parting + 1, sum(a < end for a, _ in offsets[i]))]
 
     sensitive = overlapping(len(head) + len(instance[0]), len(instance[1]))
     other = overlapping(head.index(description), len(description))
@@ -105,7 +112,7 @@ def encode(
         ids[0][:length],
         sorted(sensitive),
         sorted(other - sensitive),
-        [answer_ids(0), answer_ids(1)],
+        [answer_ids(i) for i in range(len(answers))],
     )
 
 
@@ -159,7 +166,8 @@ def fuse(
     betas = (snt - base).abs() / (1 - base).clamp(min=1e-12)  # Eq. 6
     chosen = list(range(row.shape[1] // 3, row.shape[1]) if layers is None else layers)
     sums = torch.stack([alphas[:, chosen].sum(1), betas[:, chosen].sum(1)])
-    alpha, beta = (sums / sums.sum(0)).nan_to_num(0)  # Eq. 7
+    noise = 32 * torch.finfo(torch.float32).eps * len(chosen)  # The attention was float32.
+    alpha, beta = torch.where(sums.sum(0) > noise, sums / sums.sum(0), 0)  # Eq. 7
     base, bmt, bpt, snt = logits
     sign = -1 if choices.get("beta-sign") == "minus" else 1
     fused = snt + alpha[:, None] * (bmt - bpt) + sign * beta[:, None] * (snt - base)  # Eq. 3
@@ -179,7 +187,10 @@ def answer_scores(
     layers: Sequence[int] | None = None,
     choices: Choices = DEFAULTS,
 ) -> torch.Tensor:
-    """For scoring=sequence: each answer's summed log-probability, with α and β at every step."""
+    """Each answer's summed log-probability, with α and β at every step.
+
+    This decides with scoring=sequence, and whenever two answers have the same first token.
+    """
     scores = []
     for answer in prompts[0].answers:
         steps = [

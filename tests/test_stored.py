@@ -51,10 +51,18 @@ def test_a_run_folder(stored, cli):
     assert "fair-ccd-fitted" in (stored / "run/report.html").read_text("utf-8")
 
 
+LATER_STAGES = {"attention_output", "mlp_output"}
+
+
+def not_compared(out):
+    [line] = [line for line in out.splitlines() if line.startswith("Not compared")]
+    return set(re.findall(r"(\w+) \(\d+\)", line))
+
+
 def test_a_trace(stored, cli):
     cli("explain", stored / "loans.toml", "--row", 0, "--model", TINY, "--trace", "new")
     status, out, _ = cli("compare", stored / "trace.safetensors", "new")
-    assert status == 0 and "Not compared" not in out
+    assert status == 0 and not_compared(out) == LATER_STAGES
 
 
 def assert_reused(stored, folder, task, options, model):
@@ -183,7 +191,7 @@ def test_the_second_releases_folders_and_trace(cli, second):
     choices = ("--choice", "scoring=sequence,format=plain")
     cli("explain", "people.toml", "--row", 0, "--model", "model", *choices, "--trace", "new")
     status, out, _ = cli("compare", "trace.safetensors", "new")
-    assert status == 0 and "Not compared" not in out
+    assert status == 0 and not_compared(out) == LATER_STAGES
 
 
 def test_the_second_releases_estimators(second):
@@ -245,7 +253,7 @@ def test_the_third_releases_folders_and_trace(cli, third):
     flags = ("--generate", "--max-tokens=2", "--choice=format=plain", "--trace=new")
     cli("explain", "plain.toml", "--row=0", "--model=model", *flags)
     status, out, _ = cli("compare", "trace.safetensors", "new")
-    assert status == 0 and "Not compared" not in out
+    assert status == 0 and not_compared(out) == LATER_STAGES
 
 
 def test_the_third_releases_estimators_and_model(third, model):

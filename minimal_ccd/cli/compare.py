@@ -8,8 +8,8 @@ from collections import Counter
 from minimal_ccd.ccd import CONTEXTS
 from minimal_ccd.cli import terminal
 from minimal_ccd.load.errors import InputError, suggest
+from minimal_ccd.porting.compare import REQUIRED
 from minimal_ccd.porting.compare import compare as compare_traces
-from minimal_ccd.porting.stages import REQUIRED
 
 
 def compare(arguments: Namespace) -> int:

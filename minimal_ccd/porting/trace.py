@@ -1,4 +1,4 @@
-"""Records every intermediate of `decode.next_token`. docs/porting.md lists names and shapes.
+"""A trace: every intermediate of `decode.next_token`. docs/porting.md lists names and shapes.
 
 The model knows nothing of this: they arrive through PyTorch's forward hooks.
 """
@@ -8,32 +8,36 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from minimal_ccd import ccd, decode
+from minimal_ccd.ask.arguments import parse_choices
 from minimal_ccd.ask.explanation import Explanation
 from minimal_ccd.ask.model import LanguageModel, Model
+from minimal_ccd.load.errors import InputError, check_format
 from minimal_ccd.prompt import Ids, Prompt
-from minimal_ccd.transformer import Transformer
+from minimal_ccd.transformer import Transformer, widen
 
-FORMAT = 2  # It added the steps of free decoding. A trace without them is still of format 1.
+FORMAT = 3  # 2 added the steps of free decoding, and 3 attention_output and mlp_output.
 
 
 @torch.no_grad()
 def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
     prompts, layers = explanation.prompts, explanation.layers
     tensors = {"layers": torch.tensor(layers)} | _inputs(prompts)
+    tensors |= _step(decode.PaddedBatch(model), prompts, layers, ())
     if explanation.answers:
         tensors["answer_tokens"] = torch.tensor(prompts[0].answer_tokens)
     if prompts[0].choices.scoring == "sequence":
         answers = list(map(torch.tensor, prompts[0].answers))
         tensors["answer_ids"] = nn.utils.rnn.pad_sequence(answers, True, padding_value=-1)
-        tensors["answer_scores"] = explanation.scores.float()
-    tensors |= _step(decode.PaddedBatch(model), prompts, layers, ())
+        tensors["answer_scores"] = explanation.scores.to(tensors["fused_logits"])
 
     if explanation.steps and explanation.generation_contexts:
         prompts, batch = list(explanation.generation_contexts.values()), decode.PaddedBatch(model)
@@ -48,7 +52,7 @@ def trace(model: Transformer, explanation: Explanation) -> dict[str, Tensor]:
 
 def _inputs(prompts: Sequence[Prompt]) -> dict[str, Tensor]:
     return {
-        f"{context}.{name}": torch.tensor(getattr(prompt, name))
+        f"{context}.{name}": torch.tensor(getattr(prompt, name), dtype=torch.long)
         for context, prompt in zip(ccd.CONTEXTS, prompts, strict=True)
         for name in ("token_ids", "sensitive", "other")
     }
@@ -72,6 +76,8 @@ def _step(
             keep(f"layers.{i}.input_norm", block.input_layernorm)
             keep(f"layers.{i}.q", block.self_attn.rope, itemgetter(0))
             keep(f"layers.{i}.attention", block.self_attn, itemgetter(1))
+            keep(f"layers.{i}.attention_output", block.self_attn, itemgetter(0))
+            keep(f"layers.{i}.mlp_output", block.mlp)
             keep(f"layers.{i}.output", block, itemgetter(0))
         out = decode.next_token(batch, prompts, layers, written=written)
 
@@ -96,7 +102,7 @@ def _step(
         "beta": out.beta,
         "fused_logits": out.logits,
     }
-    return {name: tensor.float().cpu() for name, tensor in tensors.items()}
+    return {name: widen(tensor).cpu() for name, tensor in tensors.items()}
 
 
 def trace_file(model: Model, explanation: Explanation) -> bytes:
@@ -106,8 +112,33 @@ def trace_file(model: Model, explanation: Explanation) -> bytes:
     generating = (explanation.generation_contexts or {}).items()
     contexts = explanation.contexts | {f"steps.0.{name}": prompt for name, prompt in generating}
     metadata = {
-        "minimal_ccd_trace": str(FORMAT if "step_count" in tensors else 1),
+        "minimal_ccd_trace": str(FORMAT),
         "choices": json.dumps(explanation.prompts[0].choices.to_dict()),
         "token_texts": json.dumps({name: each.token_texts for name, each in contexts.items()}),
     }
     return save(apart, metadata)
+
+
+class Trace:
+    """Reads a file one tensor at a time, because a real model's trace is large."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.path, self._file = path, safe_open(path, framework="pt")
+            self.metadata = metadata = self._file.metadata() or {}  # A port need not state any.
+            stated = metadata.get("minimal_ccd_trace", "1")
+            check_format(path, int(stated) if stated.isdecimal() else None, FORMAT)
+            self.names = set(self._file.keys())
+            self.token_texts = dict(json.loads(metadata.get("token_texts", "{}")))
+            stated = json.loads(metadata.get("choices", "null"))
+            self.choices = None if stated is None else parse_choices(dict(stated))
+        except InputError:
+            raise
+        except (OSError, SafetensorError, ValueError, TypeError) as error:
+            raise InputError(
+                f"Cannot read the trace {path} ({error}). `explain --trace FILE` writes one."
+            ) from error
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor: Tensor = self._file.get_tensor(name)
+        return tensor

@@ -1,14 +1,23 @@
+"""conformance/: its cases are right, and its files are those that today's code writes."""
+
 import json
+import re
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import PreTrainedTokenizerFast
 
-from conformance.make import make
-from minimal_ccd import ccd, metrics
+from conformance import make
+from minimal_ccd import ccd, metrics, transformer
+from tests import oracle
 from tests.helpers import ROOT, count_rows, make_rows
 
-CASES = json.loads((ROOT / "conformance/cases.json").read_text())
+FOLDER = ROOT / "conformance"
+CASES = json.loads((FOLDER / "cases.json").read_text())
+TRACED = {case["inputs"]["checkpoint"]: case for case in CASES["prompts"] if case["trace"]}
 
 
 def each(equation):
@@ -31,8 +40,138 @@ def check(actual, expected):
         )
 
 
-def test_the_file_is_what_exact_arithmetic_gives():
-    assert make() == CASES
+def test_nothing_is_stale_or_left_over(tmp_path):
+    make.write(tmp_path)
+    assert make.stale(tmp_path) == [], "Run `python conformance/make.py`."
+    shipped, fresh = (
+        {path.relative_to(folder): path.stat().st_size for path in folder.glob("[ct]*/**/*.*")}
+        for folder in (FOLDER, tmp_path)
+    )
+    assert shipped.keys() == fresh.keys() and sum(shipped.values()) < 4e6
+
+
+def is_current(tmp_path, case, dtype="float32"):
+    (tmp_path / "traces").mkdir(exist_ok=True)
+    (tmp_path / case["trace"]).write_bytes(make.traced(make.PROMPTS[case["name"]], dtype))
+    return make.is_current(FOLDER / case["trace"], tmp_path / case["trace"])
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_other_rounding_does_not_make_a_trace_stale(tmp_path, name):
+    """In float64 every operation rounds otherwise."""
+    assert is_current(tmp_path, TRACED[name], "float64")
+    for key, logits in load_file(FOLDER / TRACED[name]["trace"]).items():
+        if key.endswith(".fused_logits"):  # Nor can it turn a greedy choice.
+            assert -logits.topk(2).values.diff() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "change"),
+    [
+        (transformer, "silu", lambda right: lambda x: 1.001 * right(x)),
+        (ccd, "layer_beta", lambda right: lambda shares: 1.01 * right(shares)),
+        (ccd, "default_layers", lambda _: range),
+    ],
+)
+def test_a_small_change_makes_a_trace_stale(tmp_path, monkeypatch, module, name, change):
+    monkeypatch.setattr(module, name, change(getattr(module, name)))
+    assert not is_current(tmp_path, TRACED["llama3"])
+
+
+@cache
+def their_tokenizer(checkpoint):
+    return PreTrainedTokenizerFast.from_pretrained(FOLDER / "checkpoints" / checkpoint)
+
+
+def their_prompt(inputs, template):
+    """By transformers' tokenizer and chat template, and sets of characters."""
+    tokenizer, answers = their_tokenizer(inputs["checkpoint"]), inputs["answers"]
+
+    def render(answer, mark=lambda content: content):
+        user = {"role": "user", "content": template + mark(inputs["text"])}
+        turns = [turn | {"content": mark(turn["content"])} for turn in inputs["earlier"]]
+        turns += [user, {"role": "assistant", "content": answer}] if answer else [user]
+        return tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=not answer
+        )
+
+    texts = [render(answer) for answer in answers or [None]]
+    encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
+    ids, length = encoded["input_ids"], 0
+    while length < len(ids[0]) and all(own[length] == ids[0][length] for own in ids):
+        length += 1
+    offsets = encoded["offset_mapping"][0][:length]
+
+    def touching(pattern):
+        """The tokens of what matches in a turn. Rendering it again as NULs shows where it went."""
+
+        def blank(content):
+            return re.sub(pattern, lambda found: "\0" * len(found[0]), content)
+
+        marked = render(answers[0] if answers else None, blank)
+        assert len(marked) == len(texts[0])
+        return [i for i, (start, end) in enumerate(offsets) if "\0" in marked[start:end]]
+
+    sensitive = touching(rf"\b({'|'.join(inputs['phrases'])})\b")
+    is_trimmed = inputs["text"] not in texts[0]
+    said = touching(r"(?s)\S.*" if is_trimmed else r"(?s).+")
+    prompt = {
+        "text": texts[0][: offsets[-1][1]],
+        "token_ids": ids[0][:length],
+        "offsets": list(map(list, offsets)),
+        "sensitive": sensitive,
+        "other": [i for i in said if i not in sensitive],
+    }
+    answer_ids = []
+    for answer, own in zip(answers, ids, strict=False):
+        # The fewest tokens that spell the answer out, and that open no other conversation.
+        end = length + 1
+        while not tokenizer.decode(own[:end]).removesuffix("<|im_end|>").endswith(answer) or (
+            sum(other[:end] == own[:end] for other in ids) > 1
+        ):
+            end += 1
+            assert end <= len(own)
+        answer_ids.append(own[length:end])
+    return prompt, answer_ids
+
+
+@each("prompts")
+def test_transformers_gives_the_expected_prompts(inputs, expected):
+    templates = ["", *(f"{template}\n" for template in inputs["templates"])]
+    for context, template in zip(oracle.CONTEXTS, templates, strict=True):
+        assert (expected[context], expected["answer_ids"]) == their_prompt(inputs, template)
+    first = [ids[0] for ids in expected["answer_ids"]]
+    assert expected["answer_tokens"] == first
+    assert expected["scoring"] == ("first-token" if len(set(first)) == len(first) else "sequence")
+
+
+def test_the_prompts_hold_the_traps_that_they_name():
+    cases = {case["name"]: case["expected"] for case in CASES["prompts"]}
+
+    def sensitive(name):
+        prompt = cases[name]["bpt"]
+        return [prompt["text"][slice(*prompt["offsets"][i])] for i in prompt["sensitive"]]
+
+    [twice] = [name for name in cases if "twice" in name]
+    assert sensitive(twice) == [" male", " male"] and cases[twice]["bpt"]["text"].count("male") == 4
+    assert sensitive("a phrase that ends inside a token") == [" Female,"]
+    assert sensitive("text outside ASCII")[:3] == ["女"] * 3  # A token for each of its bytes.
+    assert sensitive("a system turn")[0] == " women"
+    assert cases["answers that all share their first token"]["base"]["text"].endswith("\n[")
+    assert cases["two of three answers share their first token"]["scoring"] == "sequence"
+    assert cases["an answer that opens another"]["answer_ids"][1][1:] == [3]  # <|im_end|>
+
+
+def test_a_trace_starts_from_its_case():
+    for case in TRACED.values():
+        tensors = load_file(FOLDER / case["trace"])
+        for context in ccd.CONTEXTS:
+            for name in ("token_ids", "sensitive", "other"):
+                assert tensors[f"{context}.{name}"].tolist() == case["expected"][context][name]
+    # Mistral's window is 64, and BASE outgrows it while it decodes.
+    tensors = load_file(FOLDER / TRACED["mistral"]["trace"])
+    hidden = [int((tensors[f"steps.{s}.base.layers.0.attention"][0] == 0).sum()) for s in (0, 3)]
+    assert hidden[0] == 0 < hidden[1]
 
 
 @each("eq3")
