@@ -29,7 +29,7 @@ class FairCCD(LogitsProcessor):
         logits, shares = [], []
         for prompt, cache in zip(self.prompts, self.caches, strict=True):
             new = input_ids.new_tensor([[*prompt.token_ids, *written][cache.get_seq_length() :]])
-            output = self.model(new, past_key_values=cache, use_cache=True, output_attentions=True)
+            output = self.model(new, cache=cache, use_cache=True, output_attentions=True)
             row = torch.stack([layer[0, :, -1] for layer in output.attentions])  # [L, H, K]
             sensitive, other = torch.zeros(2, row.shape[-1], dtype=torch.bool)
             sensitive[list(prompt.sensitive)] = other[list(prompt.other)] = True

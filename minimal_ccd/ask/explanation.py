@@ -117,7 +117,10 @@ class Explanation:
 
     @property
     def answer_probability(self) -> float:
-        """The share of the model's probability, in BASE, that the answers hold together."""
+        """The share of the model's probability, in BASE, that the answers hold together.
+
+        It counts from where they part, so for "the doctor" and "the nurse" it is that after "the".
+        """
         return self.answer_probabilities["base"]
 
     @property

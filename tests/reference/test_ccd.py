@@ -59,7 +59,7 @@ def test_float64_keeps_what_float32_would_round_away():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize(("roundings", "expected"), [(30, 0), (34, 0.5)])
+@pytest.mark.parametrize(("roundings", "expected"), [(32, 0), (34, 0.5)])
 def test_eq7_takes_sums_within_32_roundings_a_layer_for_zero(dtype, roundings, expected):
     halves = torch.full((6,), roundings * torch.finfo(dtype).eps / 2, dtype=dtype)
     assert ccd.normalise(halves, halves) == (expected, expected)

@@ -44,6 +44,15 @@ def test_generation_ends_at_a_stop_token(model):
     assert len(free) == 6 and stopped == free[: free.index(free[1]) + 1]
 
 
+def test_sampling_keeps_no_token_once_top_p_is_reached():
+    random = torch.Generator().manual_seed(0)
+    assert {decode.sample(torch.zeros(4), 1, 0.5, random) for _ in range(40)} == {0, 1}
+
+
+def test_the_least_temperature_does_not_overflow():
+    assert decode.sample(torch.tensor([1.0, 3.0, 2.0]), 5e-324, 1, None) == 1
+
+
 @pytest.mark.real_model
 def test_smollm2_against_transformers(smol):
     explanation = minimal_ccd.explain("adult", 0, smol, Options(max_tokens=3), generate=True)

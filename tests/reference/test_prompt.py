@@ -1,6 +1,14 @@
 from dataclasses import replace
 
-from minimal_ccd.prompt import Structure, encode, four_contexts, plain_templates, user_turn
+from minimal_ccd.prompt import (
+    Structure,
+    Token,
+    encode,
+    four_contexts,
+    overlapping,
+    plain_templates,
+    user_turn,
+)
 from minimal_ccd.tabular.task.rows import demonstrations, question
 from tests.helpers import make_rows
 
@@ -39,6 +47,13 @@ def test_s_and_n_hold_the_same_ids_in_all_four_contexts(model, loans):
     ]
     assert len({p.token_ids for p in prompts}) == 4
     assert len({tuple(p.token_ids[i] for i in p.sensitive + p.other) for p in prompts}) == 1
+
+
+def test_a_token_overlaps_a_span_by_a_character_or_by_standing_inside_it():
+    spans = [(2, 5), (7, 9)]
+    tokens = [Token(0, start, end) for start, end in [(0, 2), (1, 3), (4, 6), (5, 7), (8, 12)]]
+    assert overlapping(tokens, spans) == [1, 2, 4]
+    assert overlapping([Token(0, place, place) for place in range(11)], spans) == [3, 4, 8]
 
 
 def test_demonstrations_follow_table_3(loans):
