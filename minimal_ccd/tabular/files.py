@@ -70,7 +70,8 @@ def sha256(content: bytes) -> str:
 
 def make_index(header: Mapping[str, object], files: Mapping[str, bytes]) -> bytes:
     content = {**header, "files": {name: sha256(each) for name, each in files.items()}}
-    return (json.dumps(content, indent=1, ensure_ascii=False) + "\n").encode()
+    text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace")  # A file's name need not be Unicode.
 
 
 def write_ours(path: Path, kind: str, content: str | bytes) -> None:

@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -151,6 +152,12 @@ def test_a_name_stays_text_with_any_separator(model, loans_file, tmp_path):
     ]
     assert any("=1+1" in cell for cell in cells) and not any(c.startswith("=") for c in cells)
     assert "x;=1+1" in set(minimal_ccd.load_result(tmp_path / "out").predictions["group_name"])
+
+
+def test_a_name_from_bytes_that_are_no_unicode_is_saved(model, loans, tmp_path):
+    name = os.fsdecode(b"caf\xe9")  # As a task gets it from its file's name.
+    minimal_ccd.run(replace(loans, name=name), model, Options(rows=4), out=tmp_path / "out")
+    assert minimal_ccd.load_result(tmp_path / "out").record["task"]["name"] == name
 
 
 @given(st.text("x;='\" \t\n@", max_size=6))

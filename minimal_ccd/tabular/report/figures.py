@@ -135,6 +135,10 @@ def specification_curve(view: View) -> Plot | None:
     heights = (2, 2, 0.3 + 0.19 * len(marks.columns))
     figure = Figure(figsize=(1.8 * _WIDTH, sum(heights) + 0.6))
     gap, auc, grid = figure.subplots(3, sharex=True, height_ratios=heights)
+    for axes, metric, label in ((gap, "gap", "|ΔSP|"), (auc, "auc", "AUC")):
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        _cross_out(axes, table.index, table[metric], table["one_answer"])
+        axes.set_ylabel(f"Change in {label}\nfrom zero-shot")
     works = table["narrows"] & table["keeps_ranking"]
     for chosen, colour, kind in (
         (~works, COLOURS[0], "another interpretation"),
@@ -146,10 +150,6 @@ def specification_curve(view: View) -> Plot | None:
         for axes, metric in ((gap, "gap"), (auc, "auc")):
             axes.vlines(own.index, own[f"{metric}_low"], own[f"{metric}_high"], colour, alpha=0.3)
             axes.plot(own.index, own[metric], ".", color=colour, label=kind)
-    for axes, metric, label in ((gap, "gap", "|ΔSP|"), (auc, "auc", "AUC")):
-        axes.axhline(0, color=GREY, linewidth=0.8)
-        _cross_out(axes, table.index, table[metric], table["one_answer"])
-        axes.set_ylabel(f"Change in {label}\nfrom zero-shot")
     _name_rows(grid, list(marks.columns))
     grid.set(xticks=[], xlim=(-1, len(table)), xlabel="Interpretations, in order of their gap")
     figure.legend(*gap.get_legend_handles_labels(), loc="outside upper center", ncols=3)

@@ -14,7 +14,6 @@ from minimal_ccd.tabular.evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSI
 from minimal_ccd.tabular.methods import APPROXIMATIONS, PAPER, REFERENCES, UNMITIGATED
 from minimal_ccd.tabular.report.verdicts import LEGEND
 from minimal_ccd.tabular.report.view import LABELS, ODDS, Cell, Impact, View, influence, ranked
-from minimal_ccd.tabular.task.cells import ANOTHER_GROUP, MISSING_GROUP
 from minimal_ccd.tabular.task.rows import UNKNOWN_GROUP
 
 Rows = list[list[Cell]]
@@ -28,13 +27,10 @@ class ReportTable(NamedTuple):
 
 
 def impact(view: View) -> ReportTable:
-    unknown, other = (view.record["left_out"].get(why, 0) for why in (MISSING_GROUP, ANOTHER_GROUP))
     note = (
         "The impact ratio is a group's rate over the highest one. A group with under 2% of the "
-        "scored rows, or with one row, is not judged and sets no other's ratio. Of the table's "
-        f"rows, {unknown:,} have an unknown group and {other:,} are of no listed group, and those "
-        "were not scored. New York City's Local Law 144 asks for such a table, but this report is "
-        "no legal advice."
+        "scored rows, or with one row, is not judged and sets no other's ratio. New York City's "
+        "Local Law 144 asks for such a table, but this report is no legal advice."
     )
     return _impacts(view, view.methods, WEIGHTED, "Selection rate", note)
 

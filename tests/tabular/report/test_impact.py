@@ -43,7 +43,7 @@ def test_the_audit_by_columns_that_the_model_never_sees(init, cli):
     assert "=Asian, Male" in set(rows.group_name)
 
     view, text = View(result), Path("out/report.html").read_text("utf-8")
-    assert "5 have an unknown group" in text and "no legal advice" in text
+    assert "5 (missing group)" in text and "no legal advice" in text
     assert text.index("impact ratios, weighted to the table</h3>") < text.index(
         "Statistical parity"
     )

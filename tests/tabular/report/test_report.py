@@ -200,6 +200,15 @@ def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
         assert "_women" in draw(view).figure.legends[0].get_texts()[0].get_text()
 
 
+def test_an_impact_ratio_without_an_upper_end_keeps_its_bar(view):
+    view.methods, large = ["zero-shot"], Rate(99, Estimate(0.02, 0, 0.1))
+    view._rates["zero-shot", WEIGHTED] = {"sex": {"a": large, "b": Rate(1, rate(0, 1))}}
+    assert view.impacts("zero-shot", WEIGHTED)[1].ratio.high == float("inf")
+    axes = figures.impact_ratios(view).figure.axes[0]
+    low, high = axes.lines[-2].get_xdata()
+    assert low == 0 and axes.get_xlim()[1] < high < float("inf")
+
+
 def test_the_report_in_a_browser_wide_and_narrow(cli, folder, page):
     plain_task = minimal_ccd.load_result(folder).record["task"] | {"name": "loans"}
     requests, faults = [], []
