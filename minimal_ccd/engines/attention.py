@@ -16,6 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from minimal_ccd.transformer import attention
 
 BLOCK = 64  # Queries that share one list of keys.
+# Elsewhere all blocks go into one call. That pads their keys, which costs a CPU more than calls do.
+BLOCK_BY_BLOCK = ("cpu",)
 # On MPS, PyTorch compiles a graph for every shape that it meets and never frees one (its issues
 # 152550 and 181213). Left alone, each chunk of a prefix tree has a new shape.
 PADDED_DEVICES = ("mps",)
@@ -35,17 +37,16 @@ class TreeAttention:
         self, visible: Tensor, paths: Sequence[Tensor], device: torch.device, is_step: bool
     ) -> None:
         """`visible` is [T, K], and `paths` holds each row's keys. In a step each token is a row."""
-        self._paths, self._blocks = _as_table(paths, device), None
-        self._biases: dict[int, Tensor] = {}  # By the mask's id. Like windows share one mask.
+        self._paths, self._calls = _as_table(paths, device), list[tuple[Tensor, Tensor]]()
+        self._biases: dict[int, list[Tensor]] = {}  # By the mask's id. Like windows share a mask.
         if not is_step:
-            count, cached = len(visible), visible.shape[1] - len(visible)
-            firsts, keys = range(0, count, BLOCK), torch.arange(visible.shape[1])
-            seen = [
-                keys[visible[first] | ((cached + first <= keys) & (keys < cached + first + BLOCK))]
-                for first in firsts
-            ]
-            queries = torch.arange(len(firsts) * BLOCK).clamp(max=count - 1).view(-1, BLOCK)
-            self._blocks = queries.to(device), _as_table(seen, device)
+            count, keys = len(visible), torch.arange(visible.shape[1])
+            blocks = (keys - (len(keys) - count)) // BLOCK  # Negative for the cached keys.
+            seen = [keys[first | (blocks == i)] for i, first in enumerate(visible[::BLOCK])]
+            queries = torch.arange(len(seen) * BLOCK).clamp(max=count - 1).view(-1, BLOCK)
+            size = 1 if device.type in BLOCK_BY_BLOCK else len(seen)
+            for own in (slice(i, i + size) for i in range(0, len(seen), size)):
+                self._calls.append((queries[own].to(device), _as_table(seen[own], device)))
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rows: Tensor
@@ -55,35 +56,28 @@ class TreeAttention:
         queries = q[0].index_select(1, rows).transpose(0, 1).unflatten(1, (k.shape[1], -1))
         visible = _visible(mask, rows[:, None], self._paths)
         keys = _gather(k, self._paths)
-        values = keys[..., :0] if self._blocks else _gather(v, self._paths)
+        values = keys[..., :0] if self._calls else _gather(v, self._paths)
         mixed, probabilities = (
             each.flatten(1, 2).transpose(0, 1)[None]
             for each in attention(queries, keys, values, visible, partial(torch.softmax, dim=-1))
         )
-        return self._fused(q, k, v, mask, *self._blocks) if self._blocks else mixed, probabilities
+        return self._fused(q, k, v, mask) if self._calls else mixed, probabilities
 
-    def _fused(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, queries: Tensor, keys: Tensor
-    ) -> Tensor:
-        """Every token's mixed values, by one call of PyTorch's fused kernel on all blocks."""
-        (_, heads, count, size), groups = q.shape, k.shape[1]
+    def _fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        """Every token's mixed values, by PyTorch's fused kernel. Each block is a batch."""
+        (_, heads, count, size), groups, mixed = q.shape, k.shape[1], []
         if id(mask) not in self._biases:
-            bias = torch.where(_visible(mask, queries, keys), 0.0, -torch.inf).to(q.dtype)
-            self._biases[id(mask)] = bias.repeat(1, heads // groups, 1)[:, None]
-        by_token = q[0].transpose(0, 1).index_select(0, queries.flatten())
-        folded = by_token.view(*queries.shape, heads, size).transpose(1, 2)
+            biases = (torch.where(_visible(mask, *call), 0.0, -torch.inf) for call in self._calls)
+            self._biases[id(mask)] = [b.to(q.dtype).repeat(1, heads // groups, 1) for b in biases]
         with sdpa_kernel(_KERNELS):
-            mixed = scaled_dot_product_attention(
-                folded.reshape(len(queries), groups, -1, size),
-                _gather(k, keys),
-                _gather(v, keys),
-                self._biases[id(mask)],
-            )
+            for (queries, keys), bias in zip(self._calls, self._biases[id(mask)], strict=True):
+                folded = _gather(q, queries).reshape(len(queries), groups, -1, size)
+                own = scaled_dot_product_attention(
+                    folded, _gather(k, keys), _gather(v, keys), bias[:, None]
+                )
+                mixed.append(torch.unflatten(own, 2, (-1, BLOCK)).permute(0, 3, 1, 2, 4))
         # Laid out by token, as o_proj wants it.
-        by_token = (
-            torch.unflatten(mixed, 2, (-1, BLOCK)).permute(0, 3, 1, 2, 4).reshape(-1, heads, size)
-        )
-        return by_token[:count].transpose(0, 1).unsqueeze(0)
+        return torch.cat(mixed).reshape(1, -1, heads, size)[:, :count].transpose(1, 2)
 
 
 def _as_table(lists: Sequence[Tensor], device: torch.device) -> Tensor:

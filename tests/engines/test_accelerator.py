@@ -27,6 +27,7 @@ def tensor_cores(monkeypatch):
         products.append((x.dtype, weight.dtype))
         return x.float() @ weight.float().T
 
+    monkeypatch.setattr(attention, "BLOCK_BY_BLOCK", ())
     monkeypatch.setattr(matmul, "can_split", lambda device: True)
     monkeypatch.setattr(matmul, "bfloat16_product", product)
     return products
@@ -131,6 +132,7 @@ def test_later_rows_are_tokenized_while_earlier_ones_are_scored(model, loans, mo
 
 def test_padded_passes_have_few_shapes_and_the_same_results(family, loans, monkeypatch):
     monkeypatch.setattr(attention, "PADDED_DEVICES", ("cpu",))
+    monkeypatch.setattr(attention, "BLOCK_BY_BLOCK", ())
     ids = [(*STEM[: 40 + a], *range(100, 101 + a % 7)) for a in range(23)]
     check_engines_agree(family.transformer, ids, chunk_size=64)
     seen, there = set(), matmul.fast_copy(family.transformer)
