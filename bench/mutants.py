@@ -77,7 +77,8 @@ def mutants(file: str, source: str) -> Iterator[Mutant]:
 class Recorder:
     """A plugin for pytest that notes how each test went, and which lines it reached."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_tracing: bool) -> None:
+        self.is_tracing = is_tracing
         self.tests: list[Test] = []
         self.paths = {str(Path("minimal_ccd", file).absolute()): file for file in FIVE}
         self.lines: set[tuple[str, int]] = set()
@@ -95,7 +96,7 @@ class Recorder:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self.lines, self.has_failed, start = set(), False, time.process_time()
-        sys.settrace(self.trace)
+        sys.settrace(self.trace if self.is_tracing else None)
         # Another process would import torch again, and no trace would follow it there.
         with mock.patch("subprocess.Popen", side_effect=pytest.skip.Exception()):
             result = yield
@@ -105,7 +106,7 @@ class Recorder:
         return result
 
 
-def run(*arguments: str) -> list[Test]:
+def run(*arguments: str, is_tracing: bool = False) -> list[Test]:
     """Runs pytest in a fork. If that does not finish, no test has a result."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
@@ -114,7 +115,7 @@ def run(*arguments: str) -> list[Test]:
         resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
         resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        recorder = Recorder()
+        recorder = Recorder(is_tracing)
         options = ["-m", "not real_model", "--tb=no", "--assert=plain", "--basetemp=scratch"]
         pytest.main([*options, *arguments], [recorder])
         sender.send(recorder.tests)
@@ -184,6 +185,7 @@ def main() -> int:
     files = parser.parse_args().files
     every = [m for f in files for m in mutants(f, (ROOT / "minimal_ccd" / f).read_text("utf-8"))]
     os.environ["OMP_NUM_THREADS"] = "1"  # A pool of threads does not survive a fork.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Each fork would import them all.
     for name in LIBRARIES:
         import_module(name)
     gc.freeze()  # Or each fork's collector would copy the libraries' pages.
@@ -192,7 +194,7 @@ def main() -> int:
         enter_copy(Path(folder).resolve())
         baseline = []
         for path in sorted(Path("tests/reference").rglob("test_*.py")):
-            baseline.append(tests := run(str(path)))
+            baseline.append(tests := run(str(path), is_tracing=True))
             failed = sum(test.has_failed for test in tests)
             print(
                 f"{path}: {len(tests)} tests, of which {failed} fail and are left out", flush=True

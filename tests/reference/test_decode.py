@@ -44,6 +44,14 @@ def test_generation_ends_at_a_stop_token(model):
     assert len(free) == 6 and stopped == free[: free.index(free[1]) + 1]
 
 
+def test_a_padded_prompt_has_the_keys_that_it_has_alone(model):
+    """Logits cannot show this, because RoPE's scores depend on distances alone."""
+    engine = decode.PaddedBatch(model.transformer)
+    engine([minimal_ccd.Prompt((5, 6)), minimal_ccd.Prompt((5, 6, 7, 8))], ())
+    [alone], _ = model.transformer([5, 6]).cache.layers[0]
+    assert_close(engine.cache.layers[0][0][0, :, -2:], alone)
+
+
 def test_sampling_keeps_no_token_once_top_p_is_reached():
     random = torch.Generator().manual_seed(0)
     assert {decode.sample(torch.zeros(4), 1, 0.5, random) for _ in range(40)} == {0, 1}
