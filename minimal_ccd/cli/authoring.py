@@ -11,7 +11,7 @@ from minimal_ccd.cli import terminal
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import FAVORABLE
 from minimal_ccd.tabular.authoring.draft import InitOptions, draft_task
-from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.tabular.files import check_ours, write_atomically
 from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP, name_other_groups
 from minimal_ccd.tabular.task.schema import DataSection
@@ -25,10 +25,9 @@ _LAYOUT_FLAGS = ("columns", "separator", "encoding", "sheet", "decimal", "dates"
 
 def init(arguments: Namespace) -> None:
     output = arguments.output
-    if output.exists() and not (
-        arguments.force and re.search(b"(?m)^format *=", output.read_bytes())
-    ):
-        raise InputError(f"{output} exists. Choose another --output. --force replaces only a task.")
+    check_ours(output, "task")
+    if output.exists() and not arguments.force:
+        raise InputError(f"{output} exists. Choose another --output, or replace it with --force.")
     text, task, data = draft_task(arguments.file, _options(arguments), output)
     write_atomically(output, text)
 

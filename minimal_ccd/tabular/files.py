@@ -17,6 +17,7 @@ from minimal_ccd.load.errors import InputError
 
 # How each kind of file starts, in every release that marked it.
 _MARKS = {
+    "task": rb"(\xef\xbb\xbf)?# A task for minimal-ccd\.",
     "trace": rb'.{8}\{"__metadata__":\{.*"minimal_ccd_trace":',
     # Only matplotlib starts a PDF so. A paper that includes our figure holds its creator too.
     "figure": rb"\x89PNG.{,99}Software\0minimal-ccd|<\?xml.{,999}<dc:title>minimal-ccd<"

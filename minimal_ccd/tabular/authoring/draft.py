@@ -247,6 +247,9 @@ def _refuse_unused_settings(
             f"No column fits {layout.dates} with its years in full{found}. Leave out --dates. A "
             "date without a century is shown as it is written."
         )
+    for value in layout.missing:
+        if "," in value and not any(value in own for t in tables for own in t.columns.values()):
+            raise InputError(f"No cell is {value!r}. Give each value a --missing of its own.")
     named = {fold(t) for side in sides for g in side.groups for p in g for t in p.condition.terms}
     for value in options.not_missing:
         if fold(value) not in named:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from functools import partial
-from itertools import filterfalse, pairwise
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -103,7 +103,8 @@ def infer_kind(name: str, cells: Sequence[str], layout: Layout, separator: str |
     if not present:
         return Kind((*_MARKS, _TRUTH, *([layout.dates] if layout.dates else _ORDERS)), mark)
     if marks := _best_marks(present):
-        return Kind() if mark == "." and _holds_lists(present) else Kind(marks, mark)
+        expects_commas = mark == "," or (not mark and separator == ";")
+        return Kind() if _holds_lists(present, expects_commas) else Kind(marks, mark)
     if all(map(_reader(_TRUTH), present)):
         return Kind((_TRUTH,))
     if layout.dates and all(map(_reader(layout.dates), present)):
@@ -153,12 +154,14 @@ def _best_marks(cells: list[str]) -> tuple[str, ...]:
     return tuple(mark for mark in _MARKS if unread[mark] == min(unread.values()) < len(cells) / 2)
 
 
-def _holds_lists(cells: list[str]) -> bool:
-    """Whether its commas stand only between small rising numbers, as in 1,3 and 2,4,10."""
-    lists = [cell for cell in cells if "," in cell]
-    if not lists or not all(re.fullmatch(r"[1-9]\d?(,[1-9]\d?)+", cell) for cell in lists):
+def _holds_lists(cells: list[str], expects_decimal_commas: bool) -> bool:
+    """Its commas stand only between small numbers. 2,4,10 is a list, and 1,3 may be one."""
+    lists = [cell.split(",") for cell in cells if "," in cell]
+    if not lists or not all(re.fullmatch(r"\d\d?", part) for parts in lists for part in parts):
         return False
-    return all(int(a) < int(b) for cell in lists for a, b in pairwise(cell.split(",")))
+    if any(len(parts) > 2 for parts in lists):
+        return True
+    return not expects_decimal_commas and all(0 < int(a) < int(b) and b[0] != "0" for a, b in lists)
 
 
 def _reader(way: str) -> Callable[[str], str | None]:

@@ -30,8 +30,9 @@ ANOTHER_GROUP, MISSING_GROUP = "another group", "missing group"
 _MOST_NUMBERS = 20  # A column with more distinct numbers is a quantity, and not a set of codes.
 # What forms and programs write where a person gave no answer.
 _NO_ANSWER = re.compile(
-    r"n\.a|none|unk|-+|\.*|-9+|(unknown|missing|refused|declined?|prefer not|no answer)\b.*"
-    r"|(not |un)(stated|known|specified|given|available|applicable|reported|recorded|disclosed)"
+    r"n\.a|none|unk|-+|\.*|-9+|(i )?(unknown|missing|refused?|declined?|no (answer|response))\b.*"
+    r"|(i )?((prefer|choose|rather) not|(don.?t|do not) (know|wish|want))\b.*|(not |un)"
+    r"(stated|known|specified|given|provided|available|applicable|reported|recorded|disclosed)"
 )
 
 
@@ -88,7 +89,8 @@ class Column:
             elif not (_is_missing(cell) or all(each.can_judge(cell) for each in conditions)):
                 raise InputError(
                     f"{self.name!r} is compared with numbers, and {cell!r} is no number. Name it "
-                    "as a value, or add it to data.missing in the task file (init --missing)."
+                    "as a value, add it to data.missing in the task file (init --missing), or, if "
+                    "it has a decimal comma, set data.decimal (init --decimal)."
                 )
         return places
 
@@ -183,8 +185,9 @@ def check_named(column: Column, cells: Iterable[str], names: Sequence[str]) -> N
         flags = " ".join(shlex.quote(f"--missing={column.term(cell)}") for cell in doubtful)
         raise InputError(
             f"In the column {column.name!r}, {_listed(column, doubtful)} may mean missing. If so, "
-            f"give init {flags}, or add to data.missing in the task file. If it is a real group, "
-            "give init --not-missing in the same way, or add it to the group's values."
+            f"give init {flags}, or add to data.missing in the task file: it is then missing in "
+            "every column. If it is a real group, give init --not-missing in the same way, or add "
+            "it to the group's values."
         )
 
 
@@ -205,8 +208,8 @@ def labels(task: Task, column: Column, numbers: Sequence[int]) -> list[int | Non
         raise InputError(
             f"The label {column.name!r} holds {_listed(column, others)}, which the task calls "
             "neither favorable nor unfavorable. Give each to init as --favorable, --unfavorable, "
-            "--classes or --missing, or add it to that key of the task file. A condition such as "
-            f'">= 10" or "!= {favorable.terms[0]}" takes many at once.'
+            "--classes or --missing, or add it to label.unfavorable in the task file. A condition "
+            f'such as ">= 10" or "!= {favorable.terms[0]}" takes many at once.'
         )
     return list(map(places.get, cells))
 

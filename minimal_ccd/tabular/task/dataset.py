@@ -13,9 +13,11 @@ from functools import cache, partial
 from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
+from urllib.request import urlopen
 
 from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.table.layout import fold
+from minimal_ccd.tabular.files import write_atomically
+from minimal_ccd.tabular.table.layout import LIMITS, fold
 from minimal_ccd.tabular.table.table import RawTable, frame_table, read_table
 from minimal_ccd.tabular.table.values import Kinds
 from minimal_ccd.tabular.task.cells import (
@@ -290,15 +292,14 @@ def _download(url: str, sha256: str) -> Path:
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minimal-ccd", sha256)
     if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
         return path
-    from torch.hub import download_url_to_file  # Here, so that `init` does not wait for torch.
-
     log.info("Downloading %s", url)
     remedy = "Get the file yourself and give it as --data FILE."
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        download_url_to_file(url, str(path), hash_prefix=sha256, progress=False)
-    except RuntimeError as error:
-        raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}") from error
+        with urlopen(url, timeout=30) as response:  # torch.hub's download would wait forever.
+            content = response.read(LIMITS["bytes"])
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"Cannot download {url} ({error}). {remedy}") from error
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}")
+    write_atomically(path, content)
     return path

@@ -107,7 +107,7 @@ def test_conditions_several_values_and_further_sensitive_columns(init):
         ({"encoding": "latin-22"}, "no encoding"),
         ({"train": "absent.csv"}, "Cannot read absent.csv"),
         ({"separator": "::"}, "one character"),
-        ({"output": "table.csv"}, "exists"),
+        ({"output": "table.csv"}, "is in the way"),
         ({"unfavorable": "yes,no"}, "both favorable and unfavorable"),
         ({"unfavorable": "no", "classes": "yes,no"}, "Leave out --unfavorable"),
         ({"not_missing": "NA"}, "No group has the value 'NA'"),
@@ -125,9 +125,14 @@ def test_a_task_is_replaced_only_by_force(init):
     init(description="Mine.")
     assert init().status == 2 and "Mine." in Path("task.toml").read_text()
     assert init(None, "--force").status == 0 and "Mine." not in Path("task.toml").read_text()
-    Path("notes.txt").write_text("Mine.")
-    assert init(None, "--force", output="notes.txt").status == 2
-    assert Path("notes.txt").read_text() == "Mine."
+    Path("lint.toml").write_text("format = 1")
+    assert init(None, "--force", output="lint.toml").status == 2
+    assert Path("lint.toml").read_text() == "format = 1"
+
+
+def test_several_values_in_one_missing_are_refused(init):
+    assert "a --missing of its own" in init({"debt": [-1, -99, 5, 7] * 20}, missing="-1,-99").err
+    assert init({"debt": ["-1,-99", 5] * 40}, missing="-1,-99").status == 0
 
 
 @settings(max_examples=15)

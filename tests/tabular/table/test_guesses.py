@@ -45,6 +45,20 @@ def test_lists_and_decimals_stand_side_by_side(init, cli):
     assert "gpa is 2.877," in json.dumps(json.loads(out))
 
 
+@pytest.mark.parametrize(
+    ("separator", "cells", "expected"),
+    [
+        (";", ["1,3", "2,4,5", "1", "2"], ["1,3", "2,4,5", "1", "2"]),
+        (",", ["3,1", "2,3,1", "1", "2"], ["3,1", "2,3,1", "1", "2"]),
+        ("\t", ["1,3", "2,4", "1", "2"], ["1,3", "2,4", "1", "2"]),
+        (";", ["1,3", "2,4", "1", "2"], ["1.3", "2.4", "1", "2"]),
+    ],
+)
+def test_lists_are_no_decimals_in_any_file(loans, tmp_path, separator, cells, expected):
+    LOANS.assign(job=cells).to_csv(tmp_path / "table", sep=separator, index=False)
+    assert [row.values[1] for row in load_dataset(loans, tmp_path / "table").rows] == expected
+
+
 @pytest.mark.parametrize(("encoding", "city"), [("cp1250", "Łódź"), ("mac-roman", "Zürich")])
 def test_text_that_is_not_unicode_needs_its_encoding(init, encoding, city):
     said = refusal(init(f"{encoding}.csv"))
@@ -95,14 +109,24 @@ def test_a_group_value_that_may_mean_missing(init, sides):
 
 
 @pytest.mark.parametrize(
-    "value", ["NA", "Unknown/Invalid", "Prefer not to say", "None", "-", "-99"]
+    "value",
+    [
+        "NA",
+        "Unknown/Invalid",
+        "Prefer not to say",
+        "Don't know",
+        "Not Provided",
+        "None",
+        "-",
+        "-99",
+    ],
 )
 def test_a_task_must_name_such_a_value_to_put_it_in_a_group(tmp_path, value):
     def kept(terms):
         task = load_task(write_loans(tmp_path, task=LOANS_TASK.replace('"Female"', terms)))
         return len(load_dataset(task, LOANS.assign(sex=["Female", "Male", value, "Male"])).rows)
 
-    with pytest.raises(InputError, match=f"'{value}' may mean missing"):
+    with pytest.raises(InputError, match=f"{value!r} may mean missing"):
         kept('"!= Male"')
     assert (kept(f'["!= Male", "{value}"]'), kept('"Female"')) == (4, 3)
 
