@@ -1,26 +1,21 @@
 """`init` and `templates`: they write task files."""
 
 import logging
-import re
 import shlex
 from argparse import Namespace
 from collections import Counter
-from dataclasses import fields
 
 from minimal_ccd.cli import terminal
 from minimal_ccd.load.errors import InputError
 from minimal_ccd.metrics import FAVORABLE
-from minimal_ccd.tabular.authoring.draft import InitOptions, draft_task
+from minimal_ccd.tabular.authoring.draft import draft_task
 from minimal_ccd.tabular.files import check_ours, write_atomically
-from minimal_ccd.tabular.table.layout import Layout
 from minimal_ccd.tabular.task.dataset import SMALL_GROUP, name_other_groups
-from minimal_ccd.tabular.task.schema import DataSection
 from minimal_ccd.tabular.task.taskfile import BUILTIN, load_task, task_path
 
 log = logging.getLogger(__name__)
 
 _FIRST_ROWS_PER_GROUP = 100
-_LAYOUT_FLAGS = ("columns", "separator", "encoding", "sheet", "decimal", "dates")
 
 
 def init(arguments: Namespace) -> None:
@@ -28,7 +23,7 @@ def init(arguments: Namespace) -> None:
     check_ours(output, "task")
     if output.exists() and not arguments.force:
         raise InputError(f"{output} exists. Choose another --output, or replace it with --force.")
-    text, task, data = draft_task(arguments.file, _options(arguments), output)
+    text, task, data = draft_task(arguments)
     write_atomically(output, text)
 
     plural = "s" * (len(task.features) > 1)
@@ -57,29 +52,6 @@ def init(arguments: Namespace) -> None:
     )
 
 
-def _options(arguments: Namespace) -> InitOptions:
-    given = {name: value for name, value in vars(arguments).items() if value is not None}
-    settings = {key: given[key] for key in _LAYOUT_FLAGS if key in given}
-    settings["missing"] = [*Layout().missing, *arguments.missing]
-    given["layout"] = DataSection.parse(settings).layout()
-    given["value_names"] = _value_names(arguments.value_names, arguments.sensitive[0])
-    return InitOptions(**{f.name: given[f.name] for f in fields(InitOptions) if f.name in given})
-
-
-def _value_names(flags: list[str], sensitive: str) -> dict[str, dict[str, str]]:
-    names: dict[str, dict[str, str]] = {}
-    for flag in flags:
-        match = re.fullmatch(r"(?:([^=:]+):)?([^=]+=.+)", flag, re.DOTALL)
-        if not match:
-            raise InputError(
-                f"Cannot read the names {flag!r}. Give them as in sex:1=male,2=female."
-            )
-        for pair in re.split(r",(?=[^,=]+=)", match[2]):  # A name may hold a comma.
-            code, _, name = pair.partition("=")
-            names.setdefault(match[1] or sensitive, {})[code.strip()] = name.strip()
-    return names
-
-
 def templates(arguments: Namespace) -> None:
     # Here, so that `init` does not wait for torch.
     from minimal_ccd.ask.arguments import template_warnings
@@ -93,16 +65,9 @@ def templates(arguments: Namespace) -> None:
         raise InputError(f"{arguments.output} exists. Choose another --output, or use --save.")
     model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
 
-    written = {}
-    for kind, sentence, fault in generation.attempts(task, generation.writer(model)):
-        if fault:
-            log.info("%s refused, as %s: %r", kind.upper(), fault, sentence)
-        else:
-            written[kind] = sentence
+    written = generation.write_templates(task, generation.writer(model))
     chosen = task.templates._replace(**written)
     for kind, sentence in chosen._asdict().items():
-        if kind not in written:
-            log.warning("The model wrote no valid %s, so the task's own is kept.", kind.upper())
         terminal.show(f"{kind.upper()}{'' if kind in written else ' (kept)'}: {sentence}")
     for warning in template_warnings(chosen):
         log.warning("%s", warning)

@@ -3,13 +3,14 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import islice, pairwise
 
 from minimal_ccd.tabular.table.values import read_number
 from minimal_ccd.tabular.task.cells import Column
 from minimal_ccd.tabular.task.conditions import Condition
+from minimal_ccd.tabular.task.task import Task
 
 # These match a column's name as lower-case words: EmployeeNumber is "employee number".
 _WHO = (
@@ -35,7 +36,27 @@ _ENOUGH_ROWS = 20  # In fewer, any column may be all distinct or match the label
 _INSPECTED_ROWS = 2000
 
 
-def identifies_people(column: Column, title: str) -> bool:
+def doubt(task: Task, columns: Mapping[str, Column], name: str, title: str) -> str | None:
+    """Why the column of this name, and of this variable label, should be no feature."""
+    column, label = columns[name], columns[task.label_column]
+    if not column.counts:
+        return "is empty"
+    favorable = [term for i in task.favorable_answers for term in task.answer_labels[i].terms]
+    if _gives_away(column, label, [Condition(label.name, tuple(favorable))]):
+        return "gives the label away"
+    top = column.cells[:100]
+    if sum(bool(task.word_spans(cell)) for cell in top) > len(top) / 2:  # It is where S stands.
+        return None
+    if _identifies_people(column, title):
+        return "may identify people"
+    for place, hidden in enumerate(task.hidden):
+        conditions = {group.parts[place].condition for group in task.groups}
+        if _gives_away(column, columns[hidden.column], conditions):
+            return f"gives the hidden {hidden.column!r} away"
+    return None
+
+
+def _identifies_people(column: Column, title: str) -> bool:
     """By its name or the file's `title` for it, or as its cells differ and are no quantities."""
     top = list(islice(filter(None, column.cells), 10_000))
     names, count = {_words(column.name), _words(title)}, len(set(top))
@@ -57,12 +78,13 @@ def _words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
-def gives_away(column: Column, secret: Column, conditions: Sequence[Condition]) -> bool:
+def _gives_away(column: Column, secret: Column, conditions: Iterable[Condition]) -> bool:
     """Whether, sorted by `column`, neighbours seldom differ in which conditions `secret` meets."""
     height = len(column.cells)
     # The order must be random, since a table may be sorted by its label.
     numbers = random.Random(0).sample(range(height), min(height, _INSPECTED_ROWS))
-    meets = cache(lambda cell: tuple(secret.holds(each, cell) for each in conditions))
+    bound = list(map(secret.bind, conditions))
+    meets = cache(lambda cell: tuple(secret.holds(each, cell) for each in bound))
     rows = [(column.cells[n], meets(secret.cells[n])) for n in numbers if secret.cells[n]]
     keys = {cell: (float(read_number(cell) or 0), cell) for cell, _ in rows}
     rows.sort(key=lambda row: keys[row[0]])

@@ -1,31 +1,27 @@
 """f of Eq. 1 by the model itself: the four-part prompt of the paper's Appendix A, with checks."""
 
+import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import tomlkit
 
 from minimal_ccd.ask.model import Model
 from minimal_ccd.prompt import Pair, Templates, plain_templates
-from minimal_ccd.tabular.authoring.draft import toml_string
+from minimal_ccd.tabular.authoring.draft import toml_value
 from minimal_ccd.tabular.files import write_atomically
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.task import Task
 
+log = logging.getLogger(__name__)
+
 MAX_TOKENS = 48
 
 
-class Attempt(NamedTuple):
-    kind: str
-    sentence: str
-    fault: str | None
-
-
-def attempts(task: Task, write: Callable[[str], str]) -> Iterator[Attempt]:
+def write_templates(task: Task, write: Callable[[str], str]) -> dict[str, str]:
     """Tries each template until one passes. Decoding is greedy, so each try has another example."""
-    structure = task.structure
+    structure, written = task.structure, {}
     pairs = structure.pairs()
     for kind, target in pairs.items():
         for wording in plain_templates(structure):
@@ -37,10 +33,13 @@ def attempts(task: Task, write: Callable[[str], str]) -> Iterator[Attempt]:
                 other = "bpt" if kind == "bmt" else "bmt"
                 shown, example = pairs[other], getattr(wording, other)
             sentence = _tidy(write(generation_prompt(task, target, shown, example)))
-            attempt = Attempt(kind, sentence, fault(task, kind, sentence))
-            yield attempt
-            if attempt.fault is None:
+            if not (why := fault(task, kind, sentence)):
+                written[kind] = sentence
                 break
+            log.info("%s refused, as %s: %r", kind.upper(), why, sentence)
+        else:
+            log.warning("The model wrote no valid %s, so the task's own is kept.", kind.upper())
+    return written
 
 
 def generation_prompt(task: Task, target: list[Pair], shown: list[Pair], example: str) -> str:
@@ -84,8 +83,8 @@ def save_templates(task: Task, templates: Templates, source: Path, target: Path)
     document = tomlkit.parse(source.read_text("utf-8-sig"))
     for kind, new, old in zip(Templates._fields, templates, task.templates, strict=True):
         if new != old:
-            document["templates"][kind] = tomlkit.value(toml_string(new))
-            document.add(tomlkit.comment(f"Replaced: {kind} = {toml_string(old)}"))
+            document["templates"][kind] = tomlkit.value(toml_value(new))
+            document.add(tomlkit.comment(f"Replaced: {kind} = {toml_value(old)}"))
     if source.parent.resolve() != target.parent.resolve():
         for key, path in (("file", task.source.file), ("train", task.source.train)):
             if path:

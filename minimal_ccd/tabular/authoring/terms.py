@@ -1,11 +1,11 @@
 """Turns the values that a user types into labels and groups, checked against the table's cells."""
 
 import re
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import product
-from typing import NamedTuple
+from itertools import filterfalse, product
 
 from minimal_ccd.load.errors import InputError, suggest
 from minimal_ccd.tabular.table.layout import fold
@@ -18,23 +18,13 @@ from minimal_ccd.tabular.task.cells import (
     split_column,
 )
 from minimal_ccd.tabular.task.conditions import Condition, compared, same_value
-from minimal_ccd.tabular.task.task import MOST_ANSWERS
+from minimal_ccd.tabular.task.task import Group
 
 _IN_WORDS = {"<=": "at most", ">=": "at least", "!=": "not", "<": "under", ">": "over", "=": ""}
+Parts = tuple[Group, ...]  # A group, with a name and a condition for each sensitive column.
 
 
-class Part(NamedTuple):
-    """A group's values in one sensitive column."""
-
-    condition: Condition
-    name: str
-    typical: str | None = None
-
-
-Parts = tuple[Part, ...]  # A group.
-
-
-def make_condition(column: Column, given: Sequence[str]) -> Condition:
+def _condition(column: Column, given: Sequence[str]) -> Condition:
     """Each term must match a row or a declared value, so that a misspelling is caught."""
     name, known = column.name, column.known
     terms = [term for text in given for term in _split_terms(text.strip(), name, known)]
@@ -68,48 +58,73 @@ def _split_terms(text: str, column: str, known: Sequence[str]) -> list[str]:
     return parts
 
 
-def label_condition(column: Column, given: Sequence[str]) -> Condition:
+def _labels(column: Column, given: Sequence[str]) -> Condition:
     """A task file gives its labels as codes, and not by their names."""
-    condition = make_condition(column, given)
+    condition = _condition(column, given)
     codes = {fold(name): code for code, name in column.feature.values.items()}
     return replace(condition, terms=tuple(codes.get(fold(t), t) for t in condition.terms))
 
 
-def unfavorable_terms(column: Column, favorable: Condition, given: Sequence[str]) -> Sequence[str]:
-    """Those given, or else the one other value, so that a third in a later table is an error."""
+def make_classes(flags: Namespace, column: Column) -> list[tuple[Sequence[str], str, bool]]:
+    """Each class's terms, its answer, and whether it is favorable."""
+    favorable = _labels(column, flags.favorable)
     cells = [cell for cell in column.counts if fold(cell) not in NOT_AVAILABLE]
-    others = [cell for cell in cells if not column.holds(favorable, cell)]
-    if not others:
+    if not (others := [cell for cell in cells if not column.holds(favorable, cell)]):
         raise InputError(f"Every row's {column.name!r} is favorable ({favorable}). Give fewer.")
-    if given:
-        unfavorable = label_condition(column, given)
+    if flags.classes:
+        every = _labels(column, flags.classes)
+        for term in filterfalse(every.spelling, favorable.terms):
+            advice = suggest(term, every.terms)
+            raise InputError(f"--favorable {term} is not one of --classes. {advice}")
+        return [
+            ([t], _in_words(column, every, t), bool(favorable.spelling(t))) for t in every.terms
+        ]
+
+    rest: Sequence[str] = []
+    if flags.unfavorable:
+        unfavorable = _labels(column, flags.unfavorable)
         for cell in cells:
             if column.holds(favorable, cell) and column.holds(unfavorable, cell):
                 raise InputError(f"The label {cell!r} is both favorable and unfavorable.")
-        return unfavorable.terms
-    is_one = len({compared(column.text(cell)) for cell in others}) == 1
-    terms = {compared(term): term for term in map(column.term, others)}
-    return list(terms.values()) if is_one and favorable.values == favorable.terms else []
+        rest = unfavorable.terms
+    elif (
+        len({compared(column.text(c)) for c in others}) == 1 and favorable.values == favorable.terms
+    ):
+        # It is written down, so that another value in a later table is an error.
+        rest = list({compared(term): term for term in map(column.term, others)}.values())
+    # The label's own words make the answers, unless they are codes, conditions or several.
+    words = list(map(column.text, (*favorable.terms, *rest)))
+    is_worded = all(word in column.known and re.search(r"[^\W\d]{2}", word) for word in words)
+    yes, no = words if is_worded and rest and len(words) == 2 else ["favorable", "unfavorable"]
+    yes, no = flags.favorable_answer or yes, flags.unfavorable_answer or no
+    return [(favorable.terms, yes, True), (rest, no, False)]
 
 
-def make_classes(
-    column: Column, given: Sequence[str], favorable: Condition
-) -> list[tuple[str, str, bool]]:
-    """Each class's value, its answer, and whether it is favorable."""
-    if (count := sum(text.count(",") + 1 for text in given)) > MOST_ANSWERS:
-        raise InputError(
-            f"--classes lists {count} classes, and the limit is {MOST_ANSWERS}. Join them into "
-            'ranges, as in --classes "< 10" --classes ">= 10".'
-        )
-    classes = label_condition(column, given)
-    for term in favorable.terms:
-        if not classes.spelling(term):
-            advice = suggest(term, classes.terms)
-            raise InputError(f"--favorable {term} is not one of --classes. {advice}")
-    return [(t, _in_words(column, classes, t), bool(favorable.spelling(t))) for t in classes.terms]
+def make_sides(
+    flags: Namespace, columns: Sequence[Column], ranges: Mapping[str, list[str]]
+) -> Sequence[list[Parts]]:
+    """The minority's groups and the majority's."""
+    not_missing = flags.not_missing or ()
+    if flags.minority:
+        [column], sides = columns, (flags.minority, flags.majority)
+        return [[(_part(column, _condition(column, each), not_missing),)] for each in sides]
+    # A group for each combination of values that has rows, the largest first.
+    parts = [_parts(column, ranges[column.name], not_missing) for column in columns]
+    sizes = Counter[Parts]()
+    for row, count in Counter(zip(*(c.cells for c in columns), strict=True)).items():
+        if all(cell in own for cell, own in zip(row, parts, strict=True)):
+            sizes[tuple(own[cell] for cell, own in zip(row, parts, strict=True))] += count
+    name, groups = " × ".join(ranges), [group for group, _ in sizes.most_common()]
+    check_group_count(name, set(map(_name, groups)))
+    if len(groups) < 2:
+        raise InputError(f"{name!r} makes {len(groups)} group, and an audit needs two or more.")
+    majority = _named_groups(columns, groups, flags.majority or []) or {groups[0]}
+    if len(majority) == len(groups):
+        raise InputError("--majority names every group, which leaves no minority. Give fewer.")
+    return [g for g in groups if g not in majority], [g for g in groups if g in majority]
 
 
-def make_part(column: Column, condition: Condition, not_missing: Sequence[str]) -> Part:
+def _part(column: Column, condition: Condition, not_missing: Sequence[str]) -> Group:
     """Its typical value is the median of a range, or else the commonest."""
     members = [cell for cell in column.counts if column.holds(condition, cell)]
     typical = max(members, key=column.counts.__getitem__)
@@ -120,7 +135,7 @@ def make_part(column: Column, condition: Condition, not_missing: Sequence[str]) 
     words = dict.fromkeys(_in_words(column, condition, term) for term in condition.terms)
     named = [term for term in map(column.term, members) if fold(term) in map(fold, not_missing)]
     condition = replace(condition, terms=tuple(dict.fromkeys([*condition.terms, *named])))
-    return Part(condition, " or ".join(words), column.term(typical))
+    return Group(condition, " or ".join(words), column.term(typical))
 
 
 def _in_words(column: Column, condition: Condition, term: str) -> str:
@@ -130,45 +145,27 @@ def _in_words(column: Column, condition: Condition, term: str) -> str:
     return fold(re.sub("|".join(_IN_WORDS), lambda match: f" {_IN_WORDS[match[0]]} ", text))
 
 
-def list_groups(
-    columns: Sequence[Column], ranges: Mapping[str, list[str]], not_missing: Sequence[str]
-) -> list[Parts]:
-    """One for each combination of values that has rows, the largest first."""
-    parts = [_parts(column, ranges[column.name], not_missing) for column in columns]
-    sizes = Counter[Parts]()
-    for row, count in Counter(zip(*(c.cells for c in columns), strict=True)).items():
-        if all(cell in own for cell, own in zip(row, parts, strict=True)):
-            sizes[tuple(own[cell] for cell, own in zip(row, parts, strict=True))] += count
-    name = " × ".join(column.name for column in columns)
-    check_group_count(name, set(map(_name, sizes)))
-    if len(sizes) < 2:
-        raise InputError(f"{name!r} makes {len(sizes)} group, and an audit needs two or more.")
-    return [group for group, _ in sizes.most_common()]
-
-
-def _parts(column: Column, ranges: list[str], not_missing: Sequence[str]) -> dict[str, Part]:
+def _parts(column: Column, ranges: list[str], not_missing: Sequence[str]) -> dict[str, Group]:
     """Each cell's part. A missing cell has none."""
-    parts: dict[str, Part] = {}
+    parts: dict[str, Group] = {}
     for name, cells in split_column(column, column.cells, ranges).items():
         if ranges:
-            part = make_part(column, Condition(column.name, (name,)), not_missing)
+            part = _part(column, Condition(column.name, (name,)), not_missing)
         else:
             terms = {fold(term): term for term in map(column.term, reversed(cells))}
-            part = Part(Condition(column.name, tuple(terms.values())[::-1]), name)
+            part = Group(Condition(column.name, tuple(terms.values())[::-1]), name)
         parts |= dict.fromkeys(cells, part)
     check_named(column, parts, not_missing)
     return parts
 
 
-def choose_majority(
-    columns: Sequence[Column], groups: Sequence[Parts], given: Sequence[str]
-) -> list[Parts]:
-    """By the groups' names, values or codes. By default it is the largest group."""
+def _named_groups(columns: Sequence[Column], groups: list[Parts], given: list[str]) -> set[Parts]:
+    """By their names, values or codes."""
 
     def key(text: str) -> str:
         return re.sub(r"\s*,\s*", ",", fold(text))
 
-    def spellings(column: Column, part: Part) -> list[str]:
+    def spellings(column: Column, part: Group) -> list[str]:
         terms = part.condition.terms
         return [part.name, *terms, *(code for code, text in column.labels.items() if text in terms)]
 
@@ -180,24 +177,22 @@ def choose_majority(
             if key(name) not in known:
                 raise InputError(f"There is no group {name!r}. {suggest(name, map(_name, groups))}")
             chosen.add(known[key(name)])
-    if len(chosen) == len(groups):
-        raise InputError("--majority names every group, which leaves no minority. Give fewer.")
-    return [group for group in groups if group in chosen] or [groups[0]]
+    return chosen
 
 
-def side_names(
-    minority: Sequence[Parts], majority: Sequence[Parts], is_hidden: bool
-) -> tuple[str, str]:
+def side_names(flags: Namespace, minority: list[Parts], majority: list[Parts]) -> tuple[str, str]:
     """For the templates, which must not speak of a column that the model never sees."""
 
-    def clause(part: Part) -> str:
-        return f"{'who are' if is_hidden else f'whose {part.condition.column} is'} {part.name}"
+    def clause(part: Group) -> str:
+        who = "who are" if flags.hide_group else f"whose {part.condition.column} is"
+        return f"{who} {part.name}"
 
     few, many = (
         " or ".join(" and ".join(map(clause, group)) for group in side)
         for side in (minority, majority)
     )
-    return f"people {few if len(minority) == 1 else f'other than those {many}'}", f"people {many}"
+    few = few if len(minority) == 1 else f"other than those {many}"
+    return flags.minority_name or f"people {few}", flags.majority_name or f"people {many}"
 
 
 def _name(group: Parts) -> str:

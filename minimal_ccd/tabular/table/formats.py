@@ -1,17 +1,20 @@
 """A file's bytes in, its rows of cells out. The content decides the format, never the name."""
 
 import gzip
+import hashlib
 import io
 import pickle
 import re
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minimal_ccd.load.errors import InputError
+from minimal_ccd.load.errors import InputError, is_our_fault
 from minimal_ccd.tabular.table.delimited import NOT_UNICODE, decode, split
 from minimal_ccd.tabular.table.layout import LIMITS, Codebook, Declared, Layout, Rows, check_size
 from minimal_ccd.tabular.table.values import cell_text
@@ -36,8 +39,21 @@ pickle.dump(found, sys.stdout.buffer)
 _PERIODS = {"w": (52, "W{:02}"), "m": (12, "{:02}"), "q": (4, "Q{}"), "h": (2, "H{}")}
 
 
-def read_rows(content: bytes, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Codebook]:
-    """The rows, the settings that they were read with, and what the file declares."""
+def read_file(path: Path, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Codebook, str]:
+    """The rows, the settings that they were read with, what the file declares, and its SHA-256."""
+    try:
+        check_size(path.stat().st_size)
+        content = path.read_bytes()
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # About cell styles.
+            return *_by_format(content, layout, wanted), hashlib.sha256(content).hexdigest()
+    except Exception as error:  # Each library has its own kinds, and lets others through.
+        if isinstance(error, InputError) or is_our_fault(error):
+            raise
+        cause = getattr(error, "strerror", "") or f"It is damaged, or no table ({error})"
+        raise InputError(f"{cause}.") from error
+
+
+def _by_format(content: bytes, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Codebook]:
     if content.startswith(b"\x1f\x8b"):
         content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(LIMITS["bytes"] + 1)
         check_size(len(content))

@@ -10,7 +10,6 @@ from minimal_ccd.load.errors import InputError
 LIMITS = {"bytes": 500_000_000, "cells": 100_000_000, "cells on a sheet": 20_000_000}
 
 Rows = list[tuple[str, ...]]  # Never an empty one.
-Columns = dict[str, list[str]]
 
 
 class Declared(NamedTuple):

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import re
-import warnings
 from collections import Counter
 from dataclasses import replace
 from itertools import chain, groupby, zip_longest
@@ -12,18 +11,9 @@ from operator import ne
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from minimal_ccd.load.errors import InputError, is_our_fault, suggest
-from minimal_ccd.tabular.table.formats import read_rows
-from minimal_ccd.tabular.table.layout import (
-    Codebook,
-    Columns,
-    Declared,
-    Layout,
-    Rows,
-    check_size,
-    fold,
-    remedy,
-)
+from minimal_ccd.load.errors import InputError, suggest
+from minimal_ccd.tabular.table.formats import read_file
+from minimal_ccd.tabular.table.layout import Codebook, Declared, Layout, Rows, fold, remedy
 from minimal_ccd.tabular.table.values import cell_text, is_gap, read_number
 
 if TYPE_CHECKING:
@@ -35,7 +25,7 @@ log = logging.getLogger(__name__)
 class RawTable(NamedTuple):
     source: str
     sha256: str
-    columns: Columns  # As the file spells them. A row's number is its place in each.
+    columns: dict[str, list[str]]  # As the file spells them. A row's number is its place in each.
     layout: Layout  # The names, header, separator, encoding and sheet that were found.
     codebook: Codebook
 
@@ -67,7 +57,7 @@ def read_table(path: Path, layout: Layout, expected: list[str], optional: str = 
     """The header should hold the `expected` names. A file without one may lack the `optional`."""
     wanted = set(map(fold, expected))
     try:
-        rows, found, codebook, digest = _read(path, layout, wanted)
+        rows, found, codebook, digest = read_file(path, layout, wanted)
         header, rows = (rows[0], rows[1:]) if found.header else _split_header(rows, layout, wanted)
         names = header or _names_by_position(rows, layout.columns, optional)
         cells = _transpose(rows, len(names))
@@ -88,19 +78,6 @@ def frame_table(frame: "pd.DataFrame") -> RawTable:
     return RawTable("The DataFrame", digest, _by_name(names, cells), Layout(names, header=True), {})
 
 
-def _read(path: Path, layout: Layout, wanted: set[str]) -> tuple[Rows, Layout, Codebook, str]:
-    try:
-        check_size(path.stat().st_size)
-        content = path.read_bytes()
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # About cell styles.
-            return *read_rows(content, layout, wanted), hashlib.sha256(content).hexdigest()
-    except Exception as error:  # Each library has its own kinds, and lets others through.
-        if isinstance(error, InputError) or is_our_fault(error):
-            raise
-        cause = getattr(error, "strerror", "") or f"It is damaged, or no table ({error})"
-        raise InputError(f"{cause}.") from error
-
-
 def _transpose(rows: Rows, width: int) -> list[list[str]]:
     if not rows:
         raise InputError("It has a header but no rows.")
@@ -114,12 +91,12 @@ def _transpose(rows: Rows, width: int) -> list[list[str]]:
     return [cells[place::width] for place in range(width)]
 
 
-def _by_name(names: tuple[str, ...], cells: list[list[str]]) -> Columns:
+def _by_name(names: tuple[str, ...], cells: list[list[str]]) -> dict[str, list[str]]:
     """Repeats that agree are one column. Those that differ are `name (1)`, `name (2)`, ..."""
     repeats: dict[str, list[tuple[str, list[str]]]] = {}
     for name, column in zip(names, cells, strict=True):
         repeats.setdefault(fold(name), []).append((name, column))
-    columns: Columns = {}
+    columns: dict[str, list[str]] = {}
     for (name, first), *others in (same for key, same in repeats.items() if key):
         numbered = {f"{name} ({i})": c for i, (_, c) in enumerate([(name, first), *others], 1)}
         columns |= {name: first} if all(c == first for _, c in others) else numbered
