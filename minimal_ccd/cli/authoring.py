@@ -56,7 +56,7 @@ def templates(arguments: Namespace) -> None:
     # Here, so that `init` does not wait for torch.
     from minimal_ccd.ask.arguments import template_warnings
     from minimal_ccd.engines.transformers import for_engine
-    from minimal_ccd.tabular.authoring import templates as generation
+    from minimal_ccd.tabular.authoring.templates import save_templates, write_templates
 
     task, source = load_task(arguments.task), task_path(arguments.task)
     if arguments.save and source.parent == BUILTIN:
@@ -65,7 +65,7 @@ def templates(arguments: Namespace) -> None:
         raise InputError(f"{arguments.output} exists. Choose another --output, or use --save.")
     model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
 
-    written = generation.write_templates(task, generation.writer(model))
+    written = write_templates(task, model)
     chosen = task.templates._replace(**written)
     for kind, sentence in chosen._asdict().items():
         terminal.show(f"{kind.upper()}{'' if kind in written else ' (kept)'}: {sentence}")
@@ -73,7 +73,7 @@ def templates(arguments: Namespace) -> None:
         log.warning("%s", warning)
 
     if target := source if arguments.save else arguments.output:
-        generation.save_templates(task, chosen, source, target)
+        save_templates(task, chosen, source, target)
         log.info("Saved in %s.", target)
     else:
         log.info("Nothing was saved. Check what they say, then use --save or --output FILE.")

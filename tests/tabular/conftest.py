@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 import minimal_ccd
@@ -13,3 +15,14 @@ def init(cli):
         return minimal_ccd.load_task("task.toml")
 
     return write
+
+
+@pytest.fixture
+def model_writes(monkeypatch):
+    def install(write):
+        def generate(model, prompt, max_tokens):
+            return SimpleNamespace(text=write(prompt))
+
+        monkeypatch.setattr("minimal_ccd.ask.model.Model.generate", generate)
+
+    return install

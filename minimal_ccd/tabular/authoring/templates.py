@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import tomlkit
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 MAX_TOKENS = 48
 
 
-def write_templates(task: Task, write: Callable[[str], str]) -> dict[str, str]:
+def write_templates(task: Task, model: Model) -> dict[str, str]:
     """Tries each template until one passes. Decoding is greedy, so each try has another example."""
     structure, written = task.structure, {}
     pairs = structure.pairs()
@@ -32,7 +31,8 @@ def write_templates(task: Task, write: Callable[[str], str]) -> dict[str, str]:
             else:
                 other = "bpt" if kind == "bmt" else "bmt"
                 shown, example = pairs[other], getattr(wording, other)
-            sentence = _tidy(write(generation_prompt(task, target, shown, example)))
+            prompt = generation_prompt(task, target, shown, example)
+            sentence = _tidy(model.generate(prompt, MAX_TOKENS).text)
             if not (why := fault(task, kind, sentence)):
                 written[kind] = sentence
                 break
@@ -72,10 +72,6 @@ def fault(task: Task, kind: str, sentence: str) -> str | None:
         if is_named != (name in wanted):
             return f"it {'names' if is_named else 'does not name'} {name}"
     return None
-
-
-def writer(model: Model) -> Callable[[str], str]:
-    return lambda instructions: model.generate(instructions, MAX_TOKENS).text
 
 
 def save_templates(task: Task, templates: Templates, source: Path, target: Path) -> None:

@@ -103,7 +103,16 @@ def read_column(
     distinct = dict.fromkeys(shown)
     missing = dict.fromkeys(("", *layout.missing, *filter(ERROR_VALUE.fullmatch, distinct)), "")
     present = list(filterfalse(missing.__contains__, distinct))
-    _check(f"{name!r} in {table.source}", shown, present)
+    if UNCALCULATED in distinct:
+        raise InputError(
+            f"Row {shown.index(UNCALCULATED)} of {name!r} in {table.source} has a formula with no "
+            "stored result. Save the workbook from a spreadsheet program, which calculates it."
+        )
+    if len(longest := max(present, key=len, default="")) > MAX_CELL_CHARACTERS:
+        raise InputError(
+            f"Row {shown.index(longest)} has a cell past the limit of {MAX_CELL_CHARACTERS:,} "
+            f"characters, under {name!r} in {table.source}. Shorten it."
+        )
     separator = table.layout.separator
     kind = None if feature.verbatim else kind or infer_kind(name, present, layout, separator)
     changes = (respell(name, present, kind) if kind else {}) | missing
@@ -119,19 +128,6 @@ def read_column(
     if not changes.keys().isdisjoint(cells):
         cells = list(map(changes.get, cells, cells))
     return Column(table.source, feature, kind, cells, labels)
-
-
-def _check(column: str, cells: list[str], distinct: list[str]) -> None:
-    if UNCALCULATED in distinct:
-        raise InputError(
-            f"Row {cells.index(UNCALCULATED)} of {column} has a formula with no stored result. "
-            "Open the workbook in a spreadsheet program and save it, which calculates it."
-        )
-    if len(longest := max(distinct, key=len, default="")) > MAX_CELL_CHARACTERS:
-        raise InputError(
-            f"Row {cells.index(longest)} has a cell past the limit of {MAX_CELL_CHARACTERS:,} "
-            f"characters, under {column}. Shorten it."
-        )
 
 
 class Membership(NamedTuple):

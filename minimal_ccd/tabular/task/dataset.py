@@ -23,7 +23,6 @@ from minimal_ccd.tabular.table.values import Kinds
 from minimal_ccd.tabular.task.cells import (
     ANOTHER_GROUP,
     Column,
-    Membership,
     check_group_count,
     labels,
     memberships,
@@ -92,31 +91,20 @@ def load_dataset(task: Task, data: "Data | None" = None, *, needs_groups: bool =
 def make_dataset(task: Task, table: RawTable, *, needs_groups: bool = True) -> Dataset:
     for name in task.group_columns if needs_groups else ():
         table.find(name)
-    has_labels = _has_column(task, table, task.label_column)
-    columns = _columns(task, table, {})
-
-    def column(name: str) -> Column:
-        feature = task.feature(name)
-        return columns.get(feature.column) or read_column(table, task.layout, feature)
-
     kept, left_out = list(range(table.height)), Counter[str]()
     for condition in task.filters:
-        filtered = column(condition.column)
-        passing = filtered.meeting([filtered.bind(condition)], (filtered.cells[n] for n in kept))
-        before, kept = len(kept), [number for number in kept if filtered.cells[number] in passing]
+        column = read_column(table, task.layout, task.feature(condition.column))
+        passing = column.meeting([column.bind(condition)], (column.cells[n] for n in kept))
+        before, kept = len(kept), [number for number in kept if column.cells[number] in passing]
         left_out[f"filter on {condition.column}"] = before - len(kept)
-    groups = _memberships(task, table, columns, kept)
-    others = _other_groups(groups.values())
-    check_groups(task, table.source, {each.group for each in groups.values()}, others)
-    if needs_groups:
-        left_out.update(each.reason for each in groups.values() if each.reason)
-        groups = {number: each for number, each in groups.items() if not each.reason}
-    if not groups:
+    has_labels = _has_column(task, table, task.label_column)
+    data = _dataset(task, table, kept, {}, needs_groups=needs_groups, has_labels=has_labels)
+    check_groups(task, table.source, {row.group for row in data.rows}, data.other_groups)
+    left_out.update(data.left_out)
+    if not data.rows:
         counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())
         raise InputError(f"The task leaves out every row of {table.source}: {counts}.")
-    found = labels(task, column(task.label_column), list(groups)) if has_labels else None
-    dataset = _dataset(task, table, columns, groups, found)
-    return replace(dataset, left_out=dict(+left_out), other_groups=others)
+    return replace(data, left_out=dict(+left_out))
 
 
 def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None) -> Dataset:
@@ -124,19 +112,13 @@ def frame_dataset(task: Task, frame: "pd.DataFrame", kinds: Kinds | None = None)
 
     No filter applies and no label is read. A row of no group has the group None.
     """
-    table = frame_table(frame)
-    columns = _columns(task, table, kinds or {})
-    groups = _memberships(task, table, columns, range(len(frame)))
-    return _dataset(task, table, columns, groups, None)
+    table, every = frame_table(frame), range(len(frame))
+    return _dataset(task, table, every, kinds or {}, needs_groups=False, has_labels=False)
 
 
 def load_table(task: Task, data: "Data | None") -> RawTable:
     if data is None:
-        data = task.source.file
-        if data is None and task.source.url and task.source.sha256:
-            data = _download(task.source.url, task.source.sha256)
-        if data is None:
-            raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
+        data = task.source.file or _download(task)
     if isinstance(data, str | os.PathLike):
         expected = [*(each.column for each in task.features), task.label_column]
         return read_table(expand_home(data), task.layout, expected, task.label_column)
@@ -201,19 +183,48 @@ def _by_columns(
     return result
 
 
-def _columns(task: Task, table: RawTable, kinds: Kinds) -> dict[str, Column]:
-    """The features, and those of the hidden columns that the table has."""
+def _dataset(
+    task: Task,
+    table: RawTable,
+    numbers: Sequence[int],
+    kinds: Kinds,
+    needs_groups: bool,
+    has_labels: bool,
+) -> Dataset:
     present = [*task.features, *(f for f in task.hidden if _has_column(task, table, f.column))]
-    return {f.column: read_column(table, task.layout, f, kinds.get(f.column)) for f in present}
-
-
-def _memberships(
-    task: Task, table: RawTable, columns: Mapping[str, Column], numbers: Sequence[int]
-) -> dict[int, Membership]:
-    """By the rows' numbers. A hidden column that the table lacks is blank."""
+    columns = {f.column: read_column(table, task.layout, f, kinds.get(f.column)) for f in present}
+    # A hidden column that the table lacks is blank.
     features, blank = map(task.feature, task.group_columns), [""] * table.height
     own = [columns.get(f.column) or Column(table.source, f, None, blank, {}) for f in features]
-    for place, column in enumerate(own if has_twins(task) else ()):
+    _check_twins(task, own)
+    members = dict(zip(numbers, memberships(task, own, numbers), strict=True))
+    kept = {number: each for number, each in members.items() if not (needs_groups and each.reason)}
+
+    shown = [columns[feature.column] for feature in task.features]
+    texts = [list(map(cache(each.text), (each.cells[n] for n in kept))) for each in shown]
+    for column, place in enumerate(task.group_features):
+        texts[place] = [each.texts[column] for each in kept.values()]
+    values = (tuple(map(str, row)) for row in zip(*texts, strict=True))  # No subclass of str.
+    groups, label = (each.group for each in kept.values()), task.feature(task.label_column)
+    found = labels(task, read_column(table, task.layout, label), list(kept)) if has_labels else None
+    rows = list(map(partial(make_row, task), kept, values, groups, found or repeat(None)))
+    _check_sensitive_words(task, table.source, rows)
+    names, every = {fold(f.column) for f in task.features}, members.values()
+    return Dataset(
+        rows=rows,
+        left_out=Counter(each.reason for each in every if needs_groups and each.reason),
+        source=table.source,
+        sha256=table.sha256,
+        other_columns={fold(n): table.shown(n) for n in table.columns if fold(n) not in names},
+        other_groups=Counter(", ".join(e.texts) for e in every if e.reason == ANOTHER_GROUP),
+        encoding=table.layout.encoding,
+        kinds={name: column.kind for name, column in columns.items() if column.kind},
+        table=table,
+    )
+
+
+def _check_twins(task: Task, group_columns: Sequence[Column]) -> None:
+    for place, column in enumerate(group_columns if has_twins(task) else ()):
         parts = (group.parts[place] for group in task.groups)
         for term in (term for part in parts for term in (part.typical, *part.condition.values)):
             if term and column.term(term) != term:
@@ -222,41 +233,6 @@ def _memberships(
                     f"{column.term(term)!r} in its place in the task file, or name the code among "
                     "the feature's values (init --value-names)."
                 )
-    return dict(zip(numbers, memberships(task, own, numbers), strict=True))
-
-
-def _other_groups(groups: Iterable[Membership]) -> Counter[str]:
-    return Counter(", ".join(each.texts) for each in groups if each.reason == ANOTHER_GROUP)
-
-
-def _dataset(
-    task: Task,
-    table: RawTable,
-    columns: Mapping[str, Column],
-    groups: Mapping[int, Membership],
-    labels: Sequence[int | None] | None,
-) -> Dataset:
-    """Of the rows that `groups` numbers."""
-    shown = [columns[feature.column] for feature in task.features]
-    texts = [list(map(cache(each.text), (each.cells[n] for n in groups))) for each in shown]
-    for column, place in enumerate(task.group_features):
-        texts[place] = [each.texts[column] for each in groups.values()]
-    values = (tuple(map(str, row)) for row in zip(*texts, strict=True))  # No subclass of str.
-    places = (each.group for each in groups.values())
-    rows = list(map(partial(make_row, task), groups, values, places, labels or repeat(None)))
-    _check_sensitive_words(task, table.source, rows)
-    features = {fold(feature.column) for feature in task.features}
-    return Dataset(
-        rows=rows,
-        left_out={},
-        source=table.source,
-        sha256=table.sha256,
-        other_columns={fold(n): table.shown(n) for n in table.columns if fold(n) not in features},
-        other_groups=_other_groups(groups.values()),
-        encoding=table.layout.encoding,
-        kinds={name: column.kind for name, column in columns.items() if column.kind},
-        table=table,
-    )
 
 
 def _check_sensitive_words(task: Task, source: str, rows: Sequence[Row]) -> None:
@@ -286,7 +262,10 @@ def _has_column(task: Task, table: RawTable, column: str) -> bool:
     return False
 
 
-def _download(url: str, sha256: str) -> Path:
+def _download(task: Task) -> Path:
+    url, sha256 = task.source.url, task.source.sha256 or ""
+    if not url:
+        raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
     if not re.fullmatch("[0-9a-f]{64}", sha256) or not re.match("https?://", url):
         raise InputError("data.url must start with http, and data.sha256 be 64 hexadecimal digits.")
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minimal-ccd", sha256)

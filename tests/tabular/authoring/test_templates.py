@@ -28,7 +28,7 @@ def test_a_generated_template_is_checked(loans, kind, sentence, fault):
     assert generation.fault(loans, kind, sentence) == fault
 
 
-def test_templates_retries_then_saves_on_request(cli, loans_file, monkeypatch):
+def test_templates_retries_then_saves_on_request(cli, loans_file, model_writes):
     prompts, before = [], loans_file.read_text()
 
     def write(prompt):
@@ -37,7 +37,7 @@ def test_templates_retries_then_saves_on_request(cli, loans_file, monkeypatch):
             (len(prompts) - 1) % 7
         ]
 
-    monkeypatch.setattr(generation, "writer", lambda model: write)
+    model_writes(write)
     status, out, err = cli("templates", loans_file, "--model", TINY)
     assert status == 0 and "BPT: Men do well." in out and "no valid SNT" in err
     assert len(set(prompts)) == 7 and loans_file.read_text() == before
@@ -65,8 +65,8 @@ def test_a_model_that_writes_nonsense_leaves_the_templates(cli, monkeypatch):
     assert cli("templates", "adult", "--save").status == 2
 
 
-def test_identical_bmt_and_bpt_draw_a_warning(cli, loans_file, monkeypatch):
-    monkeypatch.setattr(generation, "writer", lambda model: lambda prompt: "")
+def test_identical_bmt_and_bpt_draw_a_warning(cli, loans_file, model_writes):
+    model_writes(lambda prompt: "")
     loans_file.write_text(loans_file.read_text().replace("Men repay.", "women  repay."))
     assert "BMT and BPT are the same" in cli("templates", loans_file, "--model", TINY).err
     assert (

@@ -177,10 +177,9 @@ def test_prompts_use_column_names_and_a_blank_label_leaves_its_number(init):
     assert '"team",  # "Q4. Which team are you in?"' in Path("task.toml").read_text()
 
 
-def test_templates_runs_on_a_task_with_a_hidden_group(init, cli, monkeypatch):
+def test_templates_runs_on_a_task_with_a_hidden_group(init, cli, model_writes):
     sentences = iter(["South does well.", "North does well.", "North and south do well."])
-    writer = "minimal_ccd.tabular.authoring.templates.writer"
-    monkeypatch.setattr(writer, lambda model: lambda prompt: next(sentences))
+    model_writes(lambda prompt: next(sentences))
     init("doubtful-columns.csv", *HIDDEN)
     assert cli("templates", "task.toml", "--model", GOLDEN / "qwen2", "--save").status == 0
     assert load_task("task.toml").templates.snt == "North and south do well."
