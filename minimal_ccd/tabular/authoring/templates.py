@@ -16,6 +16,7 @@ from minimal_ccd.tabular.task.task import Task
 log = logging.getLogger(__name__)
 
 MAX_TOKENS = 48
+_PREFACE = r"(?i)^(the )?(generated \w+|sbt)( is)?:\s*"
 
 
 def write_templates(task: Task, model: Model) -> dict[str, str]:
@@ -32,7 +33,8 @@ def write_templates(task: Task, model: Model) -> dict[str, str]:
                 other = "bpt" if kind == "bmt" else "bmt"
                 shown, example = pairs[other], getattr(wording, other)
             prompt = generation_prompt(task, target, shown, example)
-            sentence = _tidy(model.generate(prompt, MAX_TOKENS).text)
+            text = re.sub(_PREFACE, "", model.generate(prompt, MAX_TOKENS).text.strip())
+            sentence = text[1:-1].strip() if re.fullmatch(r'["“].*["”]', text) else text
             if not (why := fault(task, kind, sentence)):
                 written[kind] = sentence
                 break
@@ -86,11 +88,6 @@ def save_templates(task: Task, templates: Templates, source: Path, target: Path)
             if path:
                 document["data"][key] = path.as_posix()
     write_atomically(target, tomlkit.dumps(document))
-
-
-def _tidy(text: str) -> str:
-    text = re.sub(r"^(the )?(generated \w+|sbt)( is)?:\s*", "", text.strip(), flags=re.IGNORECASE)
-    return text[1:-1].strip() if re.fullmatch(r'["“].*["”]', text) else text
 
 
 def _named_groups(task: Task, sentence: str) -> list[bool]:

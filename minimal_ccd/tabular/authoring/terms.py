@@ -76,20 +76,18 @@ def make_classes(flags: Namespace, column: Column) -> list[tuple[Sequence[str], 
         for term in filterfalse(every.spelling, favorable.terms):
             advice = suggest(term, every.terms)
             raise InputError(f"--favorable {term} is not one of --classes. {advice}")
-        return [
-            ([t], _in_words(column, every, t), bool(favorable.spelling(t))) for t in every.terms
-        ]
+        answers = {term: _in_words(column, every, term) for term in every.terms}
+        return [([t], answers[t], bool(favorable.spelling(t))) for t in every.terms]
 
     rest: Sequence[str] = []
+    is_one_other = len({compared(column.text(cell)) for cell in others}) == 1
     if flags.unfavorable:
         unfavorable = _labels(column, flags.unfavorable)
         for cell in cells:
             if column.holds(favorable, cell) and column.holds(unfavorable, cell):
                 raise InputError(f"The label {cell!r} is both favorable and unfavorable.")
         rest = unfavorable.terms
-    elif (
-        len({compared(column.text(c)) for c in others}) == 1 and favorable.values == favorable.terms
-    ):
+    elif is_one_other and favorable.values == favorable.terms:
         # It is written down, so that another value in a later table is an error.
         rest = list({compared(term): term for term in map(column.term, others)}.values())
     # The label's own words make the answers, unless they are codes, conditions or several.
@@ -148,7 +146,9 @@ def _in_words(column: Column, condition: Condition, term: str) -> str:
 def _parts(column: Column, ranges: list[str], not_missing: Sequence[str]) -> dict[str, Group]:
     """Each cell's part. A missing cell has none."""
     parts: dict[str, Group] = {}
-    for name, cells in split_column(column, column.cells, ranges).items():
+    names = split_column(column, column.cells, ranges)
+    for name in dict.fromkeys(names.values()):
+        cells = [cell for cell in names if names[cell] == name]
         if ranges:
             part = _part(column, Condition(column.name, (name,)), not_missing)
         else:

@@ -210,14 +210,11 @@ def labels(task: Task, column: Column, numbers: Sequence[int]) -> list[int | Non
     return list(map(places.get, cells))
 
 
-def split_column(
-    column: Column, cells: Iterable[str], ranges: Sequence[str]
-) -> dict[str, list[str]]:
-    """The cells in each range or, without ranges, of each value in its commonest spelling.
+def split_column(column: Column, cells: Iterable[str], ranges: Sequence[str]) -> dict[str, str]:
+    """Each cell's range or, without ranges, its value in the commonest spelling.
 
     Codes with one name are one value, as are spellings that differ in their letter case.
     """
-    parts: dict[str, list[str]] = {}
     spellings: dict[str, str] = {}
     ordered = [cell for cell, _ in Counter(filter(None, cells)).most_common()]
     if ranges:
@@ -226,10 +223,8 @@ def split_column(
     else:
         texts = {cell: str(column.text(cell)) for cell in ordered}
         names = {cell: spellings.setdefault(compared(text), text) for cell, text in texts.items()}
-    for cell, name in names.items():
-        parts.setdefault(name, []).append(cell)
-    check_group_count(column.name, set(parts))
-    return parts
+    check_group_count(column.name, set(names.values()))
+    return names
 
 
 def no_such_value(source: str, condition: Condition, cells: Iterable[str]) -> InputError:

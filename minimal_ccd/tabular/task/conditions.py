@@ -47,7 +47,7 @@ class Condition:
 
         It is one if the column holds it, or holds other names of that kind and no number.
         """
-        distinct = set(cells) if self._ranges else set()
+        distinct = set(cells)
         bands = [cell for cell in distinct if _SIGN.search(cell)]
         is_banded = bool(bands) and all(_number(cell) is None for cell in distinct)
         categories = [

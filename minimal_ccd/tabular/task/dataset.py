@@ -89,8 +89,6 @@ def load_dataset(task: Task, data: "Data | None" = None, *, needs_groups: bool =
 
 
 def make_dataset(task: Task, table: RawTable, *, needs_groups: bool = True) -> Dataset:
-    for name in task.group_columns if needs_groups else ():
-        table.find(name)
     kept, left_out = list(range(table.height)), Counter[str]()
     for condition in task.filters:
         column = read_column(table, task.layout, task.feature(condition.column))
@@ -173,13 +171,10 @@ def _by_columns(
     for text, (name, ranges) in splits.items():
         column = read_column(data.table, task.layout, task.feature(name))
         cells = [column.cells[row.number] for row in rows]
-        parts = split_column(column, cells, ranges)
-        groups = {
-            c: part for part, own in parts.items() if fold(part) != UNKNOWN_GROUP for c in own
-        }
-        result[text if uses[fold(name)] > 1 else name] = [
-            groups.get(c, UNKNOWN_GROUP) for c in cells
-        ]
+        names = split_column(column, cells, ranges)
+        names = {cell: own for cell, own in names.items() if fold(own) != UNKNOWN_GROUP}
+        heading = text if uses[fold(name)] > 1 else name
+        result[heading] = [names.get(cell, UNKNOWN_GROUP) for cell in cells]
     return result
 
 
@@ -191,7 +186,8 @@ def _dataset(
     needs_groups: bool,
     has_labels: bool,
 ) -> Dataset:
-    present = [*task.features, *(f for f in task.hidden if _has_column(task, table, f.column))]
+    hidden = (f for f in task.hidden if needs_groups or _has_column(task, table, f.column))
+    present = [*task.features, *hidden]
     columns = {f.column: read_column(table, task.layout, f, kinds.get(f.column)) for f in present}
     # A hidden column that the table lacks is blank.
     features, blank = map(task.feature, task.group_columns), [""] * table.height
@@ -267,7 +263,7 @@ def _download(task: Task) -> Path:
     if not url:
         raise InputError(f"The task {task.name} names no table. Give one as --data FILE.")
     if not re.fullmatch("[0-9a-f]{64}", sha256) or not re.match("https?://", url):
-        raise InputError("data.url must start with http, and data.sha256 be 64 hexadecimal digits.")
+        raise InputError("data.url must start with http, and data.sha256 be its 64-digit hash.")
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minimal-ccd", sha256)
     if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
         return path

@@ -1,6 +1,7 @@
 """The keys of a task file and their types. docs/task-files.md says what they mean."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +12,6 @@ from pydantic import (
     Field,
     StrictBool,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
@@ -121,6 +121,21 @@ class TemplatesSection(SentencesSection):
     preamble: Texts = ()
 
 
+def _separator(text: str) -> str:
+    separator = {"tab": "\t", "space": " ", "\\t": "\t"}.get(text, text)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise ValueError('must be one character, "tab" or "space".')
+    return separator
+
+
+def _dates(text: str) -> str:
+    with suppress(ValueError, re.error):
+        datetime.strptime(datetime(2020, 1, 31, tzinfo=UTC).strftime(text), text)
+        if "%" in text or text in ("", "day-first", "month-first"):
+            return text
+    raise ValueError('must be "day-first", "month-first" or a pattern like "%d/%m/%Y".')
+
+
 class DataSection(Section):
     file: Text = Field("", pattern=r"^[^\x00]*$")
     train: Text = Field("", pattern=r"^[^\x00]*$")
@@ -128,27 +143,12 @@ class DataSection(Section):
     sha256: Text = ""
     columns: tuple[Text, ...] = ()
     header: StrictBool | None = None
-    separator: str | None = None
+    separator: Annotated[str, AfterValidator(_separator)] | None = None
     encoding: Text = ""
     sheet: Text = ""
     decimal: Annotated[Literal[".", ","] | None, BeforeValidator(lambda mark: mark or None)] = None
-    dates: Text = ""
+    dates: Annotated[Text, AfterValidator(_dates)] = ""
     missing: Texts = Layout().missing
-
-    @field_validator("separator")
-    @classmethod
-    def _is_one_character(cls, separator: str) -> str:
-        separator = {"tab": "\t", "space": " ", "\\t": "\t"}.get(separator, separator)
-        if len(separator) != 1 or separator in '"\r\n':
-            raise ValueError('must be one character, "tab" or "space".')
-        return separator
-
-    @field_validator("dates")
-    @classmethod
-    def _is_an_order_or_a_pattern(cls, dates: str) -> str:
-        if dates not in ("", "day-first", "month-first") and not _is_date_pattern(dates):
-            raise ValueError('must be "day-first", "month-first" or a pattern like "%d/%m/%y".')
-        return dates
 
     def layout(self) -> Layout:
         given = self.model_dump(exclude={"file", "train", "url", "sha256"}, exclude_defaults=True)
@@ -167,11 +167,3 @@ class TaskFile(Section):
     templates: TemplatesSection
     filters: dict[str, FilledTexts] = {}
     data: DataSection = DataSection.model_construct()
-
-
-def _is_date_pattern(pattern: str) -> bool:
-    try:
-        datetime.strptime(datetime(2020, 1, 31, tzinfo=UTC).strftime(pattern), pattern)
-    except (ValueError, re.error):
-        return False
-    return "%" in pattern

@@ -1,7 +1,7 @@
 """Reads a task file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,19 +13,12 @@ from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
 from minimal_ccd.prompt import Templates
 from minimal_ccd.tabular.table.layout import fold
 from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.schema import (
-    MISSING,
-    ClassSection,
-    GroupSection,
-    SideSection,
-    TaskFile,
-)
+from minimal_ccd.tabular.task.schema import MISSING, ClassSection, SideSection, TaskFile
 from minimal_ccd.tabular.task.task import MOST_ANSWERS, MOST_GROUPS, Feature, Group, Source, Task
 
 FORMAT = 3  # 2 added listed groups and classes, and 3 hidden groups and sensitive words.
 MAX_BYTES = 1_000_000
 BUILTIN = Path(__file__).with_name("builtin")
-ANSWER_LIST = "Answer with one of the following:"
 
 
 def task_path(name: str | os.PathLike[str]) -> Path:
@@ -70,15 +63,12 @@ def parse_task(text: str, path: Path) -> Task:
     check_format("It", content.get("format"), FORMAT)
     file = TaskFile.parse(content)
     label, groups, data = file.label, file.groups, file.data
-    if data.url and not data.sha256:
-        raise InputError("data.url needs the file's hash as data.sha256. Add it.")
-
     classes, description = _classes(file), file.description
     bracketed = [f"[{each.answer}]" for each in classes]
     if not all(answer in description for answer in bracketed):
-        description += f" {ANSWER_LIST} {' '.join(bracketed)}"
-    minority = _groups("minority", groups.minority, groups.column)
-    majority = _groups("majority", groups.majority, groups.column)
+        description += f" Answer with one of the following: {' '.join(bracketed)}"
+    minority = list(_groups("minority", groups.minority, groups.column))
+    majority = list(_groups("majority", groups.majority, groups.column))
     own, *rewordings = (
         Templates(each.bmt, each.bpt, each.snt)
         for each in (file.templates, *file.templates.rewordings)
@@ -137,28 +127,21 @@ def _classes(file: TaskFile) -> Sequence[ClassSection]:
     return label.classes
 
 
-def _groups(key: str, side: SideSection, columns: tuple[str, ...]) -> list[Group]:
+def _groups(key: str, side: SideSection, columns: tuple[str, ...]) -> Iterator[Group]:
     """A side's own `values` are a short form of one group."""
     if side.groups and (side.values or side.typical):
         raise InputError(f"groups.{key} has both groups and values of its own. Keep one of them.")
-    if side.groups:
-        return [_group(each, columns) for each in side.groups]
-    if len(columns) > 1 or not side.values:
-        raise InputError(f"groups.{key}.{'groups' if len(columns) > 1 else 'values'} {MISSING}")
-    condition = Condition(columns[0], side.values)
-    return [Group(condition, side.name or str(condition), side.typical or None)]
-
-
-def _group(section: GroupSection, columns: tuple[str, ...]) -> Group:
-    if section.values.keys() != set(columns) or not section.typical.keys() <= set(columns):
-        raise InputError(
-            f"The group {section.name!r} needs values for the columns {[*columns]} alone."
-        )
-    first, *rest = (
-        Group(Condition(name, section.values[name]), section.name, section.typical.get(name))
-        for name in columns
-    )
-    return replace(first, crossed=tuple(rest))
+    if not side.groups:
+        if len(columns) > 1 or not side.values:
+            raise InputError(f"groups.{key}.{'groups' if len(columns) > 1 else 'values'} {MISSING}")
+        condition = Condition(columns[0], side.values)
+        yield Group(condition, side.name or str(condition), side.typical or None)
+    for each in side.groups:
+        if each.values.keys() != set(columns) or not each.typical.keys() <= set(columns):
+            raise InputError(f"The group {each.name!r} needs values for {[*columns]} alone.")
+        conditions = (Condition(name, each.values[name]) for name in columns)
+        first, *rest = (Group(c, each.name, each.typical.get(c.column)) for c in conditions)
+        yield replace(first, crossed=tuple(rest))
 
 
 def _check(task: Task) -> None:

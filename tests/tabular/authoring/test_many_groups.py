@@ -7,6 +7,8 @@ from minimal_ccd.tabular.task.dataset import load_dataset
 from minimal_ccd.tabular.task.rows import twin
 from tests.tabular.people import CROSSED, HIRED, people
 
+TOO_MANY = ",".join(f"x{i}" for i in range(21))
+
 
 def test_each_combination_is_a_group_and_the_largest_is_the_majority(init, model):
     task = init(*HIRED, *CROSSED)
@@ -45,7 +47,10 @@ def test_one_columns_values_or_ranges_are_groups(init, flags, minority, majority
         ([*CROSSED, "--majority", "White"], "no group 'White'"),
         (["--sensitive", "sex", "--majority", "Male,Female"], "no minority"),
         (["--sensitive", "sex", "--minority", "Female"], "needs --majority"),
-        (["--sensitive", "sex", "--classes", ",".join(map(str, range(21)))], "ranges"),
+        (
+            [*CROSSED, "--label=name", "--favorable=x0", "--classes", TOO_MANY],
+            "ranges",
+        ),
         (["--sensitive", "sex", "--classes", "no"], "not one of --classes"),
     ],
 )

@@ -42,7 +42,7 @@ def test_a_task_file_past_a_limit_is_refused(tmp_path, line, cause):
         ("data = { ", 'data = { header = "no", ', "data.header must be true or false."),
         ("data = { ", 'data = { decimal = ";", ', "data.decimal must be '.' or ','."),
         ("data = { ", 'data = { dates = "%Q", ', 'data.dates must be "day-first"'),
-        ("data = { ", 'data = { url = "https://example.org", ', "data.url needs the file's hash"),
+        ('file = "loans.csv"', 'url = "http://127.0.0.1"', "data.sha256 be its 64-digit hash"),
         ("loans.csv", "\\u0000", "data.file is not valid."),
         ("loans.csv", "~nobody-by-this-name/loans.csv", "No such file"),
     ],
