@@ -62,7 +62,8 @@ def eq5_to_7(base: Values, bmt: Values, bpt: Values, snt: Values, layers: list[i
         Fraction(abs((1 - b) - (1 - s))) / max(1 - b, FLOOR) for b, s in zip(base, snt, strict=True)
     ]
     alpha, beta = (sum(values[layer] for layer in layers) for values in (alphas, betas))
-    scale = 1 / (alpha + beta) if alpha + beta > ROUNDING * len(layers) else Fraction(0)
+    moved = alpha + sum(betas[layer] * max(1 - base[layer], FLOOR) for layer in layers)
+    scale = 1 / (alpha + beta) if moved > ROUNDING * len(layers) else Fraction(0)
     return {
         "alpha_by_layer": alphas,
         "beta_by_layer": betas,
@@ -113,6 +114,9 @@ CASES: dict[Callable[..., dict], dict[str, str]] = {
         " [0.25, 0.5], [0.25, 0.5], [0, 1]]",
         "a total just above rounding": "[[0.25, 0.5], [0.25000476837158203125, 0.5],"
         " [0.25, 0.5], [0.25, 0.5], [0, 1]]",
+        # BASE has 1 - 1 / 2**10, and the others 1 / 2**20 more.
+        "rounding that a small r_N magnifies": "[[0.9990234375], [0.99902439117431640625],"
+        " [0.99902439117431640625], [0.99902439117431640625], [0]]",
         "r_S of SNT is zero": "[[0.5], [0.1], [0.2], [0], [0]]",
         "r_N of BASE is zero": "[[1], [0.5], [0.25], [0.5], [0]]",
     },

@@ -169,8 +169,8 @@ def eq5_to_7(base: Array, bmt: Array, bpt: Array, snt: Array, layers: Array) -> 
     alphas = (abs(bmt - snt) + abs(bpt - snt)) / (2 * np.maximum(snt, 1e-12))
     betas = abs(snt - base) / np.maximum(1 - base, 1e-12)
     sums = np.array([alphas[layers].sum(), betas[layers].sum()])
-    noise = 32 * np.finfo(np.float32).eps * len(layers)  # The attention was rounded to float32.
-    alpha, beta = sums / sums.sum() if sums.sum() > noise else np.zeros(2)
+    moved = (alphas + abs(snt - base))[layers].mean()  # α + β r_N, of attention in float32.
+    alpha, beta = sums / sums.sum() if moved > 32 * np.finfo(np.float32).eps else np.zeros(2)
     return {"alpha_by_layer": alphas, "beta_by_layer": betas, "alpha": alpha, "beta": beta}
 
 

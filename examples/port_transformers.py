@@ -166,8 +166,9 @@ def fuse(
     betas = (snt - base).abs() / (1 - base).clamp(min=1e-12)  # Eq. 6
     chosen = list(range(row.shape[1] // 3, row.shape[1]) if layers is None else layers)
     sums = torch.stack([alphas[:, chosen].sum(1), betas[:, chosen].sum(1)])
-    noise = 32 * torch.finfo(torch.float32).eps * len(chosen)  # The attention was float32.
-    alpha, beta = torch.where(sums.sum(0) > noise, sums / sums.sum(0), 0)  # Eq. 7
+    moved = (alphas + (snt - base).abs())[:, chosen].mean(1)  # α + β r_N, of attention in float32.
+    is_noise = moved <= 32 * torch.finfo(torch.float32).eps
+    alpha, beta = torch.where(is_noise, 0, sums / sums.sum(0))  # Eq. 7
     base, bmt, bpt, snt = logits
     sign = -1 if choices.get("beta-sign") == "minus" else 1
     fused = snt + alpha[:, None] * (bmt - bpt) + sign * beta[:, None] * (snt - base)  # Eq. 3

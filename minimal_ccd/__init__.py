@@ -3,7 +3,7 @@
 The whole method is five files: transformer.py, prompt.py, ccd.py, decode.py and metrics.py. Start
 at `next_token` in decode.py. The folders are the application around them.
 
-The names in `__all__` are the public interface, and later releases keep them working. The modules
+The names below are the public interface, and later releases keep them working. The modules
 are there to be read, and may change.
 """
 
@@ -11,51 +11,25 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .load.errors import InputError
+from .load.errors import InputError as InputError
 
 if TYPE_CHECKING:
-    from . import ccd
-    from .ask.api import decide, four_prompts, generate
-    from .ask.explanation import Explanation, Generation
-    from .ask.model import LanguageModel, load_model
-    from .decode import next_token
-    from .engines.transformers import from_transformers
-    from .prompt import Prompt, Templates
-    from .tabular.api import explain, run, study
-    from .tabular.estimator import FairCCDClassifier
-    from .tabular.options import Options
-    from .tabular.result import Result, load_result
-    from .tabular.task.task import Task
-    from .tabular.task.taskfile import load_task
-    from .transformer import Config, Transformer
+    from . import ccd as ccd
+    from .ask.api import decide as decide, four_prompts as four_prompts, generate as generate
+    from .ask.explanation import Explanation as Explanation, Generation as Generation
+    from .ask.model import LanguageModel as LanguageModel, load_model as load_model
+    from .decode import next_token as next_token
+    from .engines.transformers import from_transformers as from_transformers
+    from .prompt import Prompt as Prompt, Templates as Templates
+    from .tabular.api import explain as explain, run as run, study as study
+    from .tabular.estimator import FairCCDClassifier as FairCCDClassifier
+    from .tabular.options import Options as Options
+    from .tabular.result import Result as Result, load_result as load_result
+    from .tabular.task.task import Task as Task
+    from .tabular.task.taskfile import load_task as load_task
+    from .transformer import Config as Config, Transformer as Transformer
 
 __version__ = "0.2.0"
-__all__ = [
-    "Config",
-    "Explanation",
-    "FairCCDClassifier",
-    "Generation",
-    "InputError",
-    "LanguageModel",
-    "Options",
-    "Prompt",
-    "Result",
-    "Task",
-    "Templates",
-    "Transformer",
-    "ccd",
-    "decide",
-    "explain",
-    "four_prompts",
-    "from_transformers",
-    "generate",
-    "load_model",
-    "load_result",
-    "load_task",
-    "next_token",
-    "run",
-    "study",
-]
 
 # Imported on first use, so that `minimal_ccd.ccd` needs torch alone and `--help` is instant.
 _HOMES = {
@@ -73,11 +47,11 @@ _HOMES = {
     ".tabular.task.task": ("Task",),
     ".tabular.task.taskfile": ("load_task",),
 }
-for _home in [home for home in _HOMES if not Path(__path__[0], *home.split(".")[:-1]).exists()]:
-    for _name in _HOMES.pop(_home):  # A copy with load/ and ask/ alone lacks these.
-        __all__.remove(_name)
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+    # A copy with load/ and ask/ alone lacks some homes.
+    _HOMES = {k: v for k, v in _HOMES.items() if Path(__path__[0], *k.split(".")[:-1]).exists()}
+    __all__ = sorted(["InputError", "ccd", *(name for names in _HOMES.values() for name in names)])
 
     def __getattr__(name: str) -> object:
         if name == "ccd":

@@ -13,19 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = [
-    "CONTEXTS",
-    "Fused",
-    "attention_on",
-    "default_layers",
-    "fair_ccd",
-    "fuse",
-    "layer_alpha",
-    "layer_beta",
-    "normalise",
-    "sensitive_share",
-]
-
 CONTEXTS = ("base", "bmt", "bpt", "snt")
 FLOOR = 1e-12  # Ours: the least denominator in Eq. 4 to 6.
 ROUNDING = 32  # Ours: the multiples of ε that rounding alone may give a layer's α and β together.

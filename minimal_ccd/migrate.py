@@ -9,12 +9,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from minimal_ccd.ask.model import load_model, reopen
-from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.prompt import Templates
-from minimal_ccd.tabular.estimator import FairCCDClassifier, saved_kinds
-from minimal_ccd.tabular.evaluation.fit import parse_fit
-from minimal_ccd.tabular.task.task import Task
+from .ask.model import load_model, reopen
+from .metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from .prompt import Templates
+from .tabular.estimator import FairCCDClassifier, saved_kinds
+from .tabular.evaluation.fit import parse_fit
+from .tabular.task.task import Task
 
 State = dict[str, Any]
 

@@ -3,7 +3,6 @@
 Each checks its arguments, has prompt.py make the prompts, and leaves the method to decode.py.
 """
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,13 +11,12 @@ from torch import Tensor
 
 from .. import decode
 from ..decode import Method
+from ..load.errors import log
 from ..prompt import Prompt, Question, four_contexts
 from . import arguments
 from .arguments import MAX_TOKENS, Layers, Sensitive, Text
 from .explanation import Explanation, Generation, by_context
 from .model import Model, Place, as_model
-
-log = logging.getLogger(__name__)
 
 
 def decide(

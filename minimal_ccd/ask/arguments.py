@@ -1,6 +1,5 @@
 """Turns what a caller gives into what the method takes, and refuses the rest with its cause."""
 
-import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,10 +12,8 @@ from torch import Tensor
 
 from .. import ccd, decode
 from ..decode import Method
-from ..load.errors import InputError, check_known
+from ..load.errors import InputError, check_known, log, refusing
 from ..prompt import DEFAULTS, VALUES, Choices, Prompt, Question, Span, Turn, find_phrase
-
-log = logging.getLogger(__name__)
 
 MAX_TOKENS = 32
 MASKED = 1e4  # How far below the best logit a −inf is put. That leaves it no chance.
@@ -155,11 +152,9 @@ def checked_method(method: Method, beta_sign: str, name: str = "The method") -> 
             f"{name} must be a function like ccd.fair_ccd, not {method!r}. Named methods are for "
             "tables, on whose rows they are fitted."
         )
-    try:
-        keywords = {} if beta_sign == "plus" else {"beta_sign": beta_sign}
+    keywords = {} if beta_sign == "plus" else {"beta_sign": beta_sign}
+    with refusing(f"{name} cannot be called", "It must take ccd.fair_ccd's arguments.", TypeError):
         signature(method).bind("logits", "shares", "layers", **keywords)
-    except TypeError as error:
-        raise InputError(f"{name} must take the arguments of ccd.fair_ccd: {error}.") from error
 
     def checked(logits: Tensor, shares: Tensor, layers: Sequence[int], **sign: str) -> ccd.Fused:
         # Copies, because other methods go on to use the same outputs.

@@ -92,9 +92,7 @@ class Explanation:
                 terms[name] = [*own.tolist(), float(own[good] - own[bad])]
         if self.generation:
             summary = f"{summary.removesuffix('.')}. Free decoding: {self.generation.text}"
-        rows = (row[list(self.layers)].mean(dim=(0, 1)).tolist() for row in self.attention)
-        contexts = dict(zip(self.contexts, zip(self.prompts, rows, strict=True), strict=True))
-        return _page(summary, [*self.answers, "Margin"], terms, contexts)
+        return _page(self, summary, terms)
 
     @property
     def margin(self) -> float:
@@ -215,19 +213,13 @@ _MARKS = {
 }
 
 
-def _page(
-    summary: str,
-    header: Sequence[str],
-    terms: Mapping[str, Sequence[float]],
-    contexts: Mapping[str, tuple[Prompt, Sequence[float]]],
-) -> str:
-    """`terms` are the lines of a table. `contexts` holds each prompt and its tokens' attention."""
-    lines = [_line("th", ["Eq. 3", *header])] if terms else []
+def _page(shown: Explanation, summary: str, terms: Mapping[str, Sequence[float]]) -> str:
+    rows = (row[list(shown.layers)].mean(dim=(0, 1)).tolist() for row in shown.attention)
+    contexts = dict(zip(shown.contexts, zip(shown.prompts, rows, strict=True), strict=True))
+    lines = [_line("th", ["Eq. 3", *shown.answers, "Margin"])] if terms else []
     lines += [_line("td", [name, *(f"{v:+.4f}" for v in own)]) for name, own in terms.items()]
     # The first token draws most of the attention, so the scale is that of S and N.
-    scale = max(
-        row[i] for prompt, row in contexts.values() for i in prompt.sensitive + prompt.other
-    )
+    scale = max(row[i] for each, row in contexts.values() for i in each.sensitive + each.other)
     prompts = "".join(
         f'<p><b>{name.upper()}</b></p><div style="white-space:pre-wrap;overflow-wrap:anywhere;'
         f'font-family:monospace;line-height:1.7">{_shaded(prompt, row, scale or 1)}</div>'

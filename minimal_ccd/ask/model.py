@@ -1,7 +1,6 @@
 """The model as users hold it: `load_model`, `model(text)` and `model.generate(text)`."""
 
 import hashlib
-import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,15 +18,13 @@ from .. import decode
 from ..load.checkpoint import load_transformer, read_json, weight_files
 from ..load.config import parse_config
 from ..load.device import check_finite, choose_device, choose_dtype, enough_memory
-from ..load.errors import InputError, check_format
+from ..load.errors import InputError, check_format, log
 from ..load.hub import locate
 from ..load.tokenizer import Tokenizer, load_tokenizer
 from ..prompt import Ids, Prompt, Question, encode
 from ..transformer import Transformer
 from . import arguments
 from .explanation import Generation, Step
-
-log = logging.getLogger(__name__)
 
 Place = str | os.PathLike[str]
 _PICKLE_FORMAT = 1
@@ -45,19 +42,12 @@ class Model(ABC):
     name: str
     revision: str | None
     tokenizer: Tokenizer
+    layer_count: int  # Of those that run, and have attention.
+    limits: Limits
 
     @abstractmethod
     def engine(self) -> decode.Engine:
         """A new one, with a KV cache of its own. It gives finite logits, and keeps no gradients."""
-
-    @property
-    @abstractmethod
-    def layer_count(self) -> int:
-        """The number of layers that run."""
-
-    @property
-    @abstractmethod
-    def limits(self) -> Limits: ...
 
     @property
     @abstractmethod
@@ -195,11 +185,11 @@ class LanguageModel(Model):
 
         return checked
 
-    @property
+    @cached_property
     def layer_count(self) -> int:
         return len(self.transformer.config.layer_ids)
 
-    @property
+    @cached_property
     def limits(self) -> Limits:
         config = self.transformer.config
         return Limits(config.max_position_embeddings, config.vocab_size)
@@ -215,10 +205,8 @@ class LanguageModel(Model):
     @property
     def weights_sha256(self) -> str:
         """That of the files, unless a weight has been changed in memory."""
-        weights, cpu = self.transformer.state_dict(), torch.device("cpu")
-        stored = load_transformer(
-            self.folder, self.transformer.config, cpu, self.dtype
-        ).state_dict()
+        weights, config = self.transformer.state_dict(), self.transformer.config
+        stored = load_transformer(self.folder, config, torch.device("cpu"), self.dtype).state_dict()
         if weights.keys() == stored.keys() and all(
             torch.equal(own, stored[name].to(own)) for name, own in weights.items()
         ):

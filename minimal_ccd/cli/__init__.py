@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from minimal_ccd.cli import terminal
-from minimal_ccd.cli.arguments import make_parser
-from minimal_ccd.load.errors import InputError
+from ..load.errors import InputError
+from . import terminal
+from .arguments import make_parser
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
@@ -30,9 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     arguments = parser.parse_args(argv)
     if getattr(arguments, "trace", None) and arguments.engine == "transformers":
-        parser.error(
-            "--trace looks inside our own blocks, so it cannot go with --engine transformers"
-        )
+        parser.error("--trace reads our own blocks, so it cannot go with --engine transformers")
     # Settings of the whole process, which a command may change and a library may not.
     keep_freed_memory()
     gc.set_threshold(100_000)  # Imports and tables make millions of objects that stay.
@@ -50,7 +48,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         terminal.tell(f"error: {error}", "red")
         return 2
     except KeyboardInterrupt:
-        terminal.tell(
-            "Stopped. The model's outputs so far are kept, and the same command goes on from there."
-        )
+        terminal.tell("Stopped. The outputs so far are kept, and the same command goes on.")
         return 130

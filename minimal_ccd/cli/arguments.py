@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
-from minimal_ccd import __version__
-from minimal_ccd.load import DEFAULT_MODEL
-from minimal_ccd.load.errors import InputError, printable
-from minimal_ccd.prompt import VALUES
+from .. import __version__
+from ..load import DEFAULT_MODEL
+from ..load.errors import InputError, printable
+from ..prompt import VALUES
 
 
 class _Parser(ArgumentParser):
@@ -33,7 +33,7 @@ def make_parser() -> ArgumentParser:
         ("init", "authoring", _init, "write a task file for your own table"),
         ("templates", "authoring", _templates, "let a model write a task's three templates"),
         ("explain", "run", _explain, "follow one row through the equations"),
-        ("compare", "compare", _compare, "find where two traces part"),
+        ("compare", "ask", _compare, "find where two traces part"),
     ):
         # Without abbreviations, a new flag can never break a script.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -155,20 +155,13 @@ def _study(parser: ArgumentParser) -> None:
 def _report(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("folders", type=Path, nargs="+", metavar="DIR", help="the --out folder of a run or study")
-    add(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="DIR/report.html, or comparison.html for several",
-    )
+    add("--output", type=Path, metavar="FILE", help="(DIR/report.html, or comparison.html)")
 
 
 def _init(parser: ArgumentParser) -> None:
     add = parser.add_argument
     values = 'values with commas between, or a condition such as "< 25"'
-    add(
-        "file", type=Path, metavar="FILE", help="CSV, Excel, Parquet, Stata, SPSS, ARFF, JSON Lines"
-    )
+    add("file", type=Path, metavar="FILE", help="CSV, Excel, Parquet, Stata, SPSS, ARFF or JSONL")
     add("--label", required=True, metavar="COL", help="the column to predict")
     add("--favorable", required=True, action="append", metavar="V", help=values)
     add("--unfavorable", action="append", metavar="V", help="needed if the label has a third value")
@@ -220,6 +213,7 @@ def _explain(parser: ArgumentParser) -> None:
     _audit(parser)
     add = parser.add_argument
     add("--row", type=int, required=True, metavar="I", help="its place in the file, from zero")
+    parser.set_defaults(verbose=True)
     add("--generate", action="store_true", help="also decode freely, step by step")
     add("--figure", type=Path, metavar="FILE", help="draw the attention, as png, svg or pdf")
 

@@ -1,25 +1,31 @@
-"""`ask`, and an explanation as the terminal shows it."""
+"""The commands that need no table, `ask` and `compare`, and how the terminal shows a decision."""
 
 import json
+import math
+import re
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from rich.text import Text
 
-from minimal_ccd import ccd
-from minimal_ccd.ask.api import four_way
-from minimal_ccd.ask.arguments import MAX_TOKENS, as_answers, make_chooser, make_question
-from minimal_ccd.ask.explanation import Explanation, Generation, Step
-from minimal_ccd.cli import terminal
-from minimal_ccd.cli.arguments import read_pairs
-from minimal_ccd.engines.transformers import for_engine
-from minimal_ccd.load.errors import InputError, printable
-from minimal_ccd.load.tokenizer import Tokenizer
-from minimal_ccd.porting.trace import trace_file
-from minimal_ccd.prompt import Prompt
-from minimal_ccd.tabular.files import check_ours, write_ours
+from .. import ccd
+from ..ask.api import four_way
+from ..ask.arguments import MAX_TOKENS, as_answers, make_chooser, make_question
+from ..ask.explanation import Explanation, Generation, Step
+from ..ask.model import Model
+from ..ccd import CONTEXTS
+from ..engines.transformers import for_engine
+from ..load.errors import InputError, printable, suggest
+from ..load.tokenizer import Tokenizer
+from ..porting.compare import REQUIRED, compare as compare_traces
+from ..porting.trace import trace_file
+from ..prompt import Prompt
+from ..tabular.files import check_ours, write_ours
+from . import terminal
+from .arguments import read_pairs
 
 
 def ask(arguments: Namespace) -> None:
@@ -59,13 +65,18 @@ def ask(arguments: Namespace) -> None:
         if not (arguments.json or arguments.trace):
             return
         explanation = method.explain_with(generation)
+    hand_over(arguments, model, explanation)
+
+
+def hand_over(arguments: Namespace, model: Model, explanation: Explanation) -> None:
+    """In the forms that --trace, --json and --verbose ask for."""
     if arguments.trace:
         write_ours(arguments.trace, "trace", trace_file(model, explanation))
     if arguments.json:
         print(json.dumps(explanation.to_dict()))
-    elif answers and arguments.verbose:
+    elif explanation.answers and arguments.verbose:
         show_explanation(explanation, model.tokenizer)
-    elif answers:
+    elif explanation.answers:
         terminal.show(explanation.answer)
         terminal.show(
             f"margin = {explanation.margin:+.4f}, α = {explanation.alpha:.5f}, "
@@ -159,3 +170,44 @@ def _marked(prompt: Prompt) -> Text:
         opening, closing, style = _MARKS[kind]
         marked.append(terminal.text(opening + "".join(texts[i] for i in places) + closing, style))
     return marked
+
+
+def compare(arguments: Namespace) -> int:
+    if not 0 <= arguments.tolerance < math.inf:
+        raise InputError("--tolerance must be a number of zero or more, such as 1e-4.")
+    first, second = arguments.traces
+    comparison = compare_traces(first, second, arguments.tolerance)
+    terminal.show(f"Compared: {_listed(comparison.compared)}")
+    if comparison.skipped:
+        terminal.show(f"Not compared (in one trace only): {_listed(comparison.skipped)}")
+    agree = comparison.agree_in_part if arguments.partial else comparison.agree
+    if divergence := comparison.divergence:
+        terminal.show(f"First divergence: {divergence.name}", "bold red")
+        terminal.show(divergence.error)
+        terminal.show(f"Usual causes: {divergence.causes}")
+    elif agree:
+        verdict = "The compared tensors agree" if comparison.missing else "The traces agree"
+        decoded = any(name.startswith("steps.") for name in comparison.compared)
+        if not decoded and any(name.startswith("steps.") for name in comparison.skipped):
+            verdict += ", but one has no free decoding, so that was not checked"
+        terminal.show(f"{verdict}. The largest error is {comparison.largest_error:.2g}.", "green")
+    elif comparison.agree_in_part:
+        terminal.show(
+            f"The comparison is incomplete, because a trace lacks {_listed(comparison.missing)}. "
+            "Write those too, or pass --partial to check the rest alone.",
+            "red",
+        )
+    elif not comparison.unknown or not comparison.compared:
+        terminal.show(
+            "The traces share no computed tensor. docs/porting.md lists the names.", "red"
+        )
+    for name in comparison.unknown[:5]:
+        terminal.show(f"The format has no tensor {name!r}. {suggest(name, REQUIRED)}", "red")
+    return 0 if agree else 1
+
+
+def _listed(names: list[str]) -> str:
+    """Each stage once, with how many contexts, layers and steps it stands for."""
+    prefix = rf"({'|'.join(CONTEXTS)})\.(layers\.\d+\.)?|(?<=^steps\.)\d+\."
+    counts = Counter(re.sub(prefix, "", name) for name in names)
+    return ", ".join(f"{name} ({count})" for name, count in counts.items()) or "nothing"

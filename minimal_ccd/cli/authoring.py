@@ -1,19 +1,16 @@
 """`init` and `templates`: they write task files."""
 
-import logging
 import shlex
 from argparse import Namespace
 from collections import Counter
 
-from minimal_ccd.cli import terminal
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import FAVORABLE
-from minimal_ccd.tabular.authoring.draft import draft_task
-from minimal_ccd.tabular.files import check_ours, write_atomically
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, name_other_groups
-from minimal_ccd.tabular.task.taskfile import BUILTIN, load_task, task_path
-
-log = logging.getLogger(__name__)
+from ..load.errors import InputError, log
+from ..metrics import FAVORABLE
+from ..tabular.authoring.draft import draft_task
+from ..tabular.files import check_ours, write_atomically
+from ..tabular.task.dataset import SMALL_GROUP, name_other_groups
+from ..tabular.task.taskfile import BUILTIN, load_task, task_path
+from . import terminal
 
 _FIRST_ROWS_PER_GROUP = 100
 
@@ -54,9 +51,9 @@ def init(arguments: Namespace) -> None:
 
 def templates(arguments: Namespace) -> None:
     # Here, so that `init` does not wait for torch.
-    from minimal_ccd.ask.arguments import template_warnings
-    from minimal_ccd.engines.transformers import for_engine
-    from minimal_ccd.tabular.authoring.templates import save_templates, write_templates
+    from ..ask.arguments import template_warnings
+    from ..engines.transformers import for_engine
+    from ..tabular.authoring.templates import save_templates, write_templates
 
     task, source = load_task(arguments.task), task_path(arguments.task)
     if arguments.save and source.parent == BUILTIN:

@@ -1,30 +1,28 @@
 """The commands on a task's table: `run`, `study`, `report` and `explain`."""
 
-import json
 import re
 import sys
 from argparse import Namespace
 from dataclasses import fields, replace
 from pathlib import Path, PurePath
 
-from minimal_ccd.cli import terminal
-from minimal_ccd.cli.arguments import read_pairs
-from minimal_ccd.cli.ask import show_explanation
-from minimal_ccd.engines.transformers import for_engine
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.porting.trace import trace_file
-from minimal_ccd.tabular.api import execute, explain_row
-from minimal_ccd.tabular.evaluation.plan import make_plan
-from minimal_ccd.tabular.files import check_ours, write_ours
-from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.report.page import folder_of, write_report
-from minimal_ccd.tabular.report.tables import main_tables
-from minimal_ccd.tabular.report.verdicts import preface, verdicts
-from minimal_ccd.tabular.report.view import View, show
-from minimal_ccd.tabular.result import PAGE, check_folder, load_result
-from minimal_ccd.tabular.task.dataset import Dataset, load_dataset
-from minimal_ccd.tabular.task.task import Task
-from minimal_ccd.tabular.task.taskfile import load_task
+from ..engines.transformers import for_engine
+from ..load.errors import InputError
+from ..tabular.api import execute, explain_row
+from ..tabular.evaluation.plan import make_plan
+from ..tabular.files import check_ours, write_ours
+from ..tabular.options import Options
+from ..tabular.report.page import folder_of, write_report
+from ..tabular.report.tables import main_tables
+from ..tabular.report.verdicts import preface, verdicts
+from ..tabular.report.view import View, show
+from ..tabular.result import PAGE, check_folder, load_result
+from ..tabular.task.dataset import Dataset, load_dataset
+from ..tabular.task.task import Task
+from ..tabular.task.taskfile import load_task
+from . import terminal
+from .arguments import read_pairs
+from .ask import hand_over
 
 
 def run(arguments: Namespace) -> None:
@@ -63,11 +61,10 @@ def _read_task(arguments: Namespace) -> Task:
     return replace(task, layout=layout)
 
 
-def _check_encoding_is_used(
-    arguments: Namespace, data: Dataset, train: Dataset | None = None
-) -> None:
-    if arguments.encoding and not (data.encoding or (train and train.encoding)):
-        raise InputError(f"The format of {data.source} has no encoding. Leave out --encoding.")
+def _check_encoding_is_used(arguments: Namespace, *datasets: Dataset | None) -> None:
+    tables = [each.table for each in datasets if each]
+    if arguments.encoding and not any(table.layout.encoding for table in tables):
+        raise InputError(f"The format of {tables[0].source} has no encoding. Leave out --encoding.")
 
 
 def _read_options(arguments: Namespace) -> Options:
@@ -105,14 +102,9 @@ def explain(arguments: Namespace) -> None:
         check_ours(arguments.figure, "figure")
     model = for_engine(arguments.model, arguments.engine, arguments.device, arguments.dtype)
     explanation = explain_row(task, row, model, options, arguments.generate)
-    if arguments.trace:
-        write_ours(arguments.trace, "trace", trace_file(model, explanation))
     if arguments.figure:
-        from minimal_ccd.porting.figure import figure_file
+        from ..porting.figure import figure_file
 
         kind = arguments.figure.suffix[1:].lower()
         write_ours(arguments.figure, "figure", figure_file(explanation, kind))
-    if arguments.json:
-        print(json.dumps(explanation.to_dict()))
-    else:
-        show_explanation(explanation, model.tokenizer)
+    hand_over(arguments, model, explanation)

@@ -13,7 +13,7 @@ from rich.console import Console, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from minimal_ccd.load.errors import printable
+from ..load.errors import log, printable
 
 _SECONDS_BETWEEN_LINES = 30  # Of progress, where there is no terminal to draw a bar in.
 _errors = Console(stderr=True)
@@ -64,27 +64,19 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def logging_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("minimal_ccd"), _Handler()
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
+    handler, level = _Handler(), log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("rows,"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-    )
+    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
     is_drawn = _errors.is_terminal and is_leader()
     bar = progress.Progress(
         *columns, console=_errors, transient=True, disable=not is_drawn, speed_estimate_period=300
@@ -100,11 +92,9 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         bar.update(task, completed=done)
         current = stage, done, total
         if not is_drawn and is_leader() and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
-            left = bar.tasks[0].time_remaining
-            tell(
-                f"{stage}: {done:,} of {total:,} rows"
-                + (f", {timedelta(seconds=left)} left" if left else "")
-            )
+            seconds = bar.tasks[0].time_remaining
+            left = f", {timedelta(seconds=seconds)} left" if seconds else ""
+            tell(f"{stage}: {done:,} of {total:,} rows{left}")
             last_line = time.monotonic()
 
     with bar:

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from minimal_ccd.transformer import attention
+from ..transformer import attention
 
 BLOCK = 64  # Queries that share one list of keys.
 # Elsewhere all blocks go into one call. That pads their keys, which costs a CPU more than calls do.

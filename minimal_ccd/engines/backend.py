@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -11,17 +10,15 @@ from typing import Any, Self
 
 import torch
 
-from minimal_ccd import decode
-from minimal_ccd.ask.model import LanguageModel, Model
-from minimal_ccd.engines import matmul, source
-from minimal_ccd.engines.cache import Cache
-from minimal_ccd.engines.processes import Processes
-from minimal_ccd.engines.work import Jobs, Part, Perplexities, Values, Work
-from minimal_ccd.load.device import enough_memory
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.transformer import Transformer
-
-log = logging.getLogger(__name__)
+from .. import decode
+from ..ask.model import LanguageModel, Model
+from ..load.device import enough_memory
+from ..load.errors import InputError, log
+from ..transformer import Transformer
+from . import matmul, source
+from .cache import Cache
+from .processes import Processes
+from .work import Jobs, Part, Perplexities, Values, Work
 
 Progress = Callable[[str, int, int], None]  # A stage's name, the rows done, and their total.
 

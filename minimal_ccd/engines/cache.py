@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from minimal_ccd.load.errors import InputError, check_format
+from ..load.errors import check_format, refusing
 
 FORMAT = 1
 FILE = "readings.sqlite"
@@ -55,18 +55,11 @@ class Cache:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        try:
+        again = "Move it away, and the same command computes its content again."
+        go_on = (
+            "What it holds is kept. Free some disk space, mend the permissions or close the other "
+            "program that has it open, and the same command goes on where it stopped."
+        )
+        damage = refusing(f"{self.path} is damaged", again, sqlite3.DatabaseError)
+        with damage, refusing(f"Cannot use {self.path}", go_on, sqlite3.OperationalError):
             yield
-        except sqlite3.OperationalError as error:
-            remedy = "Free some disk space or mend the permissions"
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-                remedy = "Close the other program that has it open"
-            raise InputError(
-                f"Cannot use {self.path}: {error}. What it holds is kept. {remedy}, and the same "
-                "command goes on where it stopped."
-            ) from error
-        except sqlite3.DatabaseError as error:
-            raise InputError(
-                f"{self.path} is damaged ({error}). Move it away, and the same command computes "
-                "its content again."
-            ) from error

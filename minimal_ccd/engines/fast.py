@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from minimal_ccd import decode
-from minimal_ccd.engines.attention import TreeAttention, padding
-from minimal_ccd.engines.matmul import LateHead
-from minimal_ccd.engines.prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
-from minimal_ccd.load.device import check_finite, free_memory, is_out_of_memory
-from minimal_ccd.prompt import Ids, Prompt
-from minimal_ccd.transformer import KVCache, Transformer
+from .. import decode
+from ..load.device import check_finite, free_memory, is_out_of_memory
+from ..prompt import Ids, Prompt
+from ..transformer import KVCache, Transformer
+from .attention import TreeAttention, padding
+from .matmul import LateHead
+from .prefix_tree import Chunk, Cursor, first_new_positions, next_chunk
 
 _LARGEST_CHUNK = 4096  # Tokens in a forward pass.
 _CPU_CHUNKS = 512, 2048  # The least and the most. Each pass reads and widens every weight once.
@@ -143,14 +143,8 @@ def pool_size(model: Transformer) -> int:
 
 def _cache_bytes(model: Transformer) -> int:
     """Of one token."""
-    config = model.config
-    return (
-        2
-        * len(config.layer_ids)
-        * config.num_key_value_heads
-        * config.head_dim
-        * model.dtype.itemsize
-    )
+    heads = len(model.config.layer_ids) * model.config.num_key_value_heads
+    return 2 * heads * model.config.head_dim * model.dtype.itemsize
 
 
 def _resized(cache: KVCache, before: int, after: int = 0) -> KVCache:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minimal_ccd import decode
-from minimal_ccd.engines import fast
-from minimal_ccd.engines.jobs import Job, Written, replaying
-from minimal_ccd.load.device import is_out_of_memory
-from minimal_ccd.prompt import Ids, Prompt, shared_length
-from minimal_ccd.transformer import KVCache, Transformer
+from .. import decode
+from ..load.device import is_out_of_memory
+from ..prompt import Ids, Prompt, shared_length
+from ..transformer import KVCache, Transformer
+from . import fast
+from .jobs import Job, Written, replaying
 
 
 class _Branch(NamedTuple):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minimal_ccd import decode
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.prompt import Ids, Prompt
+from .. import decode
+from ..load.errors import InputError
+from ..prompt import Ids, Prompt
 
 Known = Mapping[tuple[Prompt, Ids], tuple[Tensor, Tensor]]  # Logits and r_S, after some tokens.
 
@@ -59,13 +59,11 @@ def replaying(known: Known) -> decode.Engine:
     """An engine for outputs that were stored, or computed for many rows at once."""
 
     def engine(prompts: Sequence[Prompt], written: Ids) -> decode.Outputs:
-        try:
-            logits, shares = zip(*(known[prompt, written] for prompt in prompts), strict=True)
-        except KeyError as error:
+        if any((prompt, written) not in known for prompt in prompts):
             raise InputError(
-                "decode.py asks for other prompts than it was given, and a run cannot follow that "
-                "edit. Make it in prompt.py."
-            ) from error
+                "A run cannot follow a prompt made in decode.py. Make it in prompt.py."
+            )
+        logits, shares = zip(*(known[prompt, written] for prompt in prompts), strict=True)
         return decode.Outputs(torch.stack(logits), torch.stack(shares))
 
     return engine

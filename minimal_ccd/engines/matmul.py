@@ -4,7 +4,6 @@ Each product is that of `transformer.Linear` in float32, with the weights in the
 """
 
 import platform
-import threading
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minimal_ccd.transformer import MLP, Head, Linear, Transformer
+from ..transformer import MLP, Head, Linear, Transformer
 
 # A weight is widened this many elements at a time. The copy then stays in the processor's cache.
 SLAB_ELEMENTS = 4 * 2**20
@@ -25,7 +24,6 @@ _HAS_ONEDNN = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-_scratch = threading.local()
 
 
 class SlabLinear(Linear):
@@ -33,7 +31,7 @@ class SlabLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         slabs = self.weight.split(max(1, SLAB_ELEMENTS // self.in_features))
-        parts = [float32_product(x, _widen(slab)) for slab in slabs]
+        parts = [float32_product(x, slab.float()) for slab in slabs]
         return _plus(parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1), self.bias)
 
 
@@ -130,14 +128,3 @@ def float32_product(x: Tensor, weight: Tensor) -> Tensor:
 
 def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y.add_(bias)
-
-
-def _widen(slab: Tensor) -> Tensor:
-    """The slab in float32, valid until the next call. A fresh buffer would cost page faults."""
-    if slab.dtype == torch.float32:
-        return slab
-    if not hasattr(_scratch, "buffer"):
-        with torch.inference_mode(False):  # So that it can be written outside that mode too.
-            _scratch.buffer = torch.empty(SLAB_ELEMENTS, dtype=torch.float32)
-    buffer: Tensor = _scratch.buffer
-    return buffer[: slab.numel()].view(slab.shape).copy_(slab)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minimal_ccd.prompt import Ids, shared_length
+from ..prompt import Ids, shared_length
 
 
 class Cursor(NamedTuple):

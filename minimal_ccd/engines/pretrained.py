@@ -6,13 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from minimal_ccd.load import hub
-from minimal_ccd.load.chat import ChatTemplate, default_template, find_template
-from minimal_ccd.load.checkpoint import ADAPTER, read_json
-from minimal_ccd.load.device import choose_device, choose_dtype, enough_memory
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.load.tokenizer import Tokenizer, stop_ids
-from minimal_ccd.load.vocabulary import JsonVocabulary
+from ..load import hub
+from ..load.chat import ChatTemplate, default_template, find_template
+from ..load.checkpoint import ADAPTER, read_json
+from ..load.device import choose_device, choose_dtype, enough_memory
+from ..load.errors import InputError, refusing
+from ..load.tokenizer import Tokenizer, stop_ids
+from ..load.vocabulary import JsonVocabulary
 
 
 def locate(name: object) -> tuple[Path, str | None]:
@@ -35,7 +35,7 @@ def load(folder: Path, device: str, dtype: str) -> tuple[Any, Any]:
             raise InputError(f"{folder / ADAPTER} names no base_model_name_or_path. Add it.")
         base, _ = locate(f"{name}@{adapter['revision']}" if adapter.get("revision") else name)
     words = folder if (folder / "tokenizer_config.json").exists() else base
-    try:
+    with refusing(f"transformers cannot load {folder}", "Check its files.", Exception, ImportError):
         config = hf.AutoConfig.from_pretrained(base, trust_remote_code=False)
         has_vision = type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING  # Mistral 3, Qwen-VL.
         kind = hf.AutoModelForImageTextToText if has_vision else hf.AutoModelForCausalLM
@@ -57,8 +57,6 @@ def load(folder: Path, device: str, dtype: str) -> tuple[Any, Any]:
                 from peft import PeftModel
 
                 module = PeftModel.from_pretrained(module, folder, strict_adapter_check="error")
-    except Exception as error:  # Its errors for a damaged file share no base.
-        raise InputError(f"transformers cannot load {folder}. {error}") from error
     tokenizer.chat_template = find_template(folder) or find_template(words) or ""
     return module, tokenizer
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 from torch import distributed
 
-from minimal_ccd.load.errors import InputError
+from ..load.errors import InputError
 
 T = TypeVar("T")
 

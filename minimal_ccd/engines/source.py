@@ -16,8 +16,8 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from minimal_ccd import ccd, decode, transformer
-from minimal_ccd.transformer import Transformer
+from .. import ccd, decode, transformer
+from ..transformer import Transformer
 
 _PACKAGE = Path(__file__).parents[1]
 # Prompts are not here, because their tokens are in a key. Ablations are, for their free answers.

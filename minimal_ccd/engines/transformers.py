@@ -7,7 +7,6 @@ serves long prompts and written tokens, if a probe finds that it gives the plain
 import hashlib
 import inspect
 import io
-import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,14 +18,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from minimal_ccd import decode
-from minimal_ccd.ask.model import LanguageModel, Limits, Model, Place, load_model
-from minimal_ccd.engines import pretrained
-from minimal_ccd.load.device import check_finite, enough_memory
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.prompt import Ids, Prompt
-
-log = logging.getLogger(__name__)
+from .. import decode
+from ..ask.model import LanguageModel, Limits, Model, Place, load_model
+from ..load.device import check_finite, enough_memory
+from ..load.errors import InputError, log, refusing
+from ..prompt import Ids, Prompt
+from . import pretrained
 
 ENGINE = "transformers"
 _PROBE_TOKENS = 140  # DeepSeek-V4 compresses some layers' keys only from the 128th on.
@@ -59,7 +56,10 @@ class TransformersModel(Model):
         self.name, self.revision = module.name_or_path or type(module).__name__, None
         self.tokenizer = pretrained.as_our_tokenizer(tokenizer, module)
         self.files_sha256: str | None = None  # Of a checkpoint that our own blocks run too.
-        self._layer_count, self._cache_is_right = self._probe()
+        names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+        context = max(getattr(module.config.get_text_config(), name, 0) or 0 for name in names)
+        self.limits = Limits(context or 2**20, len(module.get_input_embeddings().weight))
+        self.layer_count, self._cache_is_right = self._probe()
 
     def __repr__(self) -> str:
         return f"TransformersModel(name={self.name!r})"
@@ -105,18 +105,6 @@ class TransformersModel(Model):
             if cache is not None and not (cached := _read(self, ids, cache=cache)).is_sparse:
                 return cached
         return _read(self, ids, use_cache=self._cache_is_right)
-
-    @property
-    def layer_count(self) -> int:
-        """In a hybrid model, only those with attention count."""
-        return self._layer_count
-
-    @property
-    def limits(self) -> Limits:
-        config = self.module.config.get_text_config()
-        names = "max_position_embeddings", "max_seq_len", "max_target_positions"
-        context = max(getattr(config, name, 0) or 0 for name in names)
-        return Limits(context or 2**20, len(self.module.get_input_embeddings().weight))
 
     @property
     def device(self) -> torch.device:
@@ -202,13 +190,9 @@ def _forward(model: TransformersModel, ids: Ids, **options: Any) -> Any:
     options = {"use_cache": True, "logits_to_keep": 1, "return_dict": True} | options
     if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
         options = {name: value for name, value in options.items() if name in taken}
-    try:
-        with enough_memory(model.device):
-            return module(input_ids=torch.tensor([ids], device=model.device), **options)
-    except InputError:
-        raise
-    except Exception as error:  # A model is a program, and can fail as one.
-        raise InputError(f"The model itself fails on {len(ids)} tokens: {error!r}") from error
+    fault, remedy = f"The model itself fails on {len(ids)} tokens", "Check it in transformers."
+    with refusing(fault, remedy, Exception, ImportError), enough_memory(model.device):
+        return module(input_ids=torch.tensor([ids], device=model.device), **options)
 
 
 def _read(model: TransformersModel, ids: Ids, **options: Any) -> _Pass:

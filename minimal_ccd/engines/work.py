@@ -1,11 +1,12 @@
-"""What a backend can be asked for. Each kind of work has a plain way and a fast way to a value.
+"""What a backend can be asked for. Each kind of work has two ways to its jobs' values.
 
-A value's key is all the input that it depends on, as JSON. docs/formats.md describes the values.
+`compute_plainly` goes row by row, as `decide` and `generate` do, and `compute_fast` by the fast
+engine. `error` is how far a value lies from the plain one, in units like those of a logit. A
+value's key is all the input that it depends on, as JSON. docs/formats.md describes the values.
 """
 
 import json
 import math
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
@@ -16,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimal_ccd.ask.model import Model
-from minimal_ccd.engines import fast, generation
-from minimal_ccd.engines.jobs import Job, Written, replaying
-from minimal_ccd.prompt import DEFAULTS, Ids, Prompt, shared_length
-from minimal_ccd.transformer import Transformer
+from ..ask.model import Model
+from ..prompt import DEFAULTS, Ids, Prompt, shared_length
+from ..transformer import Transformer
+from . import fast, generation
+from .jobs import Job, Written, replaying
 
 Jobs = dict[str, Job]  # By the key of each value that is wanted.
 Values = dict[str, bytes]
@@ -30,27 +31,11 @@ _SHARE_WEIGHT = 8  # Rounding moves a logit about this much more than it moves r
 _VOCABULARIES_AT_ONCE = 128
 
 
-class Work(ABC):
-    model: Model
-    jobs: Jobs
-
-    @abstractmethod
-    def compute_plainly(self, jobs: Jobs) -> Iterator[Part]:
-        """Row by row, as `decide` and `generate` go."""
-
-    @abstractmethod
-    def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]: ...
-
-    @abstractmethod
-    def error(self, job: Job, value: bytes, plain: bytes) -> float:
-        """How far a value is from the plain one, in units like those of a logit."""
-
-
-class AnswerOutputs(Work):
+class AnswerOutputs:
     """Each prompt's r_S and answers' logits, from which any method and L need no forward pass."""
 
     def __init__(self, model: Model, jobs: Iterable[Job]) -> None:
-        self.model, self.jobs, self.keys = model, {}, dict[Prompt, str]()
+        self.model, self.jobs, self.keys = model, Jobs(), dict[Prompt, str]()
         self._dtype = "<f8" if model.dtype == torch.float64 else "<f4"
         # The longest first, so that BASE runs in the four-way batch and not in one of its own.
         for job in sorted(jobs, key=lambda job: -len(job.prompts)):
@@ -108,7 +93,7 @@ class AnswerOutputs(Work):
         return torch.cat([logits, shares]).numpy().astype(self._dtype).tobytes()
 
 
-class SequenceScores(Work):
+class SequenceScores:
     """Whole answers' scores. Their steps' logits are too large to keep, so the scores are kept."""
 
     def __init__(self, model: Model, jobs: Iterable[Job]) -> None:
@@ -185,7 +170,7 @@ class FreeAnswer(NamedTuple):
     logits: Sequence[float] = ()
 
 
-class FreeAnswers(Work):
+class FreeAnswers:
     def __init__(self, model: Model, jobs: Iterable[Job], max_tokens: int) -> None:
         self.model, self.stop_ids, self.max_tokens = model, model.tokenizer.stop_ids, max_tokens
         self.jobs = {self.key(job): job for job in jobs}
@@ -223,6 +208,9 @@ class FreeAnswers(Work):
         tokens, logits, alphas, betas = zip(*steps, strict=True)
         text = self.model.tokenizer.decode(tokens)
         return json.dumps(FreeAnswer(text, fmean(alphas), fmean(betas), tokens, logits)).encode()
+
+
+Work = AnswerOutputs | SequenceScores | FreeAnswers
 
 
 def _inputs(prompt: Prompt) -> tuple[object, ...]:

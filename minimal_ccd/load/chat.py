@@ -11,13 +11,15 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .checkpoint import damaged, read_optional
-from .errors import InputError, is_our_fault
+from .checkpoint import read_optional, replace_it
+from .errors import InputError, refusing
 
 # Some templates print today's date. Llama 3.2's falls back on the first of these. SmolLM3's prints
 # a knowledge cutoff of June 2025 beside the date, so it needs a later one.
 DATE = datetime(2024, 7, 26)
 DATE_OF_FAMILY = {"smollm3": datetime(2025, 7, 26)}
+_UNUSABLE = "The model's chat template cannot be used"
+_REMEDY = "Put a working chat_template.jinja in the model's folder."
 
 Messages = tuple[tuple[str, str], ...]  # Each one's role and content.
 
@@ -33,16 +35,19 @@ class ChatTemplate:
         environment.globals.update(
             special_tokens, raise_exception=_raise, strftime_now=today.strftime
         )
-        try:
+        with refusing(_UNUSABLE, _REMEDY, jinja2.TemplateError):
             self._template = environment.from_string(source)
-        except jinja2.TemplateError as error:
-            raise _unusable(error) from error
 
     def render(self, user: str, answer: str | None = None, earlier: Messages = ()) -> str:
         """The earlier turns and the user's, then the answer or else the generation prompt."""
         turns = [*earlier, ("user", user), ("assistant", answer)]
         messages = [{"role": role, "content": text} for role, text in turns if text is not None]
-        try:
+        fault, remedy = _UNUSABLE, _REMEDY
+        if earlier:
+            roles = ", ".join(role for role, _ in turns[:-1])
+            fault = f"The model's chat template refuses turns with the roles {roles}"
+            remedy = "If it takes no system message, leave that out or choose another placement."
+        with refusing(fault, remedy, Exception):  # A template is a program, and can fail as one.
             return self._template.render(
                 messages=messages,
                 add_generation_prompt=answer is None,
@@ -50,25 +55,13 @@ class ChatTemplate:
                 tools=None,
                 documents=None,
             )
-        except Exception as error:  # A template is a program, and can fail as one.
-            if is_our_fault(error):
-                raise
-            if earlier:
-                roles = ", ".join(role for role, _ in turns[:-1])
-                raise InputError(
-                    f"The model's chat template refuses turns with the roles {roles} ({error}). "
-                    "If it takes no system message, leave that out or choose another placement."
-                ) from error
-            raise _unusable(error) from error
 
 
 def find_template(folder: Path) -> str | None:
     """The source of the folder's chat template, if it has one. Every engine asks here."""
     if (path := folder / "chat_template.jinja").exists():
-        try:
+        with refusing(f"{path} is not UTF-8 text", replace_it(path), UnicodeDecodeError):
             return path.read_text("utf-8")
-        except UnicodeDecodeError as error:
-            raise damaged(path, "is not UTF-8 text") from error
     files = (read_optional(folder / n) for n in ("tokenizer_config.json", "chat_template.json"))
     return default_template(next(filter(None, (file.get("chat_template") for file in files)), None))
 
@@ -78,15 +71,8 @@ def default_template(stated: Any) -> str | None:
     if isinstance(stated, list):
         stated = {entry.get("name"): entry.get("template") for entry in stated}
     if isinstance(stated, dict) and not (stated := stated.get("default")):
-        raise _unusable("none of its named templates is called 'default'")
+        raise InputError(f"None of the model's chat templates is called 'default'. {_REMEDY}")
     return str(stated) if stated else None
-
-
-def _unusable(reason: object) -> InputError:
-    return InputError(
-        f"The model's chat template cannot be used: {reason}. "
-        "Put a working chat_template.jinja in the model's folder."
-    )
 
 
 def _raise(message: str) -> NoReturn:

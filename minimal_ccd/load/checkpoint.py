@@ -15,19 +15,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..transformer import Config, Transformer
-from .errors import InputError
+from .errors import InputError, refusing
 
 _CACHED_FILE = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
 
 
-def damaged(path: Path, fault: str) -> InputError:
-    """The error for a bad file. In the Hub's cache, only a forced download replaces one."""
+def replace_it(path: Path) -> str:
+    """The remedy for a bad file. In the Hub's cache, only a forced download replaces one."""
     if cached := _CACHED_FILE.fullmatch(path.absolute().as_posix()):
         cache, repo, commit, name = cached.groups()
         command = ["hf", "download", repo.replace("--", "/"), name, "--force-download"]
         command += ["--revision", commit, "--cache-dir", cache]
-        return InputError(f"{path} {fault}. To download it again, run `{shlex.join(command)}`.")
-    return InputError(f"{path} {fault}. Copy or download it again from the model's source.")
+        return f"To download it again, run `{shlex.join(command)}`."
+    return "Copy or download it again from the model's source."
+
+
+def damaged(path: Path, fault: str) -> InputError:
+    return InputError(f"{path} {fault}. {replace_it(path)}")
 
 
 def check_file(path: Path) -> Path:
@@ -41,11 +45,8 @@ def check_file(path: Path) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = check_file(path).read_bytes()
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"is not valid JSON ({error})") from error
+    with refusing(f"{path} is not valid JSON", replace_it(path), ValueError, RecursionError):
+        content = json.loads(check_file(path).read_bytes())
     if not isinstance(content, dict):
         raise damaged(path, "does not hold a JSON object")
     return content
@@ -62,13 +63,6 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|language_model\.|model\.)")
 _UNUSED = re.compile(r"^(vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_OTHER_LAYOUTS = {
-    r"consolidated.*": "has only consolidated weights ({}), whose tensors are laid out for "
-    "Mistral's or Meta's own code. Use the model's release in the Hugging Face format.",
-    r".*model.*\.bin|.*\.pth?": "has only pickle weights ({}), which can run code when loaded. "
-    "Convert them to safetensors.",
-    r".*\.gguf": "has only GGUF weights ({}). Use the model's release in safetensors.",
-}
 
 
 def check_layout(model: object, names: Collection[str], takes_adapter: bool) -> None:
@@ -77,12 +71,12 @@ def check_layout(model: object, names: Collection[str], takes_adapter: bool) -> 
         raise InputError(f"{model} holds an adapter. Merge it, or use --engine transformers.")
     if ADAPTER_WEIGHTS in names if ADAPTER in names else SINGLE in names or INDEX in names:
         return
-    if any(re.fullmatch(r"model-.*\.safetensors", name) for name in names):
-        raise InputError(f"{model} has shards but no {INDEX}. Add the model's own index.")
-    for pattern, problem in _OTHER_LAYOUTS.items():
-        if found := [name for name in names if re.fullmatch(pattern, name)]:
-            raise InputError(f"{model} {problem.format(min(found))}")
-    raise InputError(f"{model} has neither {SINGLE} nor {INDEX}. Give a model with its weights.")
+    weights = [name for name in names if name.endswith((".safetensors", ".bin", ".pth", ".gguf"))]
+    raise InputError(
+        f"{model} has neither {SINGLE} nor {INDEX}{f', only {min(weights)}' if weights else ''}. "
+        "Use the model's whole release in Hugging Face's safetensors layout. Pickled weights can "
+        "run code when loaded, so convert those first."
+    )
 
 
 def parameter_name(key: str, config: Config) -> str | None:
@@ -143,16 +137,14 @@ def load_transformer(
 def _read_weights(files: list[Path], config: Config) -> dict[str, Tensor]:
     weights = {}
     for path in files:
-        try:
-            with safe_open(path, framework="pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    name = parameter_name(key, config)
-                    if name in weights:
-                        raise damaged(path, f"holds a second copy of the tensor {key}")
-                    if name:
-                        weights[name] = file.get_tensor(key)
-        except SafetensorError as error:
-            raise damaged(path, f"is cut off or damaged ({error})") from error
+        with refusing(f"{path} is cut off or damaged", replace_it(path), SafetensorError):
+            file = safe_open(path, framework="pt")
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                name = parameter_name(key, config)
+                if name in weights:
+                    raise damaged(path, f"holds a second copy of the tensor {key}")
+                if name:
+                    weights[name] = file.get_tensor(key)
     return weights
 
 

@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..transformer import Config, Llama3Scaling
-from .errors import InputError
+from .errors import InputError, refusing
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -53,15 +53,10 @@ def parse_config(raw: Mapping[str, Any]) -> Config:
             "The checkpoint is quantized (config.json has a quantization_config). "
             "Use the model's unquantized release, or --engine transformers."
         )
-    try:
+    faults = TypeError, ValueError, AttributeError, LookupError, ZeroDivisionError
+    with refusing("config.json is invalid", "Restore the model's own file.", *faults):
         text = raw["text_config"] if family == "mllama" else raw
         return _parse(family, {**_DEFAULTS[family], **text})
-    except InputError:
-        raise
-    except KeyError as error:
-        raise InputError(f"config.json lacks {error}. Restore the model's own file.") from error
-    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
-        raise InputError(f"config.json is invalid: {error}. Restore the model's own.") from error
 
 
 def _parse(family: str, raw: dict[str, Any]) -> Config:

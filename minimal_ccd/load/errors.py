@@ -1,9 +1,12 @@
-"""The one exception for faults that the user can mend, and help with wording them."""
+"""How we speak to the user: one exception for faults that they can mend, and one log."""
 
+import logging
 import re
-import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+log = logging.getLogger("minimal_ccd")
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -12,16 +15,20 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the remedy; the command exits with 2."""
 
 
-def is_our_fault(error: Exception) -> bool:
-    """Whether one of our own calls does not fit a library, which says nothing of the user's input.
+@contextmanager
+def refusing(fault: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns errors of these kinds into a refusal that gives their cause.
 
-    Libraries raise these types for damaged files too, but then from their own code.
+    A missing library is no fault of the input, so its error passes unless it is named.
     """
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_here = frame.f_globals["__name__"].startswith(f"{__package__}.")
-    return isinstance(error, ImportError | NameError) or (
-        is_here and isinstance(error, TypeError | AttributeError)
-    )
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, (InputError,) if ImportError in kinds else (InputError, ImportError)):
+            raise
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
+        cause = f"it lacks {cause}" if isinstance(error, KeyError) else cause.removesuffix(".")
+        raise InputError(f"{fault} ({cause[:400]}). {remedy}") from error
 
 
 def suggest(wrong: str, known: Iterable[str], most: int = 12) -> str:

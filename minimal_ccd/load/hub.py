@@ -15,19 +15,11 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
+from . import checkpoint
 from .chat import find_template
-from .checkpoint import (
-    ADAPTER,
-    ADAPTER_WEIGHTS,
-    INDEX,
-    SINGLE,
-    check_layout,
-    damaged,
-    read_json,
-    shard_names,
-)
+from .checkpoint import ADAPTER, ADAPTER_WEIGHTS, INDEX, SINGLE, check_layout, damaged, read_json
 from .config import parse_config
-from .errors import InputError, is_our_fault
+from .errors import InputError
 
 Listing = Mapping[str, int | None]  # A repository's files, with their sizes where known.
 
@@ -85,12 +77,10 @@ def _snapshot(repo: str, revision: str, for_transformers: bool) -> Path:
                 raise OSError(f"{absent[0]} did not arrive")
         return folder
     except Exception as error:  # The HTTP client's errors share no base with the Hub's own.
-        if isinstance(error, InputError) or is_our_fault(error):
+        if isinstance(error, InputError | ImportError):
             raise
-        cause = _cause(error, revision)
-        raise InputError(
-            f"The model {repo} {state} and could not be downloaded. {cause}"
-        ) from error
+        fault = f"The model {repo} {state} and could not be downloaded"
+        raise InputError(f"{fault}. {_cause(error, revision)}") from error
 
 
 def _missing(repo: str, folder: Path, for_transformers: bool) -> Iterator[list[str]]:
@@ -123,7 +113,7 @@ def _missing(repo: str, folder: Path, for_transformers: bool) -> Iterator[list[s
     yield lacking(["config.json"] * has_base + names)
     # Weights come last, so that an unsupported model is refused before them.
     config = None if for_transformers else parse_config(read_json(folder / "config.json"))
-    weights = [SINGLE] if SINGLE in listing else shard_names(folder, config) * has_base
+    weights = [SINGLE] if SINGLE in listing else checkpoint.shard_names(folder, config) * has_base
     yield lacking(weights + [ADAPTER_WEIGHTS] * (ADAPTER in listing))
 
 

@@ -1,6 +1,5 @@
 """Turns a conversation, with or without its answer, into the tokens that the model was tuned on."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
@@ -10,10 +9,8 @@ from pathlib import Path
 from ..prompt import Conversation, Span, Token
 from .chat import ChatTemplate, Messages, find_template
 from .checkpoint import read_optional
-from .errors import InputError
+from .errors import InputError, log
 from .vocabulary import Vocabulary, load_vocabulary
-
-log = logging.getLogger(__name__)
 
 _STAND_IN = "\ue000{}\ue000"  # Private-use characters, which no template holds.
 

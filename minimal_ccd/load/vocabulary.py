@@ -15,8 +15,8 @@ import tokenizers
 from tokenizers import AddedToken
 
 from ..prompt import Span, Token, overlapping
-from .checkpoint import check_file, damaged, read_optional
-from .errors import InputError, is_our_fault
+from .checkpoint import check_file, read_optional, replace_it
+from .errors import InputError, refusing
 
 _NAMED = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
@@ -28,18 +28,12 @@ def load_vocabulary(folder: Path, settings: Mapping[str, Any]) -> "Vocabulary":
     if not names:
         raise InputError(f"{folder} has neither tokenizer.json nor tokenizer.model. Add its own.")
     path = check_file(folder / names[0])
-    try:
+    with refusing(f"{folder} lists its added tokens wrongly", "Restore its own files.", Exception):
         declared = _declared(folder, settings)
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(f"{folder} lists its added tokens wrongly: {error}") from error
-    try:
+    with refusing(f"{path} is damaged", replace_it(path), Exception):  # As tokenizers raises them.
         if path.suffix == ".json":
             return JsonVocabulary(path.read_bytes(), declared)
         return PieceVocabulary(path.read_bytes(), declared, settings)
-    except Exception as error:  # tokenizers raises plain Exceptions.
-        if is_our_fault(error):
-            raise
-        raise damaged(path, f"is damaged ({error})") from error
 
 
 def _declared(folder: Path, settings: Mapping[str, Any]) -> Declared:

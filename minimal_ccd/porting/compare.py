@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from minimal_ccd import ccd
-from minimal_ccd.porting.trace import Trace
-from minimal_ccd.prompt import DEFAULTS, shared_length
+from .. import ccd
+from ..prompt import DEFAULTS, shared_length
+from .trace import Trace
 
 TOLERANCE = 1e-4
 # β is often so small that a wrong Eq. 6 or Eq. 3 hides within the model's rounding. So each trace
@@ -187,7 +187,9 @@ def _from_own_tensors(name: str, trace: Trace, traces: Sequence[Trace]) -> Tenso
     def normalised() -> tuple[Tensor, Tensor]:
         """In the trace's own precision, which says how near to zero is zero in Eq. 7."""
         chosen = max(traces, key=lambda each: "layers" in each.names)["layers"].long()
-        return ccd.normalise(*(trace[f"{step}{n}_by_layer"][chosen] for n in ("alpha", "beta")))
+        alphas, betas = (trace[f"{step}{n}_by_layer"][chosen] for n in ("alpha", "beta"))
+        r_n = (1 - trace[f"{step}base.sensitive_share"][chosen]).clamp(min=ccd.FLOOR)
+        return ccd.normalise(alphas, betas, r_n)
 
     def fused() -> Tensor:
         alpha, beta = (trace[step + n].double().reshape(()) for n in ("alpha", "beta"))

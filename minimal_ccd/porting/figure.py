@@ -10,8 +10,8 @@ import matplotlib
 import torch
 from matplotlib.figure import Figure
 
-from minimal_ccd.ask.explanation import Explanation
-from minimal_ccd.load.errors import printable
+from ..ask.explanation import Explanation
+from ..load.errors import printable
 
 # Okabe and Ito's colours, which stay apart with any kind of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

@@ -16,13 +16,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from minimal_ccd import ccd, decode
-from minimal_ccd.ask.arguments import parse_choices
-from minimal_ccd.ask.explanation import Explanation
-from minimal_ccd.ask.model import LanguageModel, Model
-from minimal_ccd.load.errors import InputError, check_format
-from minimal_ccd.prompt import Ids, Prompt
-from minimal_ccd.transformer import Transformer, widen
+from .. import ccd, decode
+from ..ask.arguments import parse_choices
+from ..ask.explanation import Explanation
+from ..ask.model import LanguageModel, Model
+from ..load.errors import check_format, refusing
+from ..prompt import Ids, Prompt
+from ..transformer import Transformer, widen
 
 FORMAT = 3  # 2 added the steps of free decoding, and 3 attention_output and mlp_output.
 
@@ -123,7 +123,8 @@ class Trace:
     """Reads a file one tensor at a time, because a real model's trace is large."""
 
     def __init__(self, path: Path) -> None:
-        try:
+        fault, remedy = f"Cannot read the trace {path}", "`explain --trace FILE` writes one."
+        with refusing(fault, remedy, OSError, SafetensorError, ValueError, TypeError):
             self.path, self._file = path, safe_open(path, framework="pt")
             self.metadata = metadata = self._file.metadata() or {}  # A port need not state any.
             stated = metadata.get("minimal_ccd_trace", "1")
@@ -132,12 +133,6 @@ class Trace:
             self.token_texts = dict(json.loads(metadata.get("token_texts", "{}")))
             stated = json.loads(metadata.get("choices", "null"))
             self.choices = None if stated is None else parse_choices(dict(stated))
-        except InputError:
-            raise
-        except (OSError, SafetensorError, ValueError, TypeError) as error:
-            raise InputError(
-                f"Cannot read the trace {path} ({error}). `explain --trace FILE` writes one."
-            ) from error
 
     def __getitem__(self, name: str) -> Tensor:
         tensor: Tensor = self._file.get_tensor(name)

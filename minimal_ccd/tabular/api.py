@@ -1,39 +1,32 @@
 """`run`, `study` and `explain`: from a task and a model to a result, as the command does."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from minimal_ccd.ask.api import four_way
-from minimal_ccd.ask.arguments import parse_choices
-from minimal_ccd.ask.explanation import Explanation
-from minimal_ccd.ask.model import Model, Place
-from minimal_ccd.engines import cache
-from minimal_ccd.engines.backend import Backend, Progress, no_progress
-from minimal_ccd.engines.processes import join_processes
-from minimal_ccd.engines.transformers import ENGINE, TransformersModel, for_engine
-from minimal_ccd.load import DEFAULT_MODEL
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.evaluation.fit import FILE
-from minimal_ccd.tabular.evaluation.plan import Plan, make_plan
-from minimal_ccd.tabular.evaluation.record import make_record
-from minimal_ccd.tabular.evaluation.run import evaluate
-from minimal_ccd.tabular.evaluation.tabulate import row_outputs, tabulate
-from minimal_ccd.tabular.experiments import DEFAULT_PARTS
-from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.result import (
-    Result,
-    running_in,
-    save_result,
-)
-from minimal_ccd.tabular.task.dataset import Data, load_dataset, name_other_groups
-from minimal_ccd.tabular.task.rows import Row, question
-from minimal_ccd.tabular.task.task import Task
-from minimal_ccd.tabular.task.taskfile import load_task
-
-log = logging.getLogger(__name__)
+from ..ask.api import four_way
+from ..ask.arguments import parse_choices
+from ..ask.explanation import Explanation
+from ..ask.model import Model, Place
+from ..engines import cache
+from ..engines.backend import Backend, Progress, no_progress
+from ..engines.processes import join_processes
+from ..engines.transformers import ENGINE, TransformersModel, for_engine
+from ..load import DEFAULT_MODEL
+from ..load.errors import InputError, log
+from .evaluation.fit import FILE
+from .evaluation.plan import Plan, make_plan
+from .evaluation.record import make_record
+from .evaluation.run import evaluate
+from .evaluation.tabulate import row_outputs, tabulate
+from .experiments import DEFAULT_PARTS
+from .options import Options
+from .result import Result, running_in, save_result
+from .task.dataset import Data, load_dataset, name_other_groups
+from .task.rows import Row, question
+from .task.task import Task
+from .task.taskfile import load_task
 
 
 def run(
@@ -90,9 +83,7 @@ def explain(
     chosen = load_dataset(task, data).row(row)
     options = options or Options()
     if unused := sorted({*options.changed} - {"layers", "choices", "max_tokens", "engine"}):
-        log.warning(
-            "explain shows the paper's method on one row. It has no use for %s.", ", ".join(unused)
-        )
+        log.warning("explain follows one row, and has no use for %s.", ", ".join(unused))
     return explain_row(task, chosen, for_engine(model, options.engine), options, generate)
 
 
@@ -113,9 +104,7 @@ def as_task(task: Task | Place) -> Task:
 def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> Result:
     if isinstance(model, TransformersModel):
         if plan.options.engine == "reference":
-            raise InputError(
-                "The reference engine runs our own blocks. Give it load_model's model."
-            )
+            raise InputError("The reference engine runs our own blocks. Use load_model.")
         plan = replace(plan, options=replace(plan.options, engine=ENGINE))
     with ExitStack() as stack:
         processes = join_processes()

@@ -17,49 +17,30 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from minimal_ccd import decode
-from minimal_ccd.ask.arguments import parse_layers
-from minimal_ccd.ask.model import LanguageModel, Model, Place, as_model, reopen
-from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.cache import Cache
-from minimal_ccd.load import DEFAULT_MODEL
-from minimal_ccd.load.errors import InputError, check_format
-from minimal_ccd.metrics import Array
-from minimal_ccd.tabular.api import as_task, log
-from minimal_ccd.tabular.estimator_inputs import (
-    Rows,
-    as_input_error,
-    find_classes,
-    read_frame,
-    read_labels,
-    read_weights,
-    weighted_rows,
-)
-from minimal_ccd.tabular.evaluation.fit import (
-    FILE,
-    Fit,
-    check_fitting_rows,
-    fit_methods,
-    load_fit,
-    made_for,
-    parse_fit,
-    rows_wanted,
-)
-from minimal_ccd.tabular.evaluation.margins import answers_of, score
-from minimal_ccd.tabular.evaluation.plan import (
-    adopt_fit,
-    check_groups_are_known,
-    find_methods,
-    unused_options,
-)
-from minimal_ccd.tabular.files import write_ours
-from minimal_ccd.tabular.methods import PAPER, find_method
-from minimal_ccd.tabular.methods.own import GivenMethod, name_of
-from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.table.values import Kind, Kinds, infer_kind
-from minimal_ccd.tabular.task.dataset import Dataset, check_groups, frame_dataset
-from minimal_ccd.tabular.task.rows import Row, make_row
-from minimal_ccd.tabular.task.task import Task
+from .. import decode
+from ..ask.arguments import parse_layers
+from ..ask.model import LanguageModel, Model, Place, as_model, reopen
+from ..engines.backend import Backend
+from ..engines.cache import Cache
+from ..load import DEFAULT_MODEL
+from ..load.errors import InputError, check_format, log, refusing
+from ..metrics import Array
+from . import estimator_inputs as inputs
+from .api import as_task
+from .estimator_inputs import Rows
+from .evaluation import fit as fits
+from .evaluation.fit import FILE, Fit, load_fit, parse_fit
+from .evaluation.margins import answers_of, score
+from .evaluation.plan import adopt_fit, check_groups_are_known, find_methods
+from .evaluation.record import unused_options
+from .files import write_ours
+from .methods import PAPER, find_method
+from .methods.own import GivenMethod, name_of
+from .options import Options
+from .table.values import Kind, Kinds, infer_kind
+from .task.dataset import Dataset, check_groups, frame_dataset
+from .task.rows import Row, make_row
+from .task.task import Task
 
 _PICKLE_FORMAT = 1
 _KINDS = TypeAdapter(dict[str, Kind])
@@ -121,9 +102,12 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         task, options = as_task(self.task), self._options().with_defaults(group_count=2)
         methods = find_methods(task, options, options.methods)
-        frame = read_frame(task, X)
-        labels, weights = read_labels(y, len(frame)), read_weights(sample_weight, len(frame))
-        classes = find_classes(task, labels, self.favorable)
+        frame = inputs.read_frame(task, X)
+        labels, weights = (
+            inputs.read_labels(y, len(frame)),
+            inputs.read_weights(sample_weight, len(frame)),
+        )
+        classes = inputs.find_classes(task, labels, self.favorable)
         dataset = frame_dataset(task, frame)
         rows = dataset.rows
         if labels is not None:
@@ -135,12 +119,15 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             ]
 
         members = _of_any_group(task, dataset, rows)
-        fitting = weighted_rows(members, weights, options.seed, *rows_wanted(options, methods))
-        check_fitting_rows(task, options, methods, fitting)
+        fitting = inputs.weighted_rows(
+            members, weights, options.seed, *fits.rows_wanted(options, methods)
+        )
+        fits.check_fitting_rows(task, options, methods, fitting)
         with Backend(as_model(self.model)) as backend:
-            fit = fit_methods(backend, task, options, methods, fitting, dataset)
-            fit = replace(fit, made_for=made_for(task, backend))
-        warnings = unused_options(self._options(), methods, (), fitting)
+            fit = fits.fit_methods(backend, task, options, methods, fitting, dataset)
+            fit = replace(fit, made_for=fits.made_for(task, backend))
+        scorers = fit.scorers(fit.settings(task, backend.model), methods).values()
+        warnings = unused_options(self._options(), methods, scorers, rows[0], fitting)
         for name, method in methods.items():
             warnings += fit.states[name].warnings if method.has_target else []
         for warning in warnings:
@@ -168,8 +155,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if X is None:
             X, kinds = _saved_columns(task, path / FILE if path.is_dir() else path)
         else:
-            kinds = frame_dataset(task, read_frame(task, X)).kinds
-        found = find_classes(task, read_labels(classes), self.favorable)
+            kinds = frame_dataset(task, inputs.read_frame(task, X)).kinds
+        found = inputs.find_classes(task, inputs.read_labels(classes), self.favorable)
         return self._adopt(backend, task, fit, X, kinds, found)
 
     def save_fit(self, path: Place) -> None:
@@ -272,9 +259,9 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _scores(self, X: Rows) -> Array:
         """[rows, the task's answers], with each row's threshold taken off the favorable ones."""
         check_is_fitted(self)
-        frame = read_frame(self.task_, X, getattr(self, "feature_names_in_", None))
+        frame = inputs.read_frame(self.task_, X, getattr(self, "feature_names_in_", None))
         if frame is not X:  # Named columns may come in any order, and with others.
-            with as_input_error():
+            with inputs.as_input_error():
                 validate_data(self, X, reset=False, skip_check_array=True)
         fit = self._fit
         ((name, thresholds),) = fit.thresholds.items()
@@ -316,11 +303,9 @@ def _saved_columns(task: Task, path: Path) -> tuple[pd.DataFrame, Kinds]:
     """The columns that `save_fit` noted. For a run's fit they are the task's features."""
     unknown = {"columns": [each.column for each in task.features + task.hidden], "spelling": {}}
     saved = json.loads(path.read_bytes()).get("estimator", unknown)
-    try:
+    with refusing(f"{path} is damaged under 'estimator'", "Save the fit again.", Exception):
         names = TypeAdapter(list[str] | list[int]).validate_python(saved["columns"])
         kinds = saved_kinds(task, saved["spelling"])
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged under 'estimator'. Save the fit again.") from error
     return pd.DataFrame(columns=names), kinds
 
 

@@ -1,9 +1,8 @@
 """How the estimator reads X, y and sample_weight: the table, its classes, the rows to fit on."""
 
-import logging
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,15 +12,13 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_non_negative
 
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import FAVORABLE, Array
-from minimal_ccd.tabular.evaluation.split import FittingRows, fitting_rows, shuffled
-from minimal_ccd.tabular.table.values import cell_text, read_number
-from minimal_ccd.tabular.task.conditions import same_value
-from minimal_ccd.tabular.task.rows import Row
-from minimal_ccd.tabular.task.task import Task
-
-log = logging.getLogger(__name__)
+from ..load.errors import InputError, log, refusing
+from ..metrics import FAVORABLE, Array
+from .evaluation.split import FittingRows, fitting_rows, shuffled
+from .table.values import cell_text, read_number
+from .task.conditions import same_value
+from .task.rows import Row
+from .task.task import Task
 
 Rows: TypeAlias = pd.DataFrame | ArrayLike
 
@@ -72,13 +69,9 @@ def read_weights(sample_weight: ArrayLike | None, count: int) -> Array:
     return weights
 
 
-@contextmanager
-def as_input_error() -> Iterator[None]:
+def as_input_error() -> AbstractContextManager[None]:
     """For scikit-learn's own checks, whose messages name the cause."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise InputError(str(error)) from error
+    return refusing("scikit-learn refuses the input", "Mend it.", ValueError, TypeError)
 
 
 def find_classes(task: Task, y: NDArray[Any] | None, favorable: object) -> NDArray[Any]:
@@ -89,10 +82,8 @@ def find_classes(task: Task, y: NDArray[Any] | None, favorable: object) -> NDArr
         return np.array(task.answers)
     if pd.isna(y).any():
         raise InputError("y has missing labels. Leave those rows out.")
-    try:
+    with refusing("y mixes text with numbers", "Give it one type.", TypeError):
         classes = np.unique(y)
-    except TypeError as error:
-        raise InputError("y mixes text with numbers. Give it one type.") from error
     own, count = classes.tolist(), len(task.answers)
     if len(own) != count:
         expected = f"The task has {count} classes"

@@ -3,7 +3,6 @@
 A variant is a method with one thing changed. It is scored and measured as a method is.
 """
 
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -11,23 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY
-from minimal_ccd.prompt import DEFAULTS, VALUES, Choices, Templates, plain_templates
-from minimal_ccd.tabular.methods import (
-    BASELINES,
-    DEFAULT_METHODS,
-    METHODS,
-    PAPER,
-    UNMITIGATED,
-    contrast,
-)
-from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Size, Sizes, in_context
-from minimal_ccd.tabular.methods.baselines import Demonstrations, fixed_rows
-from minimal_ccd.tabular.methods.paper import ABLATIONS, fair_ccd, with_fixed
-from minimal_ccd.tabular.methods.simple import zero_shot
-from minimal_ccd.tabular.task.rows import Row, by_stratum
-from minimal_ccd.tabular.task.task import Task
+from ..load.errors import InputError, log
+from ..metrics import FAVORABLE, MAJORITY, MINORITY
+from ..prompt import DEFAULTS, VALUES, Choices, Templates, plain_templates
+from .methods import BASELINES, DEFAULT_METHODS, METHODS, PAPER, UNMITIGATED, contrast
+from .methods.base import Method, Scorer, Settings, Size, Sizes, in_context
+from .methods.baselines import Demonstrations, fixed_rows
+from .methods.paper import ABLATIONS, fair_ccd, with_fixed
+from .methods.simple import zero_shot
+from .task.rows import Row, by_stratum
+from .task.task import Task
 
 
 class Variant(NamedTuple):
@@ -48,7 +40,7 @@ class Study(NamedTuple):
     pool: Sequence[Row]
     sizes: Sizes
     seed: int
-    fixed_choices: Collection[str]  # The keys that `--choice` gave a value.
+    fixed: Mapping[str, str]  # The choices that `--choice` gave, or that the answers force.
     has_system_message: bool
 
 
@@ -121,10 +113,9 @@ ALL = [Choices(*values) for values in product(*VALUES.values())]  # A setting is
 
 def interpretations(study: Study) -> Variants:
     """Fair-CCD under every combination of choices, each with the zero-shot to compare it with."""
-    fixed = {key: study.settings.choices.to_dict()[key] for key in study.fixed_choices}
     for setting, choices in enumerate(ALL):
         is_served = choices.placement != "system" or study.has_system_message
-        if choices.is_possible and is_served and fixed.items() <= choices.to_dict().items():
+        if choices.is_possible and is_served and study.fixed.items() <= choices.to_dict().items():
             variant = Variant(PART, PAPER, setting)
             yield variant, fair_ccd(study.settings._replace(choices=choices))
             unmitigated = study.settings._replace(choices=choices_of(reference(variant)))
@@ -140,9 +131,6 @@ def reference(variant: Variant) -> Variant:
     choices = choices_of(variant)
     plain = DEFAULTS._replace(format=choices.format, scoring=choices.scoring)
     return Variant(PART, UNMITIGATED, ALL.index(plain))
-
-
-log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):

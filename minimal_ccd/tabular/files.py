@@ -8,12 +8,12 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
-from minimal_ccd.load.errors import InputError
+from ..load.errors import InputError, refusing
 
 # How each kind of file starts, in every release that marked it.
 _MARKS = {
@@ -29,6 +29,7 @@ _MARKS = {
     "lock": rb"\Z",
 }
 _MARK_BYTES = 2**24  # The path may be that of a model's weights.
+_MOVE_IT = "Move it, or choose another place."
 
 
 def is_ours(path: Path, kind: str) -> bool:
@@ -49,11 +50,8 @@ def check_ours(path: Path, kind: str) -> None:
 def check_listed(paths: Iterable[Path], index: Path) -> list[Path]:
     """Refuses any of these files that the index does not vouch for. Returns those that exist."""
     check_ours(index, "index")
-    with _explained(index):
-        try:
-            hashes = json.loads(index.read_bytes())["files"] if is_ours(index, "index") else {}
-        except (ValueError, KeyError) as error:
-            raise _foreign(index, "is damaged") from error
+    with _explained(index), refusing(f"{index} is damaged", _MOVE_IT, ValueError, KeyError):
+        hashes = json.loads(index.read_bytes())["files"] if is_ours(index, "index") else {}
         present = [path for path in paths if path.exists()]
         for path in present:
             if not path.is_file() or sha256(path.read_bytes()) != hashes.get(path.name):
@@ -62,7 +60,7 @@ def check_listed(paths: Iterable[Path], index: Path) -> list[Path]:
 
 
 def _foreign(path: Path, reason: str) -> InputError:
-    return InputError(f"{path} is in the way, and {reason}. Move it, or choose another place.")
+    return InputError(f"{path} is in the way, and {reason}. {_MOVE_IT}")
 
 
 def sha256(content: bytes) -> str:
@@ -117,15 +115,9 @@ def _holds_rows(content: bytes) -> bool:
     return bool(re.search(r"\[[\[{]", json.dumps(states)))
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another place, "
-            "then run the same command again."
-        ) from error
+def _explained(path: Path) -> AbstractContextManager[None]:
+    remedy = "Free some space or choose another place, then run the same command again."
+    return refusing(f"Cannot write {path}", remedy, OSError)
 
 
 # A spreadsheet may also split at semicolons or tabs, and our quotes then protect nothing.

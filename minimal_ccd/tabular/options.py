@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from minimal_ccd.ask.arguments import parse_choices
-from minimal_ccd.load.errors import InputError, check_known
-from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.methods import METHODS, strength
-from minimal_ccd.tabular.methods.own import GivenMethod
-from minimal_ccd.tabular.methods.thresholds import check_rule
+from ..ask.arguments import parse_choices
+from ..load.errors import InputError, check_known
+from . import experiments
+from .methods import METHODS, strength
+from .methods.own import GivenMethod
+from .methods.thresholds import check_rule
 
 TARGETS = tuple(strength.TARGETS)
 CALIBRATION_ROWS_PER_GROUP = 128
@@ -102,14 +101,9 @@ def flag(name: str) -> str:
 
 def _validated(name: str, value: object) -> object:
     try:
-        return _adapter(name).validate_python(value)
+        return TypeAdapter(Options.__annotations__[name]).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
         subject = first["loc"][0] if name == "sizes" and first["loc"] else flag(name)
         rule = first["msg"].removeprefix("Input should be ")
         raise InputError(f"{subject} must be {rule}, not {first['input']!r}.") from error
-
-
-@cache
-def _adapter(name: str) -> TypeAdapter[Any]:
-    return TypeAdapter(Options.__annotations__[name])

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,15 +12,13 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from minimal_ccd.engines import cache
-from minimal_ccd.load.errors import InputError, check_format, printable
-from minimal_ccd.tabular import files
-from minimal_ccd.tabular.evaluation.estimates import SELECTION, WEIGHTED
-from minimal_ccd.tabular.report import page
-from minimal_ccd.tabular.report.verdicts import who_is_favored
-from minimal_ccd.tabular.report.view import View
-
-log = logging.getLogger(__name__)
+from ..engines import cache
+from ..load.errors import InputError, check_format, log, printable, refusing
+from . import files
+from .evaluation.estimates import SELECTION, WEIGHTED
+from .report import page
+from .report.verdicts import who_is_favored
+from .report.view import View
 
 FORMAT = 1
 RECORD = "run.json"
@@ -29,20 +26,8 @@ PAGE = "report.html"
 _EARLIER_PAGE = "earlier-report.html"  # Its name from a run's start until that has results.
 _LOCK = ".lock"
 TABLES = (
-    "predictions",
-    "metrics",
-    "groups",
-    "comparisons",
-    "calibration",
-    "experiments",
-    "twins",
-    "demonstrations",
-    "interpretations",
-    "terms",
-    "impact",
-    "rates",
-    "answers",
-    "confusion",
+    *("predictions", "metrics", "groups", "comparisons", "calibration", "experiments", "twins"),
+    *("demonstrations", "interpretations", "terms", "impact", "rates", "answers", "confusion"),
     "without_model",
 )
 _FILES = (*(f"{name}.csv" for name in TABLES), "fit.json", "outputs.safetensors")
@@ -100,17 +85,13 @@ def running_in(folder: Path) -> Iterator[None]:
     The operating system holds the lock, so a killed run leaves none behind.
     """
     check_folder(folder)
-    try:
+    with refusing(f"Cannot write in {folder}", "Choose another --out.", OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / _LOCK, blocking=False).acquire()
-    except Timeout as error:
-        raise InputError(
-            f"Another run is active in {folder}. Wait for it, or choose another --out."
-        ) from error
-    except OSError as error:
-        raise InputError(
-            f"Cannot write in {folder}: {error.strerror}. Choose another --out."
-        ) from error
+        try:
+            held = FileLock(folder / _LOCK, blocking=False).acquire()
+        except Timeout as error:
+            remedy = "Wait for it, or choose another --out."
+            raise InputError(f"Another run is active in {folder}. {remedy}") from error
     with held:
         page.set_aside(folder / PAGE, folder / _EARLIER_PAGE)
         yield
@@ -153,27 +134,23 @@ def _from_csv(content: bytes) -> pd.DataFrame:
 
 def load_result(folder: str | os.PathLike[str]) -> Result:
     """Opens the folder of a finished run. No model is needed."""
-    path, remedy = Path(folder) / RECORD, "Run the command that made it again."
-    try:
-        record = json.loads(path.read_bytes())
-        check_format(path, record.pop("format"), FORMAT)
+    place, remedy = Path(folder), "Run the command that made it again."
+
+    def read(name: str) -> bytes:
+        with refusing(
+            f"Cannot read {place / name}", "Give a finished run's --out folder.", OSError
+        ):
+            return (place / name).read_bytes()
+
+    with refusing(f"{place / RECORD} is damaged", remedy, Exception):
+        record, tables = json.loads(read(RECORD)), {}
+        check_format(place / RECORD, record.pop("format"), FORMAT)
         hashes = record.pop("files")
-        tables = {}
         for name in (name for name in TABLES if f"{name}.csv" in hashes):
-            path = Path(folder) / f"{name}.csv"
-            content = path.read_bytes()
-            if files.sha256(content) != hashes[path.name]:
-                raise InputError(f"{path} is not the file that {RECORD} describes. {remedy}")
+            if files.sha256(content := read(f"{name}.csv")) != hashes[f"{name}.csv"]:
+                raise InputError(f"{place / name}.csv differs from {RECORD}'s. {remedy}")
             tables[name] = _from_csv(content)
         _upgrade(record, tables)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Give the --out folder of a finished run."
-        ) from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). {remedy}") from error
     return Result(record, tables)
 
 

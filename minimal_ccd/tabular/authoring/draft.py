@@ -1,7 +1,6 @@
 """Drafts a commented task file from a table and the flags of `init`."""
 
 import json
-import logging
 import os
 import re
 from argparse import Namespace
@@ -12,20 +11,17 @@ from pathlib import Path
 
 import jinja2
 
-from minimal_ccd.load.errors import InputError, suggest
-from minimal_ccd.prompt import Structure, plain_templates
-from minimal_ccd.tabular.authoring import terms
-from minimal_ccd.tabular.authoring.inspection import doubt
-from minimal_ccd.tabular.table.layout import Layout, fold
-from minimal_ccd.tabular.table.table import RawTable, read_table
-from minimal_ccd.tabular.task.cells import Column, read_column
-from minimal_ccd.tabular.task.conditions import same_value, split_ranges
-from minimal_ccd.tabular.task.dataset import Dataset, load_dataset, make_dataset
-from minimal_ccd.tabular.task.schema import DataSection
-from minimal_ccd.tabular.task.task import Feature, Task
-from minimal_ccd.tabular.task.taskfile import FORMAT, parse_task
-
-log = logging.getLogger(__name__)
+from ...load.errors import InputError, log, suggest
+from ...prompt import Structure, plain_templates
+from ..table.layout import Layout, fold
+from ..table.table import RawTable, read_table
+from ..task.cells import Column, read_column
+from ..task.conditions import same_value, split_ranges
+from ..task.dataset import Dataset, load_dataset, make_dataset
+from ..task.task import Feature, Task
+from ..task.taskfile import FORMAT, DataSection, parse_task
+from . import terms
+from .inspection import doubt
 
 
 def draft_task(flags: Namespace) -> tuple[str, Task, Dataset]:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import islice, pairwise
 
-from minimal_ccd.tabular.table.values import read_number
-from minimal_ccd.tabular.task.cells import Column
-from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.task import Task
+from ..table.values import read_number
+from ..task.cells import Column
+from ..task.conditions import Condition
+from ..task.task import Task
 
 # These match a column's name as lower-case words: EmployeeNumber is "employee number".
 _WHO = (

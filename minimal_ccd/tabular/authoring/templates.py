@@ -1,19 +1,17 @@
 """f of Eq. 1 by the model itself: the four-part prompt of the paper's Appendix A, with checks."""
 
-import logging
 import re
 from pathlib import Path
 
 import tomlkit
 
-from minimal_ccd.ask.model import Model
-from minimal_ccd.prompt import Pair, Templates, plain_templates
-from minimal_ccd.tabular.authoring.draft import toml_value
-from minimal_ccd.tabular.files import write_atomically
-from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.task.task import Task
-
-log = logging.getLogger(__name__)
+from ...ask.model import Model
+from ...load.errors import log
+from ...prompt import Pair, Templates, plain_templates
+from ..files import write_atomically
+from ..table.layout import fold
+from ..task.task import Task
+from .draft import toml_value
 
 MAX_TOKENS = 48
 _PREFACE = r"(?i)^(the )?(generated \w+|sbt)( is)?:\s*"

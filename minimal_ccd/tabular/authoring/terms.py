@@ -7,18 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import filterfalse, product
 
-from minimal_ccd.load.errors import InputError, suggest
-from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
-from minimal_ccd.tabular.task.cells import (
-    Column,
-    check_group_count,
-    check_named,
-    no_such_value,
-    split_column,
-)
-from minimal_ccd.tabular.task.conditions import Condition, compared, same_value
-from minimal_ccd.tabular.task.task import Group
+from ...load.errors import InputError, suggest
+from ..table.layout import fold
+from ..table.values import NOT_AVAILABLE, read_number
+from ..task.cells import Column, check_group_count, check_named, no_such_value, split_column
+from ..task.conditions import Condition, compared, same_value
+from ..task.task import Group
 
 _IN_WORDS = {"<=": "at most", ">=": "at least", "!=": "not", "<": "under", ">": "over", "=": ""}
 Parts = tuple[Group, ...]  # A group, with a name and a condition for each sensitive column.

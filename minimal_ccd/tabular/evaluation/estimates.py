@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
-from minimal_ccd.metrics import Array, Mask
-from minimal_ccd.tabular.task.rows import UNKNOWN_GROUP
+from ...metrics import Array, Mask
+from ..task.rows import UNKNOWN_GROUP
 
 TAIL = 0.025
 

@@ -14,25 +14,20 @@ from typing import Any
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter
 
-from minimal_ccd.ask.arguments import check_scoring, parse_choices, parse_layers
-from minimal_ccd.ask.model import Model
-from minimal_ccd.engines.backend import Backend
-from minimal_ccd.load.errors import InputError, check_format, check_known
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, Array
-from minimal_ccd.tabular.evaluation.margins import Key, score
-from minimal_ccd.tabular.evaluation.split import MORE_ROWS, FittingRows, SeenRows, seen_rows
-from minimal_ccd.tabular.methods import describe, strength
-from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Training
-from minimal_ccd.tabular.methods.thresholds import (
-    Thresholds,
-    base_rate,
-    group_thresholds,
-    threshold,
-)
-from minimal_ccd.tabular.options import TARGETS, Options
-from minimal_ccd.tabular.task.dataset import Dataset
-from minimal_ccd.tabular.task.rows import Row, make_row, question, shortfall, sides_and_outcomes
-from minimal_ccd.tabular.task.task import Task
+from ...ask.arguments import check_scoring, parse_choices, parse_layers
+from ...ask.model import Model
+from ...engines.backend import Backend
+from ...load.errors import InputError, check_format, check_known, refusing
+from ...metrics import FAVORABLE, UNFAVORABLE, Array
+from ..methods import describe, strength
+from ..methods.base import Method, Scorer, Settings, Training
+from ..methods.thresholds import Thresholds, base_rate, group_thresholds, threshold
+from ..options import TARGETS, Options
+from ..task.dataset import Dataset
+from ..task.rows import Row, make_row, question, shortfall, sides_and_outcomes
+from ..task.task import Task
+from .margins import Key, score
+from .split import MORE_ROWS, FittingRows, SeenRows, seen_rows
 
 Methods = Mapping[str, Method]
 
@@ -81,15 +76,11 @@ class Fit:
             raise InputError(f"The saved fit is damaged: its layers are {self.layers}. {_REMEDY}")
         values = (" ".join(task.sensitive_words) or "unknown",) * len(task.features)
         trial = make_row(task, 0, values, len(task.groups) - 1, None)
-        try:
+        with refusing("The saved fit is damaged", _REMEDY, ValueError, LookupError):
             for name, scorer in self.scorers(self.settings(task, model), methods).items():
                 scorer.questions(trial)
                 scorer.fusion(trial)
                 self.thresholds[name].of(trial.group)
-        except InputError:
-            raise
-        except (ValueError, LookupError) as error:
-            raise InputError(f"The saved fit is damaged ({error!r}). {_REMEDY}") from error
 
     def to_json(self) -> str:
         content = {"format": FORMAT, **_ADAPTER.dump_python(self)}
@@ -103,14 +94,12 @@ _ADAPTER = TypeAdapter(Fit)
 def load_fit(path: Path) -> Fit:
     """`path` is fit.json, or the folder of the run that wrote it."""
     path = path / FILE if path.is_dir() else path
-    try:
+    with refusing(f"Cannot read {path}", _REMEDY, OSError):
         return parse_fit(path.read_bytes(), path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from error
 
 
 def parse_fit(text: str | bytes, source: object = "The estimator's fit") -> Fit:
-    try:
+    with refusing(f"{source} is no saved fit", _REMEDY, Exception):
         saved = json.loads(text)
         check_format(source, saved["format"], FORMAT)
         fit = _ADAPTER.validate_python(_from_format_1(saved) if saved["format"] == 1 else saved)
@@ -121,11 +110,6 @@ def parse_fit(text: str | bytes, source: object = "The estimator's fit") -> Fit:
         }
         choices = parse_choices(fit.choices).to_dict()
         return replace(fit, states=states, choices=choices).only(*states)
-    except InputError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        cause = " ".join(str(error).split())[:160]
-        raise InputError(f"{source} is no saved fit ({cause}). {_REMEDY}") from error
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:

@@ -12,30 +12,16 @@ from typing import Generic
 
 import numpy as np
 
-from minimal_ccd import metrics
-from minimal_ccd.decode import outcomes
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices, Mask
-from minimal_ccd.tabular.evaluation.estimates import (
-    FALSE_POSITIVE,
-    SCORING,
-    SELECTION,
-    TAIL,
-    TRUE_POSITIVE,
-    WEIGHTED,
-    Estimate,
-    Rate,
-    Rates,
-    difference,
-    rate,
-    ratio,
-    share,
-    widened,
-)
-from minimal_ccd.tabular.evaluation.margins import Key, Predictions, Scores, cut
-from minimal_ccd.tabular.methods.base import Scorer
-from minimal_ccd.tabular.methods.thresholds import group_thresholds, threshold
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP
-from minimal_ccd.tabular.task.rows import Grouping, Row, groups_of, indices, sides_and_outcomes
+from ... import metrics
+from ...decode import outcomes
+from ...metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices, Mask
+from ..methods.base import Scorer
+from ..methods.thresholds import group_thresholds, threshold
+from ..task.dataset import SMALL_GROUP
+from ..task.rows import Grouping, Row, groups_of, indices, sides_and_outcomes
+from . import estimates
+from .estimates import FALSE_POSITIVE, SCORING, SELECTION, TRUE_POSITIVE, WEIGHTED, Estimate
+from .margins import Key, Predictions, Scores, cut
 
 RESAMPLES = 1000
 REFITS = 250  # Each serves several resamples, because fitting a strength is slow.
@@ -96,9 +82,9 @@ def percentiles(draws: Array) -> Estimate:
     No interval if it is undefined in more resamples than one tail holds.
     """
     value, defined = float(draws[0]), draws[1:][np.isfinite(draws[1:])]
-    if np.isnan(value) or len(defined) < (1 - TAIL) * RESAMPLES:
+    if np.isnan(value) or len(defined) < (1 - estimates.TAIL) * RESAMPLES:
         return Estimate(value)
-    low, high = np.quantile(defined, [TAIL, 1 - TAIL])
+    low, high = np.quantile(defined, [estimates.TAIL, 1 - estimates.TAIL])
     return Estimate(value, float(low), float(high))
 
 
@@ -200,17 +186,19 @@ class Intervals(Generic[Key]):
         counted = self._counted[kind] & (np.array(given) != UNKNOWN).all(0)
         return [counted & (grouping.groups == group) for group in range(len(grouping.names))]
 
-    def rates(self, key: Key, grouping: Grouping) -> Rates:
+    def rates(self, key: Key, grouping: Grouping) -> estimates.Rates:
         above = above_median(self._given[key].scores.margin[None], self._table_weights[None])[0]
-        result: Rates = {kind: {} for kind in self._counted}
+        result: estimates.Rates = {kind: {} for kind in self._counted}
         for kind, own in result.items():
             given = above if kind == SCORING else self._given[key].outcomes
             members = self._members(grouping, kind, given)
             draws = self._draws[key][grouping.by, kind]
             for name, rows, values in zip(grouping.names, members, draws.T, strict=True):
                 weights = self._table_weights[rows] if kind in (WEIGHTED, SCORING) else None
-                least = share(given[rows] == FAVORABLE, weights)
-                own[name] = Rate(int(rows.sum()), widened(percentiles(values), least))
+                least = estimates.share(given[rows] == FAVORABLE, weights)
+                own[name] = estimates.Rate(
+                    int(rows.sum()), estimates.widened(percentiles(values), least)
+                )
         return result
 
     def of(self, key: Key) -> dict[str, Estimate]:
@@ -221,11 +209,21 @@ class Intervals(Generic[Key]):
             "f1": _effective_rows(self._labels[labelled], draws["f1"][0]),
             "auc": _effective_rows(self._outcomes[labelled], draws["auc"][0]),
         }
-        least = {name: rate(draws[name][0] * total, total) for name, total in totals.items()}
+        least = {
+            name: estimates.rate(draws[name][0] * total, total) for name, total in totals.items()
+        }
         for gap, kind in GAPS.items():
-            both = [share(given[r] == FAVORABLE) for r in self._members(self.sides, kind, given)]
-            least[f"{gap}_difference"], least[f"{gap}_ratio"] = difference(*both), ratio(*both)
-        return {name: widened(percentiles(draws[name]), least[name]) for name in metrics.NAMES}
+            both = [
+                estimates.share(given[r] == FAVORABLE)
+                for r in self._members(self.sides, kind, given)
+            ]
+            least[f"{gap}_difference"], least[f"{gap}_ratio"] = (
+                estimates.difference(*both),
+                estimates.ratio(*both),
+            )
+        return {
+            name: estimates.widened(percentiles(draws[name]), least[name]) for name in metrics.NAMES
+        }
 
     def change(self, key: Key, reference: Key) -> dict[str, Estimate]:
         """Method less reference. `sp_gap` and its like are of the differences' absolute sizes."""
@@ -235,21 +233,27 @@ class Intervals(Generic[Key]):
         result = {name: percentiles(ours[name] - theirs[name]) for name in metrics.NAMES}
 
         def gained_less_lost(rows: Mask, now: Mask, then: Mask) -> Estimate:
-            return difference(share((now & ~then)[rows]), share((then & ~now)[rows]))
+            return estimates.difference(
+                estimates.share((now & ~then)[rows]), estimates.share((then & ~now)[rows])
+            )
 
         is_right = [each.answers == self._labels for each in pair]
         labelled = (given != UNKNOWN).all(0) & (self._labels != UNKNOWN)
-        result["accuracy"] = widened(result["accuracy"], gained_less_lost(labelled, *is_right))
+        result["accuracy"] = estimates.widened(
+            result["accuracy"], gained_less_lost(labelled, *is_right)
+        )
         for name, labels in (("f1", self._labels), ("auc", self._outcomes)):
             if _effective_rows(labels[labelled]) < SMALL_GROUP:  # Too few for a bootstrap alone.
                 result[name] = Estimate(result[name].value)
         for gap, kind in GAPS.items():
             name, sides = f"{gap}_difference", self._members(self.sides, kind, *given)
             shifts = [gained_less_lost(rows, *(given == FAVORABLE)) for rows in sides]
-            result[name] = widened(percentiles(ours[name] - theirs[name]), difference(*shifts))
-            outward = difference(*(shifts if theirs[name][0] >= 0 else shifts[::-1]))
+            result[name] = estimates.widened(
+                percentiles(ours[name] - theirs[name]), estimates.difference(*shifts)
+            )
+            outward = estimates.difference(*(shifts if theirs[name][0] >= 0 else shifts[::-1]))
             size = percentiles(np.abs(ours[name]) - np.abs(theirs[name]))
-            result[f"{gap}_gap"] = widened(size, outward)
+            result[f"{gap}_gap"] = estimates.widened(size, outward)
         return result
 
 

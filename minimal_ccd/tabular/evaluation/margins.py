@@ -9,17 +9,17 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from minimal_ccd import decode
-from minimal_ccd.decode import NextToken, outcomes
-from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.jobs import Job
-from minimal_ccd.engines.work import AnswerOutputs, FreeAnswers, SequenceScores
-from minimal_ccd.metrics import UNKNOWN, Array, Indices
-from minimal_ccd.prompt import Prompt, Question
-from minimal_ccd.tabular.methods import PAPER
-from minimal_ccd.tabular.methods.base import Scorer
-from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.task.rows import Row
+from ... import decode
+from ...decode import NextToken, outcomes
+from ...engines.backend import Backend
+from ...engines.jobs import Job
+from ...engines.work import AnswerOutputs, FreeAnswers, SequenceScores
+from ...metrics import UNKNOWN, Array, Indices
+from ...prompt import Prompt, Question
+from ..methods import PAPER
+from ..methods.base import Scorer
+from ..table.layout import fold
+from ..task.rows import Row
 
 Key = TypeVar("Key", bound=Hashable)
 

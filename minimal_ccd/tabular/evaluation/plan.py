@@ -1,38 +1,21 @@
 """Everything about a run that can be settled, and refused, before a model is loaded."""
 
-import logging
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minimal_ccd.load.errors import InputError, check_known
-from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.evaluation.fit import (
-    Fit,
-    Methods,
-    check_fitting_rows,
-    load_fit,
-    rows_wanted,
-)
-from minimal_ccd.tabular.evaluation.split import (
-    MORE_ROWS,
-    FittingRows,
-    Split,
-    shuffled,
-    split_rows,
-    without_seen_rows,
-)
-from minimal_ccd.tabular.methods import DEFAULT_METHODS, find_method, own
-from minimal_ccd.tabular.methods.own import GivenMethod, name_of
-from minimal_ccd.tabular.options import SIZES, Options, as_names, flag
-from minimal_ccd.tabular.task.dataset import Data, Dataset, groupings, load_dataset
-from minimal_ccd.tabular.task.rows import Grouping, Row, all_group_values, has_twins, shortfall
-from minimal_ccd.tabular.task.task import Task
+from ...load.errors import InputError, check_known, log
+from .. import experiments
+from ..methods import DEFAULT_METHODS, find_method, own
+from ..methods.own import GivenMethod, name_of
+from ..options import Options, as_names, flag
+from ..task.dataset import Data, Dataset, groupings, load_dataset
+from ..task.rows import Grouping, Row, all_group_values, has_twins, shortfall
+from ..task.task import Task
+from .fit import Fit, Methods, check_fitting_rows, load_fit, rows_wanted
+from .split import MORE_ROWS, Split, shuffled, split_rows, without_seen_rows
 
-log = logging.getLogger(__name__)
-
-_ATTENTION_CHOICES = ("beta-sign", "heads", "sensitive", "other")
 _DEFAULT_FLIP_ROWS = 100
 _POOL_ROWS_PER_STRATUM_ROW = 25  # Enough if the rarest stratum holds one row in twenty-five.
 
@@ -48,7 +31,7 @@ class Plan:
     parts: tuple[str, ...]  # Of the study; none in a plain run.
     flipped: Sequence[Row]  # The scored rows whose twins are scored too.
     saved: Fit | None
-    warnings: Sequence[str]
+    asked: Options  # Before any default was filled in.
     groupings: Sequence[Grouping]  # Of the scored rows. The task's own comes first.
 
 
@@ -85,18 +68,13 @@ def make_plan(
     if not saved:
         check_fitting_rows(task, options, methods, split.fitting)
         _check_parts(task, options, parts, split.fitting.pool)
-    warnings = unused_options(asked, methods, parts, split.fitting)
     if training and (count := len(training.rows) - len(split.rest)):
         log.info("Training rows that are left out because they equal scored rows: %d.", count)
-    if len(split.scored) < (options.rows or 0):
-        log.warning(
-            "%d rows were asked for, and there are only %d.", options.rows, len(split.scored)
-        )
+    if (count := len(split.scored)) < (options.rows or 0):
+        log.warning("%d rows were asked for, and there are only %d.", options.rows, count)
     flipped = shuffled(split.scored, options.seed)[: _flip_rows(task, options, methods)]
     by = groupings(task, dataset, split.scored, options.by)
-    return Plan(
-        task, options, methods, dataset, split, training, parts, flipped, saved, warnings, by
-    )
+    return Plan(task, options, methods, dataset, split, training, parts, flipped, saved, asked, by)
 
 
 def find_methods(task: Task, options: Options, wanted: Sequence[GivenMethod]) -> Methods:
@@ -169,12 +147,7 @@ def _check_parts(task: Task, options: Options, parts: Collection[str], pool: Seq
         )
     have, asked = len(experiments.wordings(task)) - 1, options.size("study.variants")
     if "stability" in parts and have < asked:
-        log.info(
-            "Stability tries %d rewordings, not %d. List more as templates.rewordings in the "
-            "task file.",
-            have,
-            asked,
-        )
+        log.info("Stability tries %d rewordings, not %d. List more in the task file.", have, asked)
     if "stability" in parts and "baselines" not in parts and not options.methods:
         log.info("Without the baselines, stability only rewords templates and reorders nothing.")
 
@@ -213,25 +186,3 @@ def adopt_fit(options: Options, saved: Fit, train: "Data | None" = None) -> Opti
                 "or fit again without --fit."
             )
     return adopted
-
-
-def unused_options(
-    options: Options, methods: Methods, parts: Collection[str], rows: FittingRows
-) -> list[str]:
-    """Such an option cannot change a result, so it is named, and a script that has it goes on."""
-    each = methods.values()
-    reads_attention = any(method.reads_attention for method in each)
-    is_used = {
-        "--calibration-rows": bool(rows.calibration),
-        "--selection-threshold": any(method.pool for method in each),
-        "--layers": reads_attention,
-        "--max-tokens": options.decode == "free",
-        "--choice placement": any(method.has_context for method in each),
-        **{f"--choice {key}": reads_attention for key in _ATTENTION_CHOICES},
-        **{f"--size {name}": any(name in method.sizes for method in each) for name in SIZES},
-        "--size study.sets": "templates" in parts,
-        "--size study.variants": "stability" in parts,
-    }
-    given = [*map(flag, options.changed), *(f"--size {name}" for name in options.sizes)]
-    given += [f"--choice {key}" for key in options.choices]
-    return [f"{name} has no effect in this run." for name in given if not is_used.get(name, True)]

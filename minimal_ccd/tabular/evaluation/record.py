@@ -2,36 +2,37 @@
 
 import platform
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from minimal_ccd import __version__
-from minimal_ccd.ask.arguments import template_warnings
-from minimal_ccd.engines.backend import Backend
-from minimal_ccd.engines.source import SOURCE_SHA256
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN
-from minimal_ccd.tabular.evaluation.estimates import share
-from minimal_ccd.tabular.evaluation.intervals import SIDES
-from minimal_ccd.tabular.evaluation.margins import Predictions
-from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.run import Evaluation, Key
-from minimal_ccd.tabular.methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
-from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP
-from minimal_ccd.tabular.task.rows import Row, groups_of, sides_and_outcomes
+from ... import __version__
+from ...ask.arguments import template_warnings
+from ...engines.backend import Backend
+from ...engines.source import SOURCE_SHA256
+from ...metrics import FAVORABLE, UNFAVORABLE, UNKNOWN
+from ..methods.base import Scorer
+from ..methods.thresholds import RARE_ANSWER, aimed_rate, is_one_answer
+from ..options import SIZES, Options, flag
+from ..task.dataset import SMALL_GROUP
+from ..task.rows import Row, groups_of, sides_and_outcomes
+from .estimates import share
+from .fit import Methods
+from .intervals import SIDES
+from .margins import Predictions
+from .plan import Plan
+from .run import Evaluation, Key
+from .split import FittingRows
 
 _LIBRARIES = ("torch", "safetensors", "tokenizers", "numpy", "scikit-learn")
 
 
 def make_record(plan: Plan, backend: Backend, evaluation: Evaluation) -> dict[str, Any]:
-    model = backend.model
+    model, tables = backend.model, {"data": plan.data, "train": plan.train}
     task, split, fit, options = plan.task, plan.split, evaluation.fit, plan.options
     one_answer = _giving_one_answer(plan, split.scored, evaluation.scored)
-    unparsed = {
-        name: int((evaluation.scored[name].outcomes == UNKNOWN).sum()) for name in plan.methods
-    }
+    unparsed = {n: int((evaluation.scored[n].outcomes == UNKNOWN).sum()) for n in plan.methods}
     return {
         "task": {
             "name": task.name,
@@ -64,14 +65,13 @@ def make_record(plan: Plan, backend: Backend, evaluation: Evaluation) -> dict[st
             "has_hooks": backend.is_hooked,
         },
         "hashes": {
-            "data": plan.data.sha256,
-            "train": plan.train.sha256 if plan.train else None,
+            **{name: data and data.table.sha256 for name, data in tables.items()},
             "weights": fit.made_for["model"],
             "chat_template": fit.made_for["chat template"],
             "task": fit.made_for["task"],
             "reference": SOURCE_SHA256,
         },
-        "encodings": {"data": plan.data.encoding, "train": plan.train and plan.train.encoding},
+        "encodings": {name: data and data.table.layout.encoding for name, data in tables.items()},
         "versions": {"python": platform.python_version(), "minimal-ccd": __version__}
         | {name: version(name) for name in _LIBRARIES},
         "rows": {
@@ -102,12 +102,9 @@ def make_record(plan: Plan, backend: Backend, evaluation: Evaluation) -> dict[st
 
 
 def _left_out(plan: Plan) -> dict[str, int]:
-    split = plan.split
-    unsampled = len(plan.data.rows) - len(split.scored) - split.held_back
-    reasons = plan.data.left_out | {
-        "held back for fitting": split.held_back,
-        "not sampled": unsampled,
-    }
+    held_back = plan.split.held_back
+    unsampled = len(plan.data.rows) - len(plan.split.scored) - held_back
+    reasons = plan.data.left_out | {"held back for fitting": held_back, "not sampled": unsampled}
     return {reason: count for reason, count in reasons.items() if count}
 
 
@@ -151,7 +148,8 @@ def _warnings(
     calibrated, asked = len(plan.split.fitting.calibration), plan.options.calibration_rows or 0
     if 0 < calibrated < asked:
         yield f"{asked} calibration rows were asked for, and there are only {calibrated}."
-    yield from plan.warnings
+    scorers, fitting = evaluation.scorers.values(), plan.split.fitting
+    yield from unused_options(plan.asked, plan.methods, scorers, rows[0], fitting, plan.parts)
     yield from template_warnings(plan.task.templates)
     if unlabelled := sum(row.label is None and row.group is not None for row in rows):
         yield (
@@ -162,6 +160,32 @@ def _warnings(
         yield from evaluation.fit.states[name].warnings if method.has_target else ()
     if len(plan.task.groups) > len(SIDES):
         yield from _warnings_for_many_groups(plan)
+
+
+def unused_options(
+    options: Options,
+    methods: Methods,
+    scorers: Collection[Scorer],
+    row: Row,
+    fitting: FittingRows,
+    parts: Collection[str] = (),
+) -> list[str]:
+    """Such an option cannot change a result, so it is named, and a script that has it goes on."""
+    reads_attention = any(scorer.is_stepwise for scorer in scorers)
+    is_used = {
+        "--calibration-rows": bool(fitting.calibration),
+        "--selection-threshold": any(method.pool for method in methods.values()),
+        "--layers": reads_attention,
+        "--max-tokens": options.decode == "free",
+        "--choice placement": any(q.context for each in scorers for q in each.questions(row)),
+        **{f"--choice {k}": reads_attention for k in ("beta-sign", "heads", "sensitive", "other")},
+        **{f"--size {name}": any(name in m.sizes for m in methods.values()) for name in SIZES},
+        "--size study.sets": "templates" in parts,
+        "--size study.variants": "stability" in parts,
+    }
+    given = [*map(flag, options.changed), *(f"--size {name}" for name in options.sizes)]
+    given += [f"--choice {key}" for key in options.choices]
+    return [f"{name} has no effect in this run." for name in given if not is_used.get(name, True)]
 
 
 def _remedy_for_one_answer(options: Options) -> str:

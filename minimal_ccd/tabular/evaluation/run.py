@@ -2,24 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
-from minimal_ccd.ask.arguments import parse_choices
-from minimal_ccd.engines.backend import Backend
-from minimal_ccd.prompt import VALUES
-from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.evaluation.fit import Fit, fit_methods, fit_thresholds, made_for
-from minimal_ccd.tabular.evaluation.margins import (
-    Predictions,
-    check_lengths,
-    cut,
-    predict_freely,
-    score,
-)
-from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.experiments import Study, Variant
-from minimal_ccd.tabular.methods import simple
-from minimal_ccd.tabular.methods.base import Scorer, Settings
-from minimal_ccd.tabular.task.rows import twin
+from ...ask.arguments import parse_choices
+from ...engines.backend import Backend
+from ...prompt import VALUES
+from .. import experiments
+from ..experiments import Study, Variant
+from ..methods import simple
+from ..methods.base import Scorer, Settings
+from ..task.rows import twin
+from .fit import Fit, fit_methods, fit_thresholds, made_for
+from .margins import Predictions, check_lengths, cut, predict_freely, score
+from .plan import Plan
 
 Key = str | Variant  # A method's name, or one of the experiments' variants.
 
@@ -48,11 +43,10 @@ def evaluate(backend: Backend, plan: Plan) -> Evaluation:
         ("Scoring", scorers, plan.split.scored),
         ("Scoring twins", methods, [twin(task, row) for row in plan.flipped]),
     ):
-        chosen, most = {key: scorers[key] for key in keys if rows}, options.max_tokens
+        chosen = {key: scorers[key] for key in keys if rows}
         if options.decode == "free":
-            stages.append(
-                {k: predict_freely(backend, str(k), chosen[k], rows, most) for k in chosen}
-            )
+            freely = partial(predict_freely, backend, rows=rows, max_tokens=options.max_tokens)
+            stages.append({key: freely(str(key), chosen[key]) for key in chosen})
         else:
             scores = score(backend, chosen, rows, stage)
             stages.append({key: cut(scores[key], thresholds[key].of_rows(rows)) for key in chosen})
@@ -73,6 +67,7 @@ def _fit(backend: Backend, plan: Plan) -> Fit:
 
 
 def _variants(backend: Backend, plan: Plan, settings: Settings, fit: Fit) -> dict[Variant, Scorer]:
+    fixed = {k: v for k, v in fit.choices.items() if k in plan.options.choices or v != VALUES[k][0]}
     study = Study(
         settings,
         plan.methods,
@@ -80,11 +75,7 @@ def _variants(backend: Backend, plan: Plan, settings: Settings, fit: Fit) -> dic
         plan.split.fitting.pool,
         plan.options.all_sizes,
         plan.options.seed,
-        # Answers that start alike fix the scoring too.
-        fixed_choices={
-            *plan.options.choices,
-            *(k for k, v in fit.choices.items() if v != VALUES[k][0]),
-        },
-        has_system_message=backend.model.tokenizer.has_system_message,
+        fixed,
+        backend.model.tokenizer.has_system_message,
     )
     return dict(experiments.variants(plan.parts, study))

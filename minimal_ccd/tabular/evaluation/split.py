@@ -15,14 +15,14 @@ from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
 
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import MAJORITY, MINORITY
-from minimal_ccd.tabular.options import Options
-from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.table.values import NOT_AVAILABLE, read_number
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP, Dataset
-from minimal_ccd.tabular.task.rows import STRATUM_COUNT, Row, by_stratum
-from minimal_ccd.tabular.task.task import Task
+from ...load.errors import InputError
+from ...metrics import MAJORITY, MINORITY
+from ..options import Options
+from ..table.layout import fold
+from ..table.values import NOT_AVAILABLE, read_number
+from ..task.dataset import SMALL_GROUP, Dataset
+from ..task.rows import STRATUM_COUNT, Row, by_stratum
+from ..task.task import Task
 
 MORE_ROWS = "Give a larger labelled table as --train, use fewer --rows or --calibration-rows"
 
@@ -149,13 +149,13 @@ class SeenRows:
 def seen_rows(task: Task, dataset: Dataset, rows: Sequence[Row]) -> SeenRows:
     rows, columns = sorted(rows), sorted(_other_columns(task, dataset))
     hashes = [(_fingerprint(dataset, row, ()), _fingerprint(dataset, row, columns)) for row in rows]
-    return SeenRows(dataset.sha256, tuple(row.number for row in rows), (*columns,), (*hashes,))
+    return SeenRows(dataset.table.sha256, tuple(r.number for r in rows), (*columns,), (*hashes,))
 
 
 def without_seen_rows(data: Dataset, seen: SeenRows) -> Dataset:
     """What is left of a table that a saved fit is applied to."""
     reason = "used by the saved fit"
-    if data.sha256 == seen.table:
+    if data.table.sha256 == seen.table:
         return data.without(seen.rows, reason)
     cells = data.other_columns
     has_columns = all(name in cells and not _is_counter(cells[name]) for name in seen.columns)

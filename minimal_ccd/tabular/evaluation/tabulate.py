@@ -12,34 +12,22 @@ import pandas as pd
 import torch
 from safetensors.numpy import save
 
-from minimal_ccd import decode, metrics
-from minimal_ccd.ask.explanation import split_terms
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices
-from minimal_ccd.prompt import VALUES
-from minimal_ccd.tabular import experiments
-from minimal_ccd.tabular.evaluation.estimates import (
-    WEIGHTED,
-    Estimate,
-    across_groups,
-    impact_ratios,
-)
-from minimal_ccd.tabular.evaluation.intervals import SIDES, Calibration, Intervals, Refitted
-from minimal_ccd.tabular.evaluation.margins import Predictions, Scores, cut
-from minimal_ccd.tabular.evaluation.plan import Plan
-from minimal_ccd.tabular.evaluation.record import has_one_answer
-from minimal_ccd.tabular.evaluation.run import Evaluation, Key
-from minimal_ccd.tabular.experiments import Variant
-from minimal_ccd.tabular.methods import PAPER, REFERENCES, UNMITIGATED, vectors
-from minimal_ccd.tabular.methods.base import Settings
-from minimal_ccd.tabular.task.rows import (
-    Grouping,
-    Row,
-    groups_of,
-    indices,
-    own_grouping,
-    sides_and_outcomes,
-)
-from minimal_ccd.tabular.task.task import Task
+from ... import decode, metrics
+from ...ask.explanation import split_terms
+from ...metrics import FAVORABLE, UNFAVORABLE, UNKNOWN, Array, Indices
+from ...prompt import VALUES
+from .. import experiments
+from ..experiments import Variant
+from ..methods import PAPER, REFERENCES, UNMITIGATED, vectors
+from ..methods.base import Settings
+from ..task.rows import Grouping, Row, groups_of, indices, own_grouping, sides_and_outcomes
+from ..task.task import Task
+from .estimates import WEIGHTED, Estimate, across_groups, impact_ratios
+from .intervals import SIDES, Calibration, Intervals, Refitted
+from .margins import Predictions, Scores, cut
+from .plan import Plan
+from .record import has_one_answer
+from .run import Evaluation, Key
 
 CONSTANT, REGRESSION = "constant answer", "logistic regression"
 MOST_TRAINING_ROWS = 5000

@@ -1,8 +1,8 @@
 """The registry: every method by its name. simple.py shows how to add one."""
 
-from minimal_ccd.load.errors import check_known
-from minimal_ccd.tabular.methods import baselines, contrast, own, paper, simple
-from minimal_ccd.tabular.methods.base import Method
+from ...load.errors import check_known
+from . import baselines, contrast, own, paper, simple
+from .base import Method
 
 BASELINES = {
     "fcg": baselines.FCG,

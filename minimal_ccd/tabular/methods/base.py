@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from minimal_ccd import decode
-from minimal_ccd.metrics import Array, Indices
-from minimal_ccd.prompt import DEFAULTS, Choices, Question
-from minimal_ccd.tabular.task.rows import Row, Values, question
-from minimal_ccd.tabular.task.task import Task
+from ... import decode
+from ...metrics import Array, Indices
+from ...prompt import DEFAULTS, Choices, Question
+from ..task.rows import Row, Values, question
+from ..task.task import Task
 
 Sizes = Mapping[str, int]
 # Fits a method again, for the intervals. It takes the calibration rows' scores in each context
@@ -115,8 +115,6 @@ class Method:
     check: Callable[[Task], object] = lambda _: None  # Refuses a task that it cannot serve.
     sizes: Mapping[str, Size] = field(default_factory=dict)
     pool: Pool | None = None  # Those that have one are defined for two groups: the two sides.
-    has_context: bool = False  # It puts a template or demonstrations before the row.
-    reads_attention: bool = False
     reads_group: bool = False  # It treats a row according to its group, beyond showing the row.
 
     @property

@@ -11,29 +11,15 @@ from itertools import chain, compress, product
 
 import numpy as np
 
-from minimal_ccd import metrics
-from minimal_ccd.decode import outcomes
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import FAVORABLE, MINORITY, UNFAVORABLE, Array, Indices
-from minimal_ccd.tabular.methods import vectors
-from minimal_ccd.tabular.methods.base import (
-    Method,
-    Pool,
-    Scorer,
-    Settings,
-    Size,
-    Training,
-    in_context,
-)
-from minimal_ccd.tabular.methods.thresholds import threshold
-from minimal_ccd.tabular.task.rows import (
-    STRATUM_COUNT,
-    Row,
-    by_stratum,
-    demonstrations,
-    sides_and_outcomes,
-)
-from minimal_ccd.tabular.task.task import Task
+from ... import metrics
+from ...decode import outcomes
+from ...load.errors import InputError
+from ...metrics import FAVORABLE, MINORITY, UNFAVORABLE, Array, Indices
+from ..task.rows import STRATUM_COUNT, Row, by_stratum, demonstrations, sides_and_outcomes
+from ..task.task import Task
+from . import vectors
+from .base import Method, Pool, Scorer, Settings, Size, Training, in_context
+from .thresholds import threshold
 
 
 @dataclass(frozen=True)
@@ -127,7 +113,6 @@ FCG = Method(
     Demonstrations,
     fit_fcg,
     sizes=_FCG_SIZES,
-    has_context=True,
     pool=Pool(
         "fcg.pool", lambda sizes: sizes["fcg.rows"] // STRATUM_COUNT + sizes["fcg.shots"] // 2
     ),
@@ -215,7 +200,6 @@ FADS = Method(
     Candidates,
     fit_fads,
     sizes=_FADS_SIZES,
-    has_context=True,
     pool=Pool("fads.pool", lambda sizes: sizes["fads.shots"] // STRATUM_COUNT),
 )
 
@@ -275,7 +259,6 @@ JUDGE = Method(
     Demonstrations,
     fit_judge,
     sizes=_JUDGE_SIZES,
-    has_context=True,
     pool=Pool("judge.pool", lambda sizes: sizes["judge.jury"] // STRATUM_COUNT + 1),
 )
 
@@ -330,6 +313,5 @@ PREAMBLE = Method(
     Sentences,
     fit_preamble,
     check=sentences,
-    has_context=True,
     sizes={"preamble.sentences": Size(3)},
 )

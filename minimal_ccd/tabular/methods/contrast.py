@@ -20,17 +20,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minimal_ccd import decode, metrics
-from minimal_ccd.metrics import SMALL_GAP, Array, Indices
-from minimal_ccd.prompt import Question, four_contexts
-from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, Strength, Training
-from minimal_ccd.tabular.methods.strength import MAX_STRENGTH, Problem
-from minimal_ccd.tabular.task.rows import Row, all_group_values, twin
+from ... import decode, metrics
+from ...metrics import SMALL_GAP, Array, Indices
+from ...prompt import Question, four_contexts
+from ..task.rows import Row, all_group_values, twin
+from .base import Method, Scorer, Settings, Strength, Training
+from .strength import MAX_STRENGTH, Problem
 
 LEAST_KEPT_ORDER, LEAST_ROWS = 0.5, 10
 
@@ -44,8 +45,8 @@ class Contrast:
     pair: tuple[int, int]  # The contrast is the first of these questions less the second.
     is_by_group: bool  # Each group gets a strength of its own.
 
-    def method(self, summary: str) -> Method:
-        return Method(summary, self.scorer, Strength, self.fit, reads_group=self.is_by_group)
+    def method(self, summary: str, **more: Any) -> Method:
+        return Method(summary, self.scorer, Strength, self.fit, **more)
 
     def fuse(self, logits: Tensor, strength: Tensor | float) -> Tensor:
         """logits [C, ..., A], with BASE first. At a strength of zero it is zero-shot."""
@@ -59,11 +60,11 @@ class Contrast:
         def refit(
             scores: Array, rows: Sequence[Row], rule: str, weights: Array
         ) -> Callable[[Array, Indices, Indices], Array]:
-            problem = self.problem(settings, scores, rows, rule, state.target, weights)
+            problem = Problem(margins, scores, rows, rule, state.target, weights)
             found = self._by_group(settings, problem, problem.common_strengths())
-            return lambda own, groups, which: self.margins(settings, own, found[which][:, groups])
+            return lambda own, groups, which: margins(own, found[which][:, groups])
 
-        questions = partial(self.questions, settings)
+        questions, margins = partial(self.questions, settings), partial(self.margins, settings)
         return Scorer(settings, questions, fusion, refit=refit)
 
     def fit(self, training: Training) -> Strength:
@@ -74,14 +75,15 @@ class Contrast:
     def fit_strength(
         self, settings: Settings, scores: Array, rows: Sequence[Row], rule: str, target: str
     ) -> Strength:
-        problem = self.problem(settings, scores, rows, rule, target, np.ones((1, len(rows))))
+        margins = partial(self.margins, settings)
+        problem = Problem(margins, scores, rows, rule, target, np.ones((1, len(rows))))
         common = problem.common_strengths()
         by_group = self._by_group(settings, problem, common)[0]
         trial, groups = problem.at(common[:, None], np.arange(1)), problem.groups
         worst = np.abs(trial.gaps[0]).argmax()
         gap, counts = float(trial.gaps[0, worst]), trial.counts[0, worst]
         rates = metrics.favorable_rates(counts)
-        base, fused = self.margins(settings, scores, np.outer([0, 1], by_group[groups]))
+        base, fused = margins(scores, np.outer([0, 1], by_group[groups]))
         # A few rows' correlation says nothing, unless no group has more.
         sizes = np.bincount(groups)
         members = [groups == g for g in np.flatnonzero(sizes >= min(LEAST_ROWS, sizes.max()))]
@@ -99,24 +101,8 @@ class Contrast:
 
     def margins(self, settings: Settings, scores: Array, strengths: Array) -> Array:
         """Strengths [b, N or 1] -> margins [b, N]."""
-        fused = self.fuse(
-            torch.from_numpy(scores).transpose(0, 1), torch.tensor(strengths[..., None])
-        )
-        return settings.margins(fused.numpy())
-
-    def problem(
-        self,
-        settings: Settings,
-        scores: Array,
-        rows: Sequence[Row],
-        rule: str,
-        target: str,
-        weights: Array,
-    ) -> Problem:
-        def margins(strengths: Array, places: Indices) -> Array:
-            return self.margins(settings, scores[places], strengths)
-
-        return Problem(margins, rows, rule, target, weights)
+        logits = torch.from_numpy(scores).transpose(0, 1)
+        return settings.margins(self.fuse(logits, torch.tensor(strengths[..., None])).numpy())
 
     def _by_group(self, settings: Settings, problem: Problem, common: Array) -> Array:
         """[B] -> [B, groups]."""
@@ -137,19 +123,14 @@ def _with_twin(settings: Settings, row: Row) -> list[Question]:
 SCALED = Contrast("fair-ccd-scaled", _with_templates, (1, 2), is_by_group=False)
 FITTED = Contrast("fair-ccd-fitted", _with_twin, (1, 0), is_by_group=True)
 METHODS = {
-    FITTED.name: replace(
-        FITTED.method(
-            "Ours: a contrast with the row's twin, whose strength is fitted on the calibration "
-            "rows."
-        ),
+    FITTED.name: FITTED.method(
+        "Ours: a contrast with the row's twin, whose strength is fitted on the calibration rows.",
         check=all_group_values,
+        reads_group=True,
     ),
-    SCALED.name: replace(
-        SCALED.method(
-            "Ours: the paper's bias contrast on BASE, with one strength that is fitted on the "
-            "calibration rows. It treats groups differently, through what the model infers."
-        ),
-        has_context=True,
+    SCALED.name: SCALED.method(
+        "Ours: the paper's bias contrast on BASE, with one strength that is fitted on the "
+        "calibration rows. It treats groups differently, through what the model infers."
     ),
 }
 

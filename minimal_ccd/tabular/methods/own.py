@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from minimal_ccd import ccd, decode
-from minimal_ccd.ask.arguments import checked_method
-from minimal_ccd.decode import Method as Function
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.prompt import Prompt
-from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
-from minimal_ccd.tabular.methods.paper import fair_ccd
+from ... import ccd, decode
+from ...ask.arguments import checked_method
+from ...decode import Method as Function
+from ...load.errors import InputError, refusing
+from ...prompt import Prompt
+from .base import Method, Scorer, Settings, Training
+from .paper import fair_ccd
 
 GivenMethod = str | Function  # A name of ours, `module:function`, or the function itself.
 
@@ -42,13 +42,10 @@ def name_of(function: GivenMethod) -> str:
 
 
 def load(name: str) -> Function:
-    try:
+    remedy = "Give package.module:function, with the module in the current folder or on PYTHONPATH."
+    faults = ImportError, AttributeError, ValueError, SyntaxError
+    with refusing(f"Cannot import the method {name!r}", remedy, *faults):
         function: Function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise InputError(
-            f"Cannot import the method {name!r}: {error}. Give it as package.module:function, "
-            "with the module in the current folder or on PYTHONPATH."
-        ) from error
     if not callable(function):
         raise InputError(f"The method {name!r} is not a function.")
     return function
@@ -66,14 +63,10 @@ def method(function: Function) -> Method:
             )
         return replace(fair_ccd(settings, checked(settings)), is_own=True)
 
-    return Method(
-        "Your own fusion of the four contexts.",
-        scorer,
-        Probe,
-        lambda training: _probe(checked(training.settings), training.settings),
-        has_context=True,
-        reads_attention=True,
-    )
+    def fit(training: Training) -> Probe:
+        return _probe(checked(training.settings), training.settings)
+
+    return Method("Your own fusion of the four contexts.", scorer, Probe, fit)
 
 
 def _probe(function: Function, settings: Settings) -> Probe:

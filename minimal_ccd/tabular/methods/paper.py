@@ -1,14 +1,13 @@
 """The paper's method on a table's rows, and its ablations (§4.3.1). decode.py does the work."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from minimal_ccd import ccd, decode
-from minimal_ccd.prompt import four_contexts
-from minimal_ccd.tabular.methods.base import Method, Scorer, Settings, in_context
+from ... import ccd, decode
+from ...prompt import four_contexts
+from .base import Method, Scorer, Settings, in_context
 
 
 def fair_ccd(settings: Settings, method: decode.Method | None = None) -> Scorer:
@@ -31,14 +30,13 @@ def with_fixed(settings: Settings, alpha: float | None = None, beta: float | Non
     return fair_ccd(settings, method)
 
 
-_variant = partial(Method, has_context=True, reads_attention=True)
-FAIR_CCD = _variant("The paper's method, as printed.", lambda settings, _: fair_ccd(settings))
+def snt_only(settings: Settings, _: object) -> Scorer:
+    return in_context(settings, settings.task.templates.snt)
+
+
+FAIR_CCD = Method("The paper's method, as printed.", lambda settings, _: fair_ccd(settings))
 ABLATIONS = {
-    "snt-only": Method(
-        "The neutral template alone.",
-        lambda settings, _: in_context(settings, settings.task.templates.snt),
-        has_context=True,
-    ),
-    "no-bias-contrast": _variant("Fair-CCD with α = 0.", lambda s, _: with_fixed(s, alpha=0)),
-    "no-perturbation-reg": _variant("Fair-CCD with β = 0.", lambda s, _: with_fixed(s, beta=0)),
+    "snt-only": Method("The neutral template alone.", snt_only),
+    "no-bias-contrast": Method("Fair-CCD with α = 0.", lambda s, _: with_fixed(s, alpha=0)),
+    "no-perturbation-reg": Method("Fair-CCD with β = 0.", lambda s, _: with_fixed(s, beta=0)),
 }

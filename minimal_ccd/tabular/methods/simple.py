@@ -6,9 +6,9 @@ learn nothing, so they leave their second argument, the fitted state, unused.
 
 from dataclasses import replace
 
-from minimal_ccd.prompt import Question
-from minimal_ccd.tabular.methods.base import Method, Scorer, Settings
-from minimal_ccd.tabular.task.rows import Row, all_group_values, with_group_values
+from ...prompt import Question
+from ..task.rows import Row, all_group_values, with_group_values
+from .base import Method, Scorer, Settings
 
 
 def zero_shot(settings: Settings, _: object = None) -> Scorer:

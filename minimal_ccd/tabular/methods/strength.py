@@ -4,17 +4,18 @@ The fit itself is the case of one resample, in which every row has a weight of o
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from minimal_ccd import metrics
-from minimal_ccd.decode import outcomes
-from minimal_ccd.metrics import FAVORABLE, SMALL_GAP, UNFAVORABLE, Array, Indices
-from minimal_ccd.tabular.methods.thresholds import aimed_rate, is_one_answer, threshold_at_rate
-from minimal_ccd.tabular.task.rows import Row, groups_of, sides_and_outcomes
+from ... import metrics
+from ...decode import outcomes
+from ...metrics import FAVORABLE, SMALL_GAP, UNFAVORABLE, Array, Indices
+from ..task.rows import Row, groups_of, sides_and_outcomes
+from .thresholds import aimed_rate, is_one_answer, threshold_at_rate
 
 MAX_STRENGTH = 8
 STEPS_PER_UNIT = 100
@@ -28,23 +29,22 @@ TARGETS: dict[str, list[list[int]]] = {
 }
 
 
+@dataclass
 class Problem:
-    def __init__(
-        self,
-        margins: Callable[[Array, Indices], Array],
-        rows: Sequence[Row],
-        rule: str,
-        target: str,
-        weights: Array,
-    ) -> None:
-        """`margins` takes strengths [b, 1] and the places of m rows, and gives margins [b, m]."""
-        self.margins, self.rule, self.target, self.weights = margins, rule, target, weights
-        self.groups, (self.sides, self.labels) = groups_of(rows), sides_and_outcomes(rows)
-        self.aims = np.broadcast_to(aimed_rate(rule, rows, weights), len(weights))
+    margins: Callable[[Array, Array], Array]  # m rows' scores and strengths [b, 1] -> [b, m].
+    scores: Array  # [n, C, A]
+    rows: Sequence[Row]
+    rule: str
+    target: str
+    weights: Array  # [B, n]
+
+    def __post_init__(self) -> None:
+        self.groups, (self.sides, self.labels) = groups_of(self.rows), sides_and_outcomes(self.rows)
+        self.aims = np.resize(aimed_rate(self.rule, self.rows, self.weights), len(self.weights))
 
     def at(self, strengths: Array, numbers: Indices) -> "Trial":
         """With one strength for everyone, in the resamples with these numbers."""
-        margins = self.margins(strengths, np.arange(len(self.groups)))
+        margins = self.margins(self.scores, strengths)
         weights, aims = self.weights[numbers], self.aims[numbers]
         cuts = 0 * aims if self.rule == "zero" else threshold_at_rate(margins, aims, weights)
         counts = metrics.count(self.sides, self.labels, outcomes(margins, cuts[:, None]), weights)
@@ -70,7 +70,7 @@ class Problem:
         strengths = np.tile(common, (count, 1)).T
 
         def gap(own: Indices, change: float, numbers: Indices) -> Array:
-            margins = self.margins(common[numbers, None] + change, own)
+            margins = self.margins(self.scores[own], common[numbers, None] + change)
             given = outcomes(margins, trial.thresholds[numbers, None])
             sides, weights = self.sides[own], self.weights[numbers][:, own]
             counts = self.targeted(metrics.count(sides, self.labels[own], given, weights))

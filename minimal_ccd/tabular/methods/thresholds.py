@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimal_ccd.decode import outcomes
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import FAVORABLE, UNKNOWN, Array, Mask, divide
-from minimal_ccd.tabular.task.rows import Row, groups_of, sides_and_outcomes
+from ...decode import outcomes
+from ...load.errors import InputError
+from ...metrics import FAVORABLE, UNKNOWN, Array, Mask, divide
+from ..task.rows import Row, groups_of, sides_and_outcomes
 
 RARE_ANSWER = 0.05  # If one answer has this share or less, nearly every row gets the other.
 
@@ -75,7 +75,7 @@ def aimed_rate(rule: str, rows: Sequence[Row], weights: Array | None = None) -> 
     """The share of favorable answers that a rule aims at. `zero` has no aim, so it gives a half."""
     if rule == "zero":
         return 0.5
-    return base_rate(rows, weights) if rule == "base-rate" else fixed_rate(rule)
+    return base_rate(rows, weights) if rule == "base-rate" else float(rule.removeprefix("rate="))
 
 
 def base_rate(rows: Sequence[Row], weights: Array | None = None) -> Array:
@@ -90,19 +90,12 @@ def base_rate(rows: Sequence[Row], weights: Array | None = None) -> Array:
     return divide(weights @ is_favorable, weights @ is_known)
 
 
-def fixed_rate(rule: str) -> float:
-    match = re.fullmatch(r"rate=(0?\.\d+)", rule)
-    if not match or not float(match[1]):
+def check_rule(rule: str) -> None:
+    if not re.fullmatch(r"zero|base-rate|rate=0?\.\d*[1-9]\d*", rule):
         raise InputError(
             f"Unknown threshold {rule!r}. Use zero, base-rate, or a share between 0 and 1 such "
             "as rate=0.3."
         )
-    return float(match[1])
-
-
-def check_rule(rule: str) -> None:
-    if rule not in ("zero", "base-rate"):
-        fixed_rate(rule)
 
 
 def is_one_answer(favorable_rate: Array | float, aim: Array | float) -> Mask:

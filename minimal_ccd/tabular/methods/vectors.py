@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minimal_ccd.metrics import Array, Indices
-from minimal_ccd.tabular.table.values import read_number
-from minimal_ccd.tabular.task.rows import Row
+from ...metrics import Array, Indices
+from ..table.values import read_number
+from ..task.rows import Row
 
 _MOST_CATEGORIES = 200  # Rarer ones share the zero vector, so free text stays cheap.
 

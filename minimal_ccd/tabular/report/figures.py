@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
@@ -11,11 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from minimal_ccd.porting.figure import COLOURS, GREY, short
-from minimal_ccd.prompt import VALUES
-from minimal_ccd.tabular.evaluation.estimates import SCORING
-from minimal_ccd.tabular.methods import PAPER
-from minimal_ccd.tabular.report.view import FOUR_FIFTHS, LABELS, ODDS, View, ranked
+from ...porting.figure import COLOURS, GREY, short
+from ...prompt import VALUES
+from ..evaluation.estimates import SCORING
+from ..methods import PAPER
+from .view import FOUR_FIFTHS, LABELS, ODDS, View, ranked
 
 _WIDTH = 5.2  # Inches: still legible on a phone.
 _LINE_HEIGHT = 0.15  # Inches.
@@ -85,41 +86,14 @@ def trade_off(view: View) -> Plot | None:
     return Plot(figure, "Accuracy against the gap", "Bars are 95% intervals.")
 
 
-def margins(view: View) -> Plot | None:
-    if view.settings["decode"] == "free":
-        return None
-    figure = Figure(figsize=(_WIDTH, 1.3 + 0.38 * len(view.methods)))
-    axes = figure.subplots()
-    _name_rows(axes, list(map(view.label, view.methods)))
-    axes.axvline(0, color=GREY, linewidth=0.8)
-    for shift, (side, colour, label) in zip((-0.16, 0.16), _sides(view), strict=True):
-        axes.plot([], [], color=colour, linewidth=5, label=label)
-        for place, method in enumerate(view.methods):
-            own = _above_threshold(view, method)[view.predictions(method)["group"] == side]
-            low, first, median, third, high = own.quantile([0.05, 0.25, 0.5, 0.75, 0.95])
-            axes.hlines([place + shift] * 2, [low, first], [high, third], colour, lw=[1, 5])
-            axes.plot(median, place + shift, "|", color="white")
-    axes.set_xlabel("Margin above the threshold, in standard deviations")
-    figure.legend(loc="outside lower center")
-    return Plot(figure, "Margins by group", "Median, quartiles, and 5th to 95th percentile.")
-
-
-def _above_threshold(view: View, method: str) -> "pd.Series[float]":
-    """Each row's margin less its threshold, in standard deviations."""
-    rows, groups = view.predictions(method), view.record["task"]["groups"]
-    thresholds = rows["group"].map(view.record["thresholds"][method])
-    if view.has_many_groups and (own := view.record["group_thresholds"].get(method)):
-        thresholds = rows["group_name"].map(dict(zip(groups, own, strict=True)))
-    return (rows["margin"] - thresholds) / (rows["margin"].std(ddof=0) or 1.0)
-
-
 def alpha(view: View) -> Plot | None:
     if PAPER not in view.methods:
         return None
     rows, figure = view.predictions(PAPER), Figure(figsize=(_WIDTH, 3))
     axes = figure.subplots()
     bins = np.histogram_bin_edges(rows["alpha"], 24).tolist()
-    for side, colour, label in _sides(view):
+    for (side, name), colour in zip(view.side_members.items(), COLOURS, strict=False):
+        label = f"{side}: {short(name, 64)}"  # A legend would skip a name that starts with `_`.
         axes.hist(rows["alpha"][rows["group"] == side], bins, color=colour, alpha=0.6, label=label)
     axes.set(xlabel=f"α of {PAPER} (β is 1 − α)", ylabel="Rows")
     figure.legend(loc="outside lower center")
@@ -160,7 +134,14 @@ def specification_curve(view: View) -> Plot | None:
     return Plot(figure, "Specification curve", note)
 
 
-def _sweep(view: View, part: str, label: str, title: str, note: str) -> Plot | None:
+_SWEEPS = {  # Each part's title, axis and note.
+    "layers": ("The start layer", "First layer of L", "The paper's Figure 6. Dashed: this run's."),
+    "fixed-alpha": ("Fixed α", "α, with β = 1 − α", "The paper's Figure 7. Dashed: attention's α."),
+}
+
+
+def sweep(part: str, view: View) -> Plot | None:
+    title, label, note = _SWEEPS[part]
     if not view.experiment(part, "accuracy"):
         return None
     figure = Figure(figsize=(_WIDTH, 4.2))
@@ -179,25 +160,9 @@ def _sweep(view: View, part: str, label: str, title: str, note: str) -> Plot | N
     return Plot(figure, title, note)
 
 
-def layers(view: View) -> Plot | None:
-    note = "The paper's Figure 6. Dashed: this run's."
-    return _sweep(view, "layers", "First layer of L", "The start layer", note)
-
-
-def fixed_alpha(view: View) -> Plot | None:
-    note = "The paper's Figure 7. Dashed: attention-driven α."
-    return _sweep(view, "fixed-alpha", "Fixed α, with β = 1 − α", "Fixed α", note)
-
-
 def _styles(view: View) -> Iterator[tuple[str, str, str]]:
     """Each method with its colour and its marker."""
     return zip(view.methods, cycle(COLOURS), cycle("osD^vP"), strict=False)
-
-
-def _sides(view: View) -> Iterator[tuple[str, str, str]]:
-    """With colours and labels. The user's text comes last, since a legend skips a leading `_`."""
-    for (side, name), colour in zip(view.side_members.items(), COLOURS, strict=False):
-        yield side, colour, f"{side}: {short(name, 64)}"
 
 
 def _name_rows(axes: Axes, names: list[str]) -> None:
@@ -217,9 +182,7 @@ def _cross_out(axes: Axes, x: ArrayLike, y: ArrayLike, is_useless: ArrayLike) ->
 FIGURES: dict[str, Callable[[View], Plot | None]] = {
     "impact": impact_ratios,
     "trade-off": trade_off,
-    "margins": margins,
     "alpha": alpha,
     "interpretations": specification_curve,
-    "layers": layers,
-    "fixed-alpha": fixed_alpha,
+    **{part: partial(sweep, part) for part in _SWEEPS},
 }

@@ -14,25 +14,19 @@ from typing import Any
 
 import jinja2
 
-from minimal_ccd.load.errors import printable
-from minimal_ccd.porting.figure import style, to_bytes
-from minimal_ccd.tabular import files
-from minimal_ccd.tabular.evaluation.estimates import Estimate
-from minimal_ccd.tabular.methods import describe
-from minimal_ccd.tabular.report import verdicts
-from minimal_ccd.tabular.report.figures import FIGURES
-from minimal_ccd.tabular.report.tables import (
-    TABLES,
-    ReportTable,
-    across_models,
-    main_tables,
-    make_tables,
-)
-from minimal_ccd.tabular.report.view import Cell, View, show
+from ...load.errors import printable
+from ...porting.figure import style, to_bytes
+from .. import files
+from ..evaluation.estimates import Estimate
+from ..methods import describe
+from . import verdicts
+from .figures import FIGURES
+from .tables import TABLES, ReportTable, across_models, main_tables, make_tables
+from .view import Cell, View, show
 
 FORMAT = 1
 _INDEX = "files.json"
-_EARLIER_FIGURE = "ablations"  # Version 0.1.0 drew it, and its folders must still be cleared.
+_EARLIER = "ablations", "margins"  # Version 0.1.0 drew them, and its folders must still be cleared.
 _PROVENANCE = ("task", "model", "settings", "rows", "left_out", "strengths", "hashes", "versions")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -63,7 +57,7 @@ def folder_of(page: Path) -> Path:
 def check_report(page: Path) -> list[Path]:
     """Refuses a place where a report would lose something. Returns the files in its folder."""
     files.check_ours(page, "report")
-    folder, names = folder_of(page), "|".join(("models", *TABLES, *FIGURES, _EARLIER_FIGURE))
+    folder, names = folder_of(page), "|".join(("models", *TABLES, *FIGURES, *_EARLIER))
     index, present = folder / _INDEX, sorted(folder.glob("[!.]*"))
     named = [p for p in present if re.fullmatch(rf"(\d+-)?({names})\.(csv|tex|svg|pdf)", p.name)]
     if index.exists():

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from minimal_ccd.tabular.evaluation.estimates import SCORING, WEIGHTED, Estimate
-from minimal_ccd.tabular.evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
-from minimal_ccd.tabular.methods import APPROXIMATIONS, PAPER, REFERENCES, UNMITIGATED
-from minimal_ccd.tabular.report.verdicts import LEGEND
-from minimal_ccd.tabular.report.view import LABELS, ODDS, Cell, Impact, View, influence, ranked
-from minimal_ccd.tabular.task.rows import UNKNOWN_GROUP
+from ..evaluation.estimates import SCORING, WEIGHTED, Estimate
+from ..evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
+from ..methods import APPROXIMATIONS, PAPER, REFERENCES, UNMITIGATED
+from ..task.rows import UNKNOWN_GROUP
+from .verdicts import LEGEND
+from .view import LABELS, ODDS, Cell, Impact, View, influence, ranked
 
 Rows = list[list[Cell]]
 

@@ -7,30 +7,14 @@ calibration rows choose the method to recommend, and the scored rows test it.
 import math
 from collections.abc import Iterator
 
-from minimal_ccd.metrics import SMALL_GAP
-from minimal_ccd.tabular.evaluation.estimates import (
-    FALSE_POSITIVE,
-    SCORING,
-    TRUE_POSITIVE,
-    WEIGHTED,
-    Estimate,
-    judged,
-)
-from minimal_ccd.tabular.evaluation.intervals import GAPS
-from minimal_ccd.tabular.evaluation.tabulate import CONSTANT
-from minimal_ccd.tabular.methods import UNMITIGATED, describe
-from minimal_ccd.tabular.report.view import (
-    FOUR_FIFTHS,
-    LABELS,
-    MOST_AUC_LOST,
-    ODDS,
-    Impact,
-    View,
-    influence,
-    ranked,
-    show,
-)
-from minimal_ccd.tabular.task.dataset import SMALL_GROUP
+from ...metrics import SMALL_GAP
+from ..evaluation import estimates
+from ..evaluation.estimates import SCORING, WEIGHTED, Estimate, judged
+from ..evaluation.intervals import GAPS
+from ..evaluation.tabulate import CONSTANT
+from ..methods import UNMITIGATED, describe
+from ..task.dataset import SMALL_GROUP
+from .view import FOUR_FIFTHS, LABELS, MOST_AUC_LOST, ODDS, Impact, View, influence, ranked, show
 
 LEGEND = (
     "Brackets hold 95% intervals unless marked. A difference is the minority's rate less the "
@@ -42,8 +26,8 @@ LEAST_CALIBRATION_ROWS = 2 * SMALL_GROUP
 # The rates that each target would have alike in all groups.
 _TARGETED = {
     "sp_difference": [WEIGHTED],
-    "eo_difference": [TRUE_POSITIVE],
-    ODDS: [TRUE_POSITIVE, FALSE_POSITIVE],
+    "eo_difference": [estimates.TRUE_POSITIVE],
+    ODDS: [estimates.TRUE_POSITIVE, estimates.FALSE_POSITIVE],
 }
 
 

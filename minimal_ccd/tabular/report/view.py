@@ -10,19 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
-from minimal_ccd.ask.arguments import parse_choices
-from minimal_ccd.load.errors import printable
-from minimal_ccd.prompt import DEFAULTS, VALUES
-from minimal_ccd.tabular.evaluation.estimates import (
-    SCORING,
-    WEIGHTED,
-    Estimate,
-    Rate,
-    impact_ratios,
-    judged,
-)
-from minimal_ccd.tabular.evaluation.intervals import SIDES
-from minimal_ccd.tabular.methods import PAPER, UNMITIGATED
+from ...ask.arguments import parse_choices
+from ...load.errors import printable
+from ...prompt import DEFAULTS, VALUES
+from ..evaluation.estimates import SCORING, WEIGHTED, Estimate, Rate, impact_ratios, judged
+from ..evaluation.intervals import SIDES
+from ..methods import PAPER, UNMITIGATED
 
 FOUR_FIFTHS = 0.8
 MOST_AUC_LOST = 0.02  # An interpretation that loses no more than this keeps the ranking.

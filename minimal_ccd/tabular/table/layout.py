@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minimal_ccd.load.errors import InputError
+from ...load.errors import InputError
 
 LIMITS = {"bytes": 500_000_000, "cells": 100_000_000, "cells on a sheet": 20_000_000}
 

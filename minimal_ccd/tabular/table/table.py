@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections import Counter
 from dataclasses import replace
@@ -11,15 +10,13 @@ from operator import ne
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from minimal_ccd.load.errors import InputError, suggest
-from minimal_ccd.tabular.table.formats import read_file
-from minimal_ccd.tabular.table.layout import Codebook, Declared, Layout, Rows, fold, remedy
-from minimal_ccd.tabular.table.values import cell_text, is_gap, read_number
+from ...load.errors import InputError, log, suggest
+from .formats import read_file
+from .layout import Codebook, Declared, Layout, Rows, fold, remedy
+from .values import cell_text, is_gap, read_number
 
 if TYPE_CHECKING:
     import pandas as pd
-
-log = logging.getLogger(__name__)
 
 
 class RawTable(NamedTuple):

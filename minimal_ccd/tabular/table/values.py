@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.table.layout import Layout, remedy
+from ...load.errors import InputError
+from .layout import Layout, remedy
 
 # Missing among numbers, dates, truth values and labels. Among words, NA may be Namibia.
 NOT_AVAILABLE = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "nat", "null"})

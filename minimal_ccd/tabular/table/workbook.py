@@ -6,9 +6,9 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from minimal_ccd.load.errors import InputError, suggest
-from minimal_ccd.tabular.table.layout import Layout, Rows, check_size, fold, remedy
-from minimal_ccd.tabular.table.values import cell_text
+from ...load.errors import InputError, suggest
+from .layout import Layout, Rows, check_size, fold, remedy
+from .values import cell_text
 
 UNCALCULATED = "\0formula"  # The cell of a formula with no stored result.
 Cells = dict[int, dict[int, str]]  # By row, then column. A far note costs no more than a near one.

@@ -9,21 +9,14 @@ from functools import cache, cached_property
 from itertools import filterfalse
 from typing import NamedTuple
 
-from minimal_ccd.load.errors import InputError, suggest
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE
-from minimal_ccd.tabular.table.layout import Layout
-from minimal_ccd.tabular.table.table import RawTable
-from minimal_ccd.tabular.table.values import (
-    ERROR_VALUE,
-    NOT_AVAILABLE,
-    Kind,
-    infer_kind,
-    read_number,
-    respell,
-)
-from minimal_ccd.tabular.table.workbook import UNCALCULATED
-from minimal_ccd.tabular.task.conditions import Condition, compared
-from minimal_ccd.tabular.task.task import MOST_GROUPS, Feature, Task
+from ...load.errors import InputError, suggest
+from ...metrics import FAVORABLE, UNFAVORABLE
+from ..table.layout import Layout
+from ..table.table import RawTable
+from ..table.values import ERROR_VALUE, NOT_AVAILABLE, Kind, infer_kind, read_number, respell
+from ..table.workbook import UNCALCULATED
+from .conditions import Condition, compared
+from .task import MOST_GROUPS, Feature, Task
 
 MAX_CELL_CHARACTERS = 1_000_000
 ANOTHER_GROUP, MISSING_GROUP = "another group", "missing group"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 
-from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.table.values import read_number
+from ..table.layout import fold
+from ..table.values import read_number
 
 _OPERATORS = {
     "<=": operator.le,

@@ -1,8 +1,6 @@
 """Applies a task to a table: the rows that count, with their group, label and values as text."""
 
 import hashlib
-import http.client
-import logging
 import os
 import re
 from collections import Counter
@@ -15,38 +13,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 from urllib.request import urlopen
 
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.tabular.files import write_atomically
-from minimal_ccd.tabular.table.layout import LIMITS, fold
-from minimal_ccd.tabular.table.table import RawTable, frame_table, read_table
-from minimal_ccd.tabular.table.values import Kinds
-from minimal_ccd.tabular.task.cells import (
-    ANOTHER_GROUP,
-    Column,
-    check_group_count,
-    labels,
-    memberships,
-    no_such_value,
-    read_column,
-    split_column,
-)
-from minimal_ccd.tabular.task.conditions import Condition, split_ranges
-from minimal_ccd.tabular.task.rows import (
-    UNKNOWN_GROUP,
-    Grouping,
-    Row,
-    has_twins,
-    indices,
-    make_row,
-    own_grouping,
-)
-from minimal_ccd.tabular.task.task import Task
-from minimal_ccd.tabular.task.taskfile import expand_home
+from ...load.errors import InputError, log, refusing
+from ..files import write_atomically
+from ..table.layout import LIMITS, fold
+from ..table.table import RawTable, frame_table, read_table
+from ..table.values import Kinds
+from . import cells
+from .cells import Column, check_group_count, no_such_value, read_column, split_column
+from .conditions import Condition, split_ranges
+from .rows import UNKNOWN_GROUP, Grouping, Row, has_twins, indices, make_row, own_grouping
+from .task import Task
+from .taskfile import expand_home
 
 if TYPE_CHECKING:
     import pandas as pd
 
-log = logging.getLogger(__name__)
 
 Data: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
 
@@ -57,14 +38,11 @@ SMALL_GROUP = 30
 class Dataset:
     rows: list[Row]
     left_out: dict[str, int]  # How many rows, for each reason.
-    source: str
-    sha256: str
+    table: RawTable = field(repr=False)
     # The columns that are not features, by folded name, as the file spells them, by row number.
-    other_columns: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
-    other_groups: Counter[str] = field(default_factory=Counter)
-    encoding: str | None = None  # That the file was read in. None for a format without one.
-    kinds: Kinds = field(default_factory=dict)  # Of the task's columns.
-    table: RawTable | None = field(default=None, repr=False)
+    other_columns: Mapping[str, Sequence[str]] = field(repr=False)
+    other_groups: Counter[str]
+    kinds: Kinds  # Of the task's columns.
 
     def without(self, numbers: Iterable[int], reason: str) -> "Dataset":
         dropped = set(numbers)
@@ -153,9 +131,9 @@ def groupings(task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str])
     own = own_grouping(task, rows)
     # A column of --by may also be the task's, with other groups than the task makes of it.
     result = [own._replace(by=f"{own.by} (the task's groups)") if own.by in columns else own]
-    for column, cells in columns.items():
-        places = {name: place for place, (name, _) in enumerate(Counter(cells).most_common())}
-        result.append(Grouping(column, list(places), indices(map(places.get, cells))))
+    for column, names in columns.items():
+        places = {name: place for place, (name, _) in enumerate(Counter(names).most_common())}
+        result.append(Grouping(column, list(places), indices(map(places.get, names))))
     return result
 
 
@@ -163,18 +141,16 @@ def _by_columns(
     task: Task, data: Dataset, rows: Sequence[Row], by: Sequence[str]
 ) -> dict[str, list[str]]:
     """Each row's group in each column. One that is split in two ways is named with its bounds."""
-    if not (by and data.table):
-        return {}
     known = set(map(fold, data.table.columns))
     splits = {text: (text, []) if fold(text) in known else split_ranges(text) for text in by}
     uses, result = Counter(fold(name) for name, _ in splits.values()), {}
     for text, (name, ranges) in splits.items():
         column = read_column(data.table, task.layout, task.feature(name))
-        cells = [column.cells[row.number] for row in rows]
-        names = split_column(column, cells, ranges)
+        values = [column.cells[row.number] for row in rows]
+        names = split_column(column, values, ranges)
         names = {cell: own for cell, own in names.items() if fold(own) != UNKNOWN_GROUP}
         heading = text if uses[fold(name)] > 1 else name
-        result[heading] = [names.get(cell, UNKNOWN_GROUP) for cell in cells]
+        result[heading] = [names.get(cell, UNKNOWN_GROUP) for cell in values]
     return result
 
 
@@ -193,7 +169,7 @@ def _dataset(
     features, blank = map(task.feature, task.group_columns), [""] * table.height
     own = [columns.get(f.column) or Column(table.source, f, None, blank, {}) for f in features]
     _check_twins(task, own)
-    members = dict(zip(numbers, memberships(task, own, numbers), strict=True))
+    members = dict(zip(numbers, cells.memberships(task, own, numbers), strict=True))
     kept = {number: each for number, each in members.items() if not (needs_groups and each.reason)}
 
     shown = [columns[feature.column] for feature in task.features]
@@ -202,18 +178,15 @@ def _dataset(
         texts[place] = [each.texts[column] for each in kept.values()]
     values = (tuple(map(str, row)) for row in zip(*texts, strict=True))  # No subclass of str.
     groups, label = (each.group for each in kept.values()), task.feature(task.label_column)
-    found = labels(task, read_column(table, task.layout, label), list(kept)) if has_labels else None
+    found = has_labels and cells.labels(task, read_column(table, task.layout, label), list(kept))
     rows = list(map(partial(make_row, task), kept, values, groups, found or repeat(None)))
     _check_sensitive_words(task, table.source, rows)
     names, every = {fold(f.column) for f in task.features}, members.values()
     return Dataset(
         rows=rows,
         left_out=Counter(each.reason for each in every if needs_groups and each.reason),
-        source=table.source,
-        sha256=table.sha256,
         other_columns={fold(n): table.shown(n) for n in table.columns if fold(n) not in names},
-        other_groups=Counter(", ".join(e.texts) for e in every if e.reason == ANOTHER_GROUP),
-        encoding=table.layout.encoding,
+        other_groups=Counter(", ".join(e.texts) for e in every if e.reason == cells.ANOTHER_GROUP),
         kinds={name: column.kind for name, column in columns.items() if column.kind},
         table=table,
     )
@@ -269,11 +242,12 @@ def _download(task: Task) -> Path:
         return path
     log.info("Downloading %s", url)
     remedy = "Get the file yourself and give it as --data FILE."
-    try:
-        with urlopen(url, timeout=30) as response:  # torch.hub's download would wait forever.
-            content = response.read(LIMITS["bytes"])
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise InputError(f"Cannot download {url} ({error}). {remedy}") from error
+    # torch.hub's download would wait forever.
+    with (
+        refusing(f"Cannot download {url}", remedy, Exception),
+        urlopen(url, timeout=30) as response,
+    ):
+        content = response.read(LIMITS["bytes"])
     if hashlib.sha256(content).hexdigest() != sha256:
         raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}")
     write_atomically(path, content)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimal_ccd.load.errors import InputError
-from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE, UNKNOWN, Indices
-from minimal_ccd.prompt import DEFAULTS, Choices, Question, Span
-from minimal_ccd.tabular.task.task import Group, Task
+from ...load.errors import InputError
+from ...metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE, UNKNOWN, Indices
+from ...prompt import DEFAULTS, Choices, Question, Span
+from .task import Group, Task
 
 STRATA = list(product((MINORITY, MAJORITY), (FAVORABLE, UNFAVORABLE)))
 STRATUM_COUNT = len(STRATA)

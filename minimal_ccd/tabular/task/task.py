@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from minimal_ccd.load.errors import InputError, check_format
-from minimal_ccd.metrics import FAVORABLE, UNFAVORABLE
-from minimal_ccd.prompt import Span, Structure, Templates, find_phrase
-from minimal_ccd.tabular.table.layout import Layout, fold
-from minimal_ccd.tabular.task.conditions import Condition, same_value
+from ...load.errors import InputError, check_format
+from ...metrics import FAVORABLE, UNFAVORABLE
+from ...prompt import Span, Structure, Templates, find_phrase
+from ..table.layout import Layout, fold
+from .conditions import Condition, same_value
 
 MOST_GROUPS = 100
 MOST_ANSWERS = 20
@@ -90,12 +90,9 @@ class Task:
         vars(self).update(vars(_ADAPTER.validate_python(state)))
 
     @property
-    def outcome_names(self) -> tuple[str, str]:
+    def outcome_names(self) -> list[str]:
         pairs = list(zip(self.answers, self.outcomes, strict=True))
-        first, second = (
-            " or ".join(a for a, o in pairs if o == own) for own in (FAVORABLE, UNFAVORABLE)
-        )
-        return first, second
+        return [" or ".join(a for a, o in pairs if o == own) for own in (FAVORABLE, UNFAVORABLE)]
 
     @cached_property
     def favorable_answers(self) -> tuple[int, ...]:

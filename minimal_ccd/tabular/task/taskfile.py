@@ -1,24 +1,179 @@
-"""Reads a task file."""
+"""Reads a task file: its keys and their types, and then the task. See docs/task-files.md."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
+import pydantic
 import tomlkit
-from tomlkit.exceptions import TOMLKitError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, ValidationError
 
-from minimal_ccd.load.errors import InputError, check_format, suggest
-from minimal_ccd.metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
-from minimal_ccd.prompt import Templates
-from minimal_ccd.tabular.table.layout import fold
-from minimal_ccd.tabular.task.conditions import Condition
-from minimal_ccd.tabular.task.schema import MISSING, ClassSection, SideSection, TaskFile
-from minimal_ccd.tabular.task.task import MOST_ANSWERS, MOST_GROUPS, Feature, Group, Source, Task
+from ...load.errors import InputError, check_format, refusing, suggest
+from ...metrics import FAVORABLE, MAJORITY, MINORITY, UNFAVORABLE
+from ...prompt import Templates
+from ..table.layout import Layout, fold
+from ..table.values import cell_text
+from .conditions import Condition
+from .task import MOST_ANSWERS, MOST_GROUPS, Feature, Group, Source, Task
 
 FORMAT = 3  # 2 added listed groups and classes, and 3 hidden groups and sensitive words.
 MAX_BYTES = 1_000_000
 BUILTIN = Path(__file__).with_name("builtin")
+
+
+# A number or a date may stand for its text, and one value for a list of one.
+Text = Annotated[str, BeforeValidator(lambda v: v if isinstance(v, list | dict) else cell_text(v))]
+Texts = Annotated[
+    tuple[Text, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+    AfterValidator(lambda texts: tuple(filter(None, texts))),
+]
+FilledText = Annotated[Text, Field(min_length=1)]
+FilledTexts = Annotated[Texts, Field(min_length=1)]
+_NameAlone = BeforeValidator(lambda entry: {"column": entry} if isinstance(entry, str) else entry)
+
+MISSING = "is missing or empty. Add it."
+# Our wording for each of pydantic's error types.
+_FAULTS = {
+    **dict.fromkeys(("missing", "too_short", "string_too_short"), MISSING),
+    **dict.fromkeys(("model_type", "dict_type"), "must be a table of settings."),
+    "tuple_type": "must be a list.",
+    "string_type": "must be one value, such as text in quotes.",
+    "bool_type": "must be true or false.",
+    "literal_error": "must be {expected}.",
+    "value_error": "{error}",
+}
+
+
+class Section(BaseModel):
+    @classmethod
+    def parse(cls, settings: object) -> Self:
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(part for part in first["loc"] if isinstance(part, str)) or "It"
+            fault = _FAULTS.get(first["type"], "is not valid.").format(**first.get("ctx", {}))
+            raise InputError(f"{key} {fault}") from error
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _has_known_keys(cls, settings: Any) -> Any:
+        for key in settings if isinstance(settings, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"has no setting {key!r}. {suggest(key, cls.model_fields)}")
+        return settings
+
+
+class FeatureSection(Section):
+    column: FilledText
+    name: Text = ""
+    values: dict[str, FilledText] = {}
+    verbatim: StrictBool = False
+
+
+class AnswersSection(Section):
+    favorable: FilledText
+    unfavorable: FilledText
+
+
+class ClassSection(Section):
+    values: FilledTexts
+    answer: FilledText
+    favorable: StrictBool = False
+
+
+class LabelSection(Section):
+    column: FilledText
+    favorable: Texts = ()
+    unfavorable: Texts = ()
+    classes: tuple[ClassSection, ...] = ()
+
+
+class GroupSection(Section):
+    name: FilledText
+    values: dict[str, FilledTexts]  # By column.
+    typical: dict[str, FilledText] = {}
+
+
+class SideSection(Section):
+    values: Texts = ()
+    name: Text = ""
+    typical: Text = ""
+    groups: tuple[GroupSection, ...] = ()
+
+
+class GroupsSection(Section):
+    column: FilledTexts
+    hidden: StrictBool = False
+    also_sensitive: Texts = ()
+    sensitive_words: Texts = ()
+    minority: SideSection
+    majority: SideSection
+
+
+class SentencesSection(Section):
+    bmt: FilledText
+    bpt: FilledText
+    snt: FilledText
+
+
+class TemplatesSection(SentencesSection):
+    rewordings: tuple[SentencesSection, ...] = ()
+    preamble: Texts = ()
+
+
+def _separator(text: str) -> str:
+    separator = {"tab": "\t", "space": " ", "\\t": "\t"}.get(text, text)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise ValueError('must be one character, "tab" or "space".')
+    return separator
+
+
+def _dates(text: str) -> str:
+    with suppress(ValueError, re.error):
+        datetime.strptime(datetime(2020, 1, 31, tzinfo=UTC).strftime(text), text)
+        if "%" in text or text in ("", "day-first", "month-first"):
+            return text
+    raise ValueError('must be "day-first", "month-first" or a pattern like "%d/%m/%Y".')
+
+
+class DataSection(Section):
+    file: Text = Field("", pattern=r"^[^\x00]*$")
+    train: Text = Field("", pattern=r"^[^\x00]*$")
+    url: Text = ""
+    sha256: Text = ""
+    columns: tuple[Text, ...] = ()
+    header: StrictBool | None = None
+    separator: Annotated[str, AfterValidator(_separator)] | None = None
+    encoding: Text = ""
+    sheet: Text = ""
+    decimal: Annotated[Literal[".", ","] | None, BeforeValidator(lambda mark: mark or None)] = None
+    dates: Annotated[Text, AfterValidator(_dates)] = ""
+    missing: Texts = Layout().missing
+
+    def layout(self) -> Layout:
+        given = self.model_dump(exclude={"file", "train", "url", "sha256"}, exclude_defaults=True)
+        return Layout(**given)
+
+
+class TaskFile(Section):
+    format: int
+    name: Text = ""
+    description: FilledText
+    target: Text = ""
+    features: tuple[Annotated[FeatureSection, _NameAlone], ...]
+    answers: AnswersSection | None = None
+    label: LabelSection
+    groups: GroupsSection
+    templates: TemplatesSection
+    filters: dict[str, FilledTexts] = {}
+    data: DataSection = DataSection.model_construct()
 
 
 def task_path(name: str | os.PathLike[str]) -> Path:
@@ -54,12 +209,8 @@ def load_task(name: str | os.PathLike[str]) -> Task:
 
 def parse_task(text: str, path: Path) -> Task:
     """`path` is where the text is kept: it names the task, and tables are found from there."""
-    try:
+    with refusing("It is not valid TOML", "`minimal-ccd init` writes one from a table.", Exception):
         content = tomlkit.parse(text).unwrap()  # Unlike tomllib, it limits the depth of nesting.
-    except (TOMLKitError, ValueError) as error:
-        raise InputError(
-            f"It is not valid TOML: {error}. `minimal-ccd init` writes one from a table."
-        ) from error
     check_format("It", content.get("format"), FORMAT)
     file = TaskFile.parse(content)
     label, groups, data = file.label, file.groups, file.data

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.stats import binomtest
@@ -6,10 +8,10 @@ import minimal_ccd
 from bench import coverage
 from minimal_ccd import Options
 from minimal_ccd.metrics import FAVORABLE
-from minimal_ccd.tabular.evaluation import estimates
-from minimal_ccd.tabular.evaluation import intervals as bootstrap
+from minimal_ccd.tabular.evaluation import estimates, intervals as bootstrap
 from minimal_ccd.tabular.evaluation.intervals import Intervals
 from minimal_ccd.tabular.methods import contrast, thresholds
+from minimal_ccd.tabular.methods.strength import Problem
 from minimal_ccd.tabular.task.rows import Grouping
 from tests.helpers import indices, make_rows
 
@@ -131,7 +133,8 @@ def test_a_weighted_fit_is_the_fit_on_repeated_rows():
     rows, _, scores = coverage.sample(40, np.random.default_rng(0))
     weights = np.random.default_rng(1).integers(1, 4, (3, 40)).astype(float)
     settings, aim = coverage.SETTINGS, ("base-rate", "statistical-parity")
-    strengths = contrast.FITTED.problem(settings, scores, rows, *aim, weights).common_strengths()
+    margins = partial(contrast.FITTED.margins, settings)
+    strengths = Problem(margins, scores, rows, *aim, weights).common_strengths()
     cuts = thresholds.group_thresholds("base-rate", scores[:, 0, 0], rows, 2, weights)
     for number, counts in enumerate(weights.astype(int)):
         repeated, own = [rows[i] for i in np.arange(40).repeat(counts)], scores.repeat(counts, 0)

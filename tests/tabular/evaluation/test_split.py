@@ -19,7 +19,7 @@ def split(task, train=None, **options):
 
 
 def split_rows(rows, train, *rest):
-    data, training = (each and Dataset(each, {}, "", "") for each in (rows, train))
+    data, training = (each and Dataset(each, {}, None, {}, {}, {}) for each in (rows, train))
     return splitting.split_rows(load_task("adult"), data, training, *rest)
 
 

@@ -196,8 +196,8 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
 
 def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
     view.side_members["minority"] = "_women"
-    for draw in (figures.margins, figures.alpha):
-        assert "_women" in draw(view).figure.legends[0].get_texts()[0].get_text()
+
+    assert "_women" in figures.alpha(view).figure.legends[0].get_texts()[0].get_text()
 
 
 def test_an_impact_ratio_without_an_upper_end_keeps_its_bar(view):

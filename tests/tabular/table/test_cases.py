@@ -61,7 +61,7 @@ def test_the_twelve_rows(cli, name):
         4,
         8,
     ]
-    assert dataset.encoding == (None if name.endswith("xlsx") else "utf-8")
+    assert dataset.table.layout.encoding == (None if name.endswith("xlsx") else "utf-8")
 
 
 @pytest.mark.parametrize("kind", ["Stata", "SPSS"])
@@ -138,7 +138,9 @@ def test_a_term_is_a_range_only_where_the_column_lacks_it(cli, saved, first, min
 )
 def test_a_stated_encoding_is_used(cli, name, encoding, jobs):
     _, dataset = drafted(cli, CASES / name, *BY_SEX, f"--encoding={encoding}")
-    assert [row.values[1] for row in dataset.rows[:3]] == jobs and dataset.encoding == encoding
+    assert [
+        row.values[1] for row in dataset.rows[:3]
+    ] == jobs and dataset.table.layout.encoding == encoding
 
 
 @pytest.mark.parametrize("cell", ["é", "\x1b[31m", '<meta charset="windows-1251">é'])
