@@ -158,6 +158,11 @@ class LanguageModel(Model):
     transformer: Transformer = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
 
+    def __post_init__(self) -> None:
+        config = self.transformer.config
+        limits = Limits(config.max_position_embeddings, config.vocab_size)
+        vars(self).update(layer_count=len(config.layer_ids), limits=limits)
+
     @torch.no_grad()
     def __call__(self, text: str | Sequence[int]) -> ModelOutput:
         """Of a text or of token ids. A text gets BOS if the model has one, and no chat template."""
@@ -184,15 +189,6 @@ class LanguageModel(Model):
             return outputs
 
         return checked
-
-    @cached_property
-    def layer_count(self) -> int:
-        return len(self.transformer.config.layer_ids)
-
-    @cached_property
-    def limits(self) -> Limits:
-        config = self.transformer.config
-        return Limits(config.max_position_embeddings, config.vocab_size)
 
     @property
     def device(self) -> torch.device:

@@ -134,7 +134,7 @@ class Backend:
         def kind(key: str) -> Hashable:
             """Values of one kind come from the same lines of code."""
             prompts, _, _, name, _, side = jobs[key]
-            return type(work), name, len(prompts), prompts[0].choices.heads, side
+            return type(work).__name__, name, len(prompts), prompts[0].choices.heads, side
 
         first = {kind(key): jobs[key] for key in reversed(jobs)}
         chosen = {id(job) for each, job in first.items() if each not in self._checked}

@@ -71,9 +71,9 @@ def check_layout(model: object, names: Collection[str], takes_adapter: bool) -> 
         raise InputError(f"{model} holds an adapter. Merge it, or use --engine transformers.")
     if ADAPTER_WEIGHTS in names if ADAPTER in names else SINGLE in names or INDEX in names:
         return
-    weights = [name for name in names if name.endswith((".safetensors", ".bin", ".pth", ".gguf"))]
+    others = sorted(n for n in names if n.endswith((".safetensors", ".bin", ".pth", ".gguf")))
     raise InputError(
-        f"{model} has neither {SINGLE} nor {INDEX}{f', only {min(weights)}' if weights else ''}. "
+        f"{model} has neither {SINGLE} nor {INDEX}{f', only {others[:3]}' if others else ''}. "
         "Use the model's whole release in Hugging Face's safetensors layout. Pickled weights can "
         "run code when loaded, so convert those first."
     )

@@ -108,7 +108,7 @@ def test_ctrl_c_says_that_nothing_is_lost(cli, loans_file, monkeypatch):
 
     monkeypatch.setattr(run, "execute", interrupt)
     status, _, err = cli("run", loans_file, "--model", TINY)
-    assert status == 130 and "goes on from there" in err
+    assert status == 130 and "the same command goes on" in err
 
 
 def test_explain_as_json(cli):

@@ -125,7 +125,6 @@ def test_weights_too_large_to_pack_are_widened_in_slabs(family, monkeypatch, has
     monkeypatch.setattr(matmul, "_HAS_ONEDNN", has_onednn)
     monkeypatch.setattr(matmul, "PACKED_BYTES", 1000)
     monkeypatch.setattr(matmul, "SLAB_ELEMENTS", 1000)
-    monkeypatch.setattr(matmul, "_scratch", type(matmul._scratch)())
     layers = matmul.fast_copy(family.transformer).layers
     assert type(layers[0].mlp.up_proj) is matmul.SlabLinear
     check_engines_agree(family.transformer, [STEM, (*STEM[:9], 7)], 50)

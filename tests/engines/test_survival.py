@@ -149,7 +149,7 @@ def test_the_size_of_a_window_changes_nothing(model, loans, monkeypatch):
 def test_a_full_store_keeps_what_it_has(model, loans, tmp_path, computed):
     with closing(Cache(tmp_path / "store")) as store:
         store._db.execute("PRAGMA max_page_count = 2")
-        with pytest.raises(InputError, match="disk is full. What it holds is kept"):
+        with pytest.raises(InputError, match=r"disk is full\). What it holds is kept"):
             score(model, loans, ROWS, store)
     computed.clear()
     with closing(Cache(tmp_path / "store")) as store:
@@ -214,7 +214,7 @@ def test_a_reader_of_the_cache_is_waited_for(tmp_path):
         reader = sqlite3.connect(tmp_path / "cache", check_same_thread=False)
         reader.execute("BEGIN").execute("SELECT * FROM readings").fetchall()
         cache._db.execute("PRAGMA busy_timeout = 1")
-        with pytest.raises(InputError, match="Close the other program"):
+        with pytest.raises(InputError, match="locked.*close the other program"):
             cache.put({b"key": b"value"}, b"ours")
         cache._db.execute("PRAGMA busy_timeout = 600000")
         threading.Timer(0.2, reader.close).start()

@@ -160,7 +160,7 @@ def test_the_flag_runs_a_family_that_we_refuse(cli, tokenizer, loans_file):
         ("study", loans_file, "--rows", 2, "--parts", "layers"),
     ):
         assert cli(*command, *flags).status == 0
-    assert "--trace looks inside our own" in cli("ask", *FLAGS, *flags, "--trace", "trace").err
+    assert "--trace reads our own" in cli("ask", *FLAGS, *flags, "--trace", "trace").err
     assert "has neither model." in cli("ask", *FLAGS, *flags, "--model", ".").err
 
 

@@ -242,9 +242,10 @@ def test_the_ports_own_check_finds_what_each_case_is_for(tmp_path, name, right, 
 @pytest.mark.parametrize(
     ("right", "wrong", "failed"),
     [
-        ("sums.sum() > noise", "sums.sum() > 0", "alpha: eq5_to_7: a total within rounding"),
-        (".eps * len(layers)", ".eps", "alpha: eq5_to_7: a total within rounding"),
-        ("noise = 32", "noise = 64", "alpha: eq5_to_7: a total just above rounding"),
+        ("moved > 32", "moved > 0", "alpha: eq5_to_7: a total within rounding"),
+        ("[layers].mean()", "[layers].sum()", "alpha: eq5_to_7: a total within rounding"),
+        ("moved > 32", "moved > 64", "alpha: eq5_to_7: a total just above rounding"),
+        ("(alphas + abs(snt - base))", "(alphas + betas)", "eq5_to_7: rounding that a small r_N"),
         ("text.rindex(", "text.index(", "bmt.sensitive: prompts: a text that a template repeats"),
         ("own[a:b].any()", "own[a + 1 : b].all()", "prompts: a phrase that ends inside a token"),
         (r"(?<!\w)", "", "base.sensitive: prompts: a phrase that occurs twice"),

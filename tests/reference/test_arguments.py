@@ -78,7 +78,7 @@ def test_arrays_and_iterators_serve_as_lists(model):
         ({"answers": ("Yes", "\udcff")}, "not UTF-8"),
         ({"templates": None}, "three templates"),
         ({"method": "fair-ccd"}, "Named methods are for tables"),
-        ({"method": len}, "must take the arguments of ccd.fair_ccd"),
+        ({"method": len}, "must take ccd.fair_ccd's arguments"),
         ({"model": torch.nn.Linear(1, 1)}, "from_transformers"),
     ],
 )

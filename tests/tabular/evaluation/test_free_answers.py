@@ -58,4 +58,4 @@ def test_max_tokens_beside_a_fit_is_not_ignored(model, loans, tmp_path):
 
 def test_explain_names_the_options_that_it_has_no_use_for(model, loans, caplog):
     minimal_ccd.explain(loans, 0, model, Options(methods="unaware", layers="1-"))
-    assert "It has no use for methods." in caplog.text
+    assert "has no use for methods." in caplog.text

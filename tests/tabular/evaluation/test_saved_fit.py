@@ -75,8 +75,9 @@ def test_an_option_that_agrees_with_the_fit_is_accepted(loans, saved):
         ),
     ],
 )
-def test_an_option_without_effect_is_named(loans, options, words):
-    [warning] = make_plan(loans, Options(**options), None, None).warnings
+def test_an_option_without_effect_is_named(model, loans, options, words):
+    result = minimal_ccd.run(loans, model, Options(rows=8, flip_rows=0, **options))
+    [warning] = [each for each in result.warnings if "no effect" in each]
     assert warning.startswith(words)
 
 

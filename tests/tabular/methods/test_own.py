@@ -74,7 +74,7 @@ def test_stored_files_never_import_it_and_a_fit_notices_an_edit(cli, loans_file,
     [
         ("nowhere:fuse", "Cannot import"),
         ("math:pi", "not a function"),
-        (lambda logits: logits, "must take the arguments"),
+        (lambda logits: logits, "must take ccd.fair_ccd's arguments"),
         (lambda logits, shares, layers: logits[0], "must return ccd.Fused"),
         (lambda logits, shares, layers: ccd.fair_ccd(logits / 0, shares, layers), "not finite"),
     ],

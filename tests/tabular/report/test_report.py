@@ -80,7 +80,7 @@ def test_an_unfinished_or_edited_folder_is_refused(cli, folder):
     assert "finished run" in cli("report", ".").err
     shutil.copytree(folder, "copy")
     Path("copy/metrics.csv").write_text("method\n")
-    assert "not the file that run.json describes" in cli("report", "copy").err
+    assert "metrics.csv differs from run.json's" in cli("report", "copy").err
 
 
 def test_no_csv_holds_a_formula(folder):
