@@ -7,7 +7,7 @@ from minimal_ccd.tabular.task.dataset import load_dataset
 from minimal_ccd.tabular.task.rows import twin
 from tests.tabular.people import CROSSED, HIRED, people
 
-TOO_MANY = ",".join(f"x{i}" for i in range(21))
+TOO_MANY = ",".join(["yes", *(f"x{i}" for i in range(20))])
 
 
 def test_each_combination_is_a_group_and_the_largest_is_the_majority(init, model):
@@ -48,14 +48,14 @@ def test_one_columns_values_or_ranges_are_groups(init, flags, minority, majority
         (["--sensitive", "sex", "--majority", "Male,Female"], "no minority"),
         (["--sensitive", "sex", "--minority", "Female"], "needs --majority"),
         (
-            [*CROSSED, "--label=name", "--favorable=x0", "--classes", TOO_MANY],
+            [*CROSSED, "--label=name", "--classes", TOO_MANY],
             "ranges",
         ),
         (["--sensitive", "sex", "--classes", "no"], "not one of --classes"),
     ],
 )
 def test_init_refuses_with_the_cause(cli, flags, cause):
-    people().assign(name=[f"x{i}" for i in range(400)]).to_csv("people.csv", index=False)
+    people().assign(name=["yes", *(f"x{i}" for i in range(399))]).to_csv("people.csv", index=False)
     status, _, err = cli("init", "people.csv", *HIRED, *flags)
     assert status == 2 and cause in err
 
