@@ -34,10 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Settings of the whole process, which a command may change and a library may not.
     keep_freed_memory()
     gc.set_threshold(100_000)  # Imports and tables make millions of objects that stay.
+    gc.disable()
     try:
         with terminal.logging_to_stderr():
             # Each command imports what it needs, so that `--help` does not wait for torch.
             module = import_module(f"minimal_ccd.cli.{arguments.module}")
+            gc.freeze()
+            gc.enable()
             status: int | None = getattr(module, arguments.command)(arguments)
         sys.stdout.flush()
         return status or 0

@@ -219,8 +219,9 @@ def _other_columns(task: Task, data: Dataset) -> set[str]:
 
 def _is_counter(cells: Sequence[str]) -> bool:
     """Whether it numbers the rows from 0 or 1, in any order. That says nothing of who they are."""
-    numbers, count = set(map(_normalised, cells)), len(cells)
-    return any(numbers == set(map(str, range(first, first + count))) for first in (0, 1))
+    numbers, count = set(map(_normalised, set(cells))), len(cells)
+    counters = (set(map(str, range(first, first + count))) for first in (0, 1))
+    return len(numbers) == count and numbers in counters
 
 
 def _fingerprint(dataset: Dataset, row: Row, columns: Collection[str]) -> str:
