@@ -145,20 +145,8 @@ def spread(part: str, *names: str) -> Lines:
     return [["", *columns], *map(list, pd.DataFrame(columns).itertuples())]
 
 
-def paper(*methods: str) -> Lines:
-    """Accuracy, ΔSP and ΔEO. The paper's differences read as majority less minority."""
-    table = pd.read_csv(RESULTS / "paper.csv").query("method in @methods")
-    lines: dict[str, dict[str, str]] = {}
-    for row in table.to_dict("records"):
-        lines.setdefault(row["model"], {})[f"{row['dataset']}: {row['method']}"] = (
-            f"{row['accuracy']:.3f}, {-row['sp_difference']:+.3f}, {-row['eo_difference']:+.3f}"
-        )
-    cells = pd.DataFrame(lines).T
-    return [["Model", *cells.columns], *map(list, cells.itertuples())]
-
-
 def filled(page: str) -> str:
-    every = metrics, headline, compared, points, terms, choices, sweep, spread, paper
+    every = metrics, headline, compared, points, terms, choices, sweep, spread
     kinds = {kind.__name__: kind for kind in every}
 
     def line(cells: Sequence[str]) -> str:
