@@ -77,7 +77,7 @@ def golden_error(folder: Path, device: str, dtype: str) -> float:
 
 
 def write_checkpoint(folder: Path, device: torch.device) -> None:
-    """With a tokenizer of Adult's words, which makes about as many tokens as Mistral's does."""
+    """With a tokenizer of Adult's words, which makes 161 tree tokens a row, as the targets assume."""
     config = MistralConfig(**MISTRAL_7B | (SMALL if device.type == "cpu" else {}))
     torch.manual_seed(0)
     with device:
@@ -86,7 +86,7 @@ def write_checkpoint(folder: Path, device: torch.device) -> None:
     texts = [task.description, *task.templates, *task.answers]
     texts += [question(task, row.values).instance for row in load_dataset(task).rows]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="<unk>"))
-    pieces = tokenizers.Regex(r" ?[A-Za-z]{1,7}|[^A-Za-z]")
+    pieces = tokenizers.Regex(r" ?[A-Za-z]{1,6}|[^A-Za-z]")
     words.pre_tokenizer = tokenizers.pre_tokenizers.Split(pieces, "isolated")
     markers = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
     words.train_from_iterator(texts, tokenizers.trainers.WordLevelTrainer(special_tokens=markers))
