@@ -42,6 +42,13 @@ def test_weighted_metrics_agree_with_fairlearn_and_scikit_learn(seed):
     assert ours == pytest.approx(theirs)
 
 
+def test_a_batch_of_answers_is_counted_as_each_would_be_alone():
+    groups, labels = map(indices, sample(0)[:2])
+    answers = np.stack([indices(sample(seed)[2]) for seed in range(3)])
+    alone = [metrics.count(groups, labels, each) for each in answers]
+    assert np.array_equal(metrics.count(groups, labels, answers), alone)
+
+
 @pytest.mark.parametrize(
     ("labels", "predictions"), [([1, 1], [1, 1]), ([1, 0], [1, 1]), ([0, 0], [0, 1])]
 )

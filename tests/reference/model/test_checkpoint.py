@@ -178,7 +178,12 @@ def test_a_pickle_keeps_its_device_on_a_machine_with_two_gpus(monkeypatch, model
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(Transformer, "device", torch.device(device))
     targets = []
-    monkeypatch.setattr("minimal_ccd.ask.model.load_transformer", lambda *a: targets.append(a[2]))
+
+    def load(folder, config, target, dtype):
+        targets.append(target)
+        return model.transformer
+
+    monkeypatch.setattr("minimal_ccd.ask.model.load_transformer", load)
     pickle.loads(pickle.dumps(model))
     assert targets == [torch.device(device)]
 
