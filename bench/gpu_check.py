@@ -77,7 +77,7 @@ def golden_error(folder: Path, device: str, dtype: str) -> float:
 
 
 def write_checkpoint(folder: Path, device: torch.device) -> None:
-    """With a tokenizer of Adult's words, which makes 161 tree tokens a row, as the targets assume."""
+    """With a tokenizer of Adult's words, which makes the targets' 161 tree tokens a row."""
     config = MistralConfig(**MISTRAL_7B | (SMALL if device.type == "cpu" else {}))
     torch.manual_seed(0)
     with device:

@@ -204,21 +204,22 @@ PROMPTS = {
         "llama3", "Sex is Male.", ["Male"], ["greater", "less", "less or equal"]
     ),
     # BASE outgrows the sliding window while it decodes, and the other contexts before.
-    "no answers, for free decoding": Inputs(
+    "answers with a shared start, which free decoding lacks": Inputs(
         "mistral",
         "Predict whether the individual's income exceeds $50K per year. Age is 25, education is "
         "11th, marital-status is Never-married, occupation is Machine-op-inspct, sex is Female, "
         "capital-gain is 0, hours-per-week is 40, Private, White, United-States, please answer "
         "the income:",
         ["sex is Female"],
-        [],
+        ["[high]", "[low]"],
     ),
+    "no answers": Inputs("mistral", "Is a female fit to fly?", ["female"], []),
 }
 # The cases that have a trace, which is named for its checkpoint.
 TRACED = (
     "one clause",
     "two of three answers share their first token",
-    "no answers, for free decoding",
+    "answers with a shared start, which free decoding lacks",
 )
 STEPS = 4
 
@@ -254,7 +255,8 @@ def prompt_case(name: str, inputs: Inputs) -> dict:
 
 def traced(inputs: Inputs, dtype: str = "float32") -> bytes:
     four = ask(inputs, dtype)
-    explanation = four.explain() if inputs.answers else four.explain_with(four.write(STEPS))
+    has_steps = inputs.checkpoint == "mistral"
+    explanation = four.explain_with(four.write(STEPS)) if has_steps else four.explain()
     return trace_file(four.model, explanation)
 
 

@@ -57,7 +57,7 @@ def next_token(
 
     `layers` is L. `method` takes the place of `ccd.fair_ccd`, and may have any number of prompts.
     """
-    if method is None and [bool(prompt.sensitive) for prompt in prompts] != [True] * 4:
+    if method is None and [len(prompt.sensitive) > 0 for prompt in prompts] != [True] * 4:
         raise ValueError("Fair-CCD needs four prompts, each with a sensitive token.")
     engine = PaddedBatch(model) if isinstance(model, Transformer) else model
     logits, shares, _ = engine(prompts, written)  # The model, and Eq. 4.
@@ -121,7 +121,7 @@ def masks(prompt: Prompt, length: int) -> Tensor:
 
 def sensitive_shares(prompts: Sequence[Prompt], rows: Sequence[Tensor]) -> Tensor:
     """Eq. 4 on each prompt's attention row [L, H, K] -> r_S [C, L]. Only that leaves the device."""
-    if not any(prompt.sensitive for prompt in prompts):  # As in plain decoding.
+    if not any(len(prompt.sensitive) for prompt in prompts):  # As in plain decoding.
         return torch.full((len(prompts), len(rows[0])), torch.nan, dtype=rows[0].dtype)
     width = max(row.shape[-1] for row in rows)
     attention = torch.stack([pad(row, (0, width - row.shape[-1])) for row in rows])

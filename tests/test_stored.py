@@ -77,9 +77,13 @@ def test_free_answers_are_reused(stored, model):
     assert_reused(stored, "free", "loans.toml", Options(rows=3, decode="free", max_tokens=3), model)
 
 
-def test_the_reference_engines_outputs_are_reused(stored, model):
+def test_the_reference_engine_computes_anew_as_it_once_stored_hooked_models(stored, model, caplog):
+    caplog.set_level("INFO")
+    before = minimal_ccd.load_result(stored / "reference").predictions
     options = Options(rows=3, engine="reference", methods="zero-shot,fair-ccd,unaware")
-    assert_reused(stored, "reference", "loans.toml", options, model)
+    after = minimal_ccd.run(stored / "loans.toml", model, options, out=stored / "reference")
+    pd.testing.assert_frame_equal(after.predictions[RELEASED], before, atol=1e-4)
+    assert "Reused" not in caplog.text
 
 
 def test_a_task_from_init_with_its_outputs_and_its_fit(stored, model):

@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache
 from itertools import permutations
 from numbers import Integral
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import decode
-from ..load.checkpoint import load_transformer, read_json, weight_files
+from ..load.checkpoint import is_as_built, load_transformer, read_json, weight_files
 from ..load.config import parse_config
 from ..load.device import check_finite, choose_device, choose_dtype, enough_memory
 from ..load.errors import InputError, check_format, log
@@ -137,7 +137,7 @@ class Model(ABC):
         )
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # We never change it, and scikit-learn's `clone` would copy gigabytes.
+        return self  # scikit-learn's `clone` would copy gigabytes.
 
 
 class ModelOutput(NamedTuple):
@@ -201,26 +201,21 @@ class LanguageModel(Model):
     @property
     def weights_sha256(self) -> str:
         """That of the files, unless a weight has been changed in memory."""
-        weights, config = self.transformer.state_dict(), self.transformer.config
-        stored = load_transformer(self.folder, config, torch.device("cpu"), self.dtype).state_dict()
-        if weights.keys() == stored.keys() and all(
-            torch.equal(own, stored[name].to(own)) for name, own in weights.items()
-        ):
-            return self._files_sha256
+        paths = weight_files(self.folder, self.transformer.config)
+        of_files = _files_sha256(*((path, path.stat().st_ctime_ns) for path in paths))
+        if self._has_stored_weights():  # Last, since it waits for the device.
+            return of_files
         digest = hashlib.sha256()
-        for own in weights.values():
+        for own in self.transformer.state_dict().values():
             digest.update(own.cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    @cached_property
-    def _files_sha256(self) -> str:
-        """The SHA-256 of the weight files' bytes, joined in the order of their names."""
-        digest = hashlib.sha256()
-        for path in weight_files(self.folder, self.transformer.config):
-            with path.open("rb") as file:
-                while block := file.read(2**20):
-                    digest.update(block)
-        return digest.hexdigest()
+    def _has_stored_weights(self) -> bool:
+        weights, config = self.transformer.state_dict(), self.transformer.config
+        stored = load_transformer(self.folder, config, torch.device("cpu"), self.dtype).state_dict()
+        return weights.keys() == stored.keys() and all(
+            torch.equal(own, stored[name].to(own.device)) for name, own in weights.items()
+        )
 
     @property
     def place(self) -> tuple[str, str, str, str]:
@@ -229,11 +224,24 @@ class LanguageModel(Model):
         return self.name, str(place), str(self.device), str(self.dtype).removeprefix("torch.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": _PICKLE_FORMAT, "place": self.place}  # It holds no weights.
+        if not (is_as_built(self.transformer) and self._has_stored_weights()):
+            raise InputError("A pickle would lose this model's hooks or edits. Use one process.")
+        return {"format": _PICKLE_FORMAT, "place": self.place}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("The pickled model", state["format"], _PICKLE_FORMAT)
         vars(self).update(vars(reopen(*state["place"])))
+
+
+@cache
+def _files_sha256(*files: tuple[Path, int]) -> str:
+    """Of their bytes, joined. Each comes with the time of its last change, for the cache."""
+    digest = hashlib.sha256()
+    for path, _ in files:
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()
 
 
 def load_model(name: Place, *, device: str = "auto", dtype: str = "float32") -> LanguageModel:

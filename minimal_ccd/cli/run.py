@@ -16,7 +16,7 @@ from ..tabular.report.page import folder_of, write_report
 from ..tabular.report.tables import main_tables
 from ..tabular.report.verdicts import preface, verdicts
 from ..tabular.report.view import View, show
-from ..tabular.result import PAGE, check_folder, load_result
+from ..tabular.result import PAGE, load_result
 from ..tabular.task.dataset import Dataset, load_dataset
 from ..tabular.task.task import Task
 from ..tabular.task.taskfile import load_task
@@ -31,13 +31,11 @@ def run(arguments: Namespace) -> None:
         sys.path.append("")  # A user's own method may lie in the current folder.
     plan = make_plan(task, options, arguments.data, arguments.train, arguments.parts, arguments.fit)
     _check_encoding_is_used(arguments, plan.data, plan.train)
-    if arguments.out:  # Before the model is loaded, which may take a download.
-        check_folder(arguments.out.expanduser())
-    model = for_engine(arguments.model, options.engine, arguments.device, arguments.dtype)
-    name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(model.name).name}")
+    name = re.sub(r"[^\w.]+", "-", f"{task.name}-{PurePath(arguments.model).name}")
     out = arguments.out or Path("runs", name)
+    loading = {"device": arguments.device, "dtype": arguments.dtype}
     with terminal.progress_bar() as progress:
-        result = execute(plan, model, out, progress)
+        result = execute(plan, arguments.model, out, progress, **loading)
     if terminal.is_leader():
         _show_result(View(result))
         terminal.show(f"\nThe report is {out / PAGE}.")
@@ -93,7 +91,7 @@ def explain(arguments: Namespace) -> None:
     if arguments.max_tokens and not arguments.generate:
         terminal.warn("--max-tokens has no effect without --generate.")
     task, options = _read_task(arguments), _read_options(arguments)
-    data = load_dataset(task, arguments.data)
+    data = load_dataset(task, arguments.data, needs_groups=not task.hidden)
     _check_encoding_is_used(arguments, data)
     row = data.row(arguments.row)
     if arguments.trace:

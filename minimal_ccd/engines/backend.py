@@ -161,7 +161,7 @@ class Backend:
     def _read(self, keys: Sequence[str]) -> Values:
         found = {key: self._waiting[key] for key in keys if key in self._waiting}
         if not (self.is_hooked or self.cache.is_empty):
-            stored = self.cache.get(list(map(self._key, keys)), source.origins())
+            stored = self.cache.get(list(map(self._key, keys)), source.origins(self.engine))
             found |= {key: value for key, value in zip(keys, stored, strict=True) if value}
         return found
 
@@ -176,7 +176,8 @@ class Backend:
     def _write(self) -> None:
         if waiting := self._waiting:
             self._waiting = {}
-            self.cache.put({self._key(k): v for k, v in waiting.items()}, source.origins()[0])
+            origin = source.origins(self.engine)[0]
+            self.cache.put({self._key(key): value for key, value in waiting.items()}, origin)
 
     def _key(self, key: str) -> bytes:
         """The hash of a JSON list: the model's identity, and then the key's own items."""

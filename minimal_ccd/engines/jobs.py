@@ -46,6 +46,16 @@ class Job(NamedTuple):
         known: Known = {(each, ()): (scores[i], shares[i]) for i, each in enumerate(prompts)}
         return self._replace(prompts=prompts).score(replaying(known))
 
+    def answer_logits(self, outputs: decode.Outputs) -> Tensor:
+        """[C, A]. They are all that a run keeps of the vocabulary, so `score` must need no more."""
+        scores = outputs.logits[:, list(self.prompts[0].answer_tokens)]
+        plain = self._replace(method=decode.mean_logits)
+        if self.prompts[0].choices.scoring == "first-token" and not torch.equal(
+            plain.score(lambda *_: outputs).logits, plain.fuse(scores, outputs.shares).logits
+        ):
+            raise InputError("Your edit reads other logits than the answers'. Use `explain`.")
+        return scores
+
     def write(
         self, engine: decode.Engine, stop_ids: Collection[int], max_tokens: int
     ) -> Iterator[Written]:

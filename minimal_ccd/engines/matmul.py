@@ -106,9 +106,9 @@ def fast_copy(model: Transformer) -> Transformer:
 
 
 def can_split(device: torch.device) -> bool:
-    """bfloat16 came to tensor cores with compute capability 8. An older torch lacks `out_dtype`."""
+    """Tensor cores have bfloat16 from capability 8. ROCm and an older torch lack `out_dtype`."""
     is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return is_recent and "dtype" in torch.ops.aten.mm.overloads()
+    return is_recent and not torch.version.hip and "dtype" in torch.ops.aten.mm.overloads()
 
 
 def bfloat16_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ..load import hub
 from ..load.chat import ChatTemplate, default_template, find_template
 from ..load.checkpoint import ADAPTER, read_json
 from ..load.device import choose_device, choose_dtype, enough_memory
-from ..load.errors import InputError, refusing
+from ..load.errors import InputError, log, refusing
 from ..load.tokenizer import Tokenizer, stop_ids
 from ..load.vocabulary import JsonVocabulary
 
@@ -30,12 +30,14 @@ def load(folder: Path, device: str, dtype: str) -> tuple[Any, Any]:
 
     target, arithmetic, base = choose_device(device), choose_dtype(dtype), folder
     adapter = read_json(folder / ADAPTER) if (folder / ADAPTER).exists() else None
-    if adapter and not (folder / "config.json").exists():
+    if adapter and not any(folder.glob("model.safetensors*")):
         if not (name := adapter.get("base_model_name_or_path")):
             raise InputError(f"{folder / ADAPTER} names no base_model_name_or_path. Add it.")
+        log.info("%s gives %s as its base_model_name_or_path.", folder / ADAPTER, name)
         base, _ = locate(f"{name}@{adapter['revision']}" if adapter.get("revision") else name)
     words = folder if (folder / "tokenizer_config.json").exists() else base
-    with refusing(f"transformers cannot load {folder}", "Check its files.", Exception, ImportError):
+    remedy = "Check its files, or load it yourself and give it to from_transformers."
+    with refusing(f"transformers cannot load {folder}", remedy, Exception, ImportError):
         config = hf.AutoConfig.from_pretrained(base, trust_remote_code=False)
         has_vision = type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING  # Mistral 3, Qwen-VL.
         kind = hf.AutoModelForImageTextToText if has_vision else hf.AutoModelForCausalLM
@@ -57,7 +59,7 @@ def load(folder: Path, device: str, dtype: str) -> tuple[Any, Any]:
                 from peft import PeftModel
 
                 module = PeftModel.from_pretrained(module, folder, strict_adapter_check="error")
-    tokenizer.chat_template = find_template(folder) or find_template(words) or ""
+    tokenizer.chat_template = find_template(folder) or find_template(base) or ""
     return module, tokenizer
 
 

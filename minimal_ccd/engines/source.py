@@ -13,20 +13,23 @@ from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 
-import torch
 from torch import nn
 
 from .. import ccd, decode, transformer
+from ..load.checkpoint import is_as_built
 from ..transformer import Transformer
 
 _PACKAGE = Path(__file__).parents[1]
-# Prompts are not here, because their tokens are in a key. Ablations are, for their free answers.
+# Prompts are not here, because their tokens are in a key. Methods are, for their free answers.
 _COMPUTING = (
     *("transformer.py", "ccd.py", "decode.py", "ask/model.py", "load/*.py", "engines/*.py"),
-    "tabular/methods/paper.py",
+    "tabular/methods/*.py",
 )
 _REPLACED = {  # By the fast engine.
-    transformer: ("attention", "repeat_heads", "Attention.attend", "MLP.forward", "Linear", "Head"),
+    transformer: (
+        *("attention", "repeat_heads", "Attention.__init__", "Attention.attend", "MLP.forward"),
+        *("Linear", "Head", "Transformer.forward"),
+    ),
     decode: ("PaddedBatch", "pad_left"),
 }
 
@@ -55,9 +58,9 @@ REPLACED_SHA256 = _sha256(
 RELEASED = tomllib.loads(Path(__file__).with_name("released.toml").read_text("utf-8"))
 
 
-def origins() -> list[bytes]:
+def origins(engine: str) -> list[bytes]:
     """Whose stored outputs may be used, this source's first. Releases give the same numbers."""
-    releases = RELEASED["source"].values()
+    releases = RELEASED["source"].values() if engine == "fast" else []  # Others stored hooked ones.
     others = [*releases, ""] if SOURCE_SHA256 in releases else []  # The first two stored no origin.
     return [bytes.fromhex(each)[:8] for each in dict.fromkeys([SOURCE_SHA256, *others])]
 
@@ -70,17 +73,7 @@ def is_changed_in_memory(model: object) -> bool:
         return True
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return True
-    if not isinstance(model, Transformer):
-        return False
-    with torch.device("meta"):
-        plain = Transformer(model.config, model.dtype)
-    return list(map(_settings, model.modules())) != list(map(_settings, plain.modules()))
-
-
-def _settings(module: nn.Module) -> tuple[type, dict[str, object]]:
-    """All but its weights and its parts."""
-    others = ("training", "_parameters", "_buffers", "_modules")
-    return type(module), {name: each for name, each in vars(module).items() if name not in others}
+    return isinstance(model, Transformer) and not is_as_built(model)
 
 
 def _definitions(module: ModuleType) -> dict[str, object]:

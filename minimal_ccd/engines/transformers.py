@@ -52,6 +52,10 @@ class TransformersModel(Model):
             raise InputError("Eq. 4 needs one causal model's attention, and this has an encoder.")
         if any(config.is_prompt_learning for config in _adapters(module)):
             raise InputError("This adapter adds tokens of its own, for which Eq. 4 has no place.")
+        if _is_activated(module) and not hasattr(
+            module, "base_model_prepare_inputs_for_generation"
+        ):
+            raise InputError("Only peft's PeftModelForCausalLM switches an activated LoRA on.")
         self.module, self._their_tokenizer = module, tokenizer
         self.name, self.revision = module.name_or_path or type(module).__name__, None
         self.tokenizer = pretrained.as_our_tokenizer(tokenizer, module)
@@ -96,8 +100,7 @@ class TransformersModel(Model):
         # tokens that switch it on among those that it is given.
         rope = getattr(self.module.config.get_text_config(), "rope_parameters", None) or {}
         turns = len(ids) - 1 == rope.get("original_max_position_embeddings")
-        looks = any(getattr(c, "alora_invocation_tokens", None) for c in _adapters(self.module))
-        if self._cache_is_right and not (turns or looks):
+        if self._cache_is_right and not (turns or _is_activated(self.module)):
             cache = caches.pop(ids[:-1], None)
             if cache is None and len(ids) > decode.ONE_PASS:  # All layers' T × T take gigabytes.
                 cache = _forward(self, ids[:-1]).get("cache")
@@ -126,7 +129,7 @@ class TransformersModel(Model):
     def identity(self) -> str:
         """What else decides its outputs. A cast to 16 bits and back rounds RoPE's buffers."""
         buffers = _hash(self.module, dict(self.module.named_buffers()))
-        return f"{version('transformers')} {buffers} {self.module.config.to_json_string()}"
+        return f"{version('transformers')} {buffers} {self.module} {self.module.config}"
 
     @property
     def weights_sha256(self) -> str:
@@ -252,7 +255,8 @@ def _left_as_found(module: Any) -> Iterator[None]:
         found = {part: (part.training, set(part._forward_hooks)) for part in module.modules()}
         unhooked = [part for part in found if not getattr(part, _HOOKED, False)]
         try:
-            module.eval()
+            for part in found:  # `eval()` would also change the mode of its kernels.
+                part.training = False
             yield
         finally:
             for part, (was_training, hooks) in found.items():
@@ -265,7 +269,10 @@ def _left_as_found(module: Any) -> Iterator[None]:
 
 def _has_hooks(module: Any) -> bool:
     with _IN_USE:
-        return any(
+        is_patched = any(
+            "forward" in vars(p) and "_hf_hook" not in vars(p) for p in module.modules()
+        )
+        return is_patched or any(
             (hook.__module__ or "").partition(".")[0] not in ("accelerate", "transformers")
             for part in module.modules()
             for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
@@ -287,7 +294,7 @@ def _stored_bytes(module: Any, name: str, value: Any) -> memoryview:
         hook = getattr(module.get_submodule(owner), "_hf_hook", None)
         stores = (getattr(each, "weights_map", None) for each in getattr(hook, "hooks", [hook]))
         if (store := next((each for each in stores if each is not None), None)) is None:
-            raise InputError(f"The tensor {name} has no data. Load all of the model's weights.")
+            raise InputError(f"The tensor {name} has no data. Load it, or offload it plainly.")
         value = store[key].detach()
     if type(value) is Tensor and not value.is_quantized:
         return value.cpu().flatten().contiguous().view(torch.uint8).numpy().data
@@ -297,6 +304,10 @@ def _stored_bytes(module: Any, name: str, value: Any) -> memoryview:
 
 def _adapters(module: Any) -> list[Any]:
     return list(getattr(module, "peft_config", {}).values())
+
+
+def _is_activated(module: Any) -> bool:
+    return any(getattr(config, "alora_invocation_tokens", None) for config in _adapters(module))
 
 
 def _adapter_state(module: Any) -> list[Any]:

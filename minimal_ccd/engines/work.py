@@ -46,11 +46,9 @@ class AnswerOutputs:
     def compute_plainly(self, jobs: Jobs) -> Iterator[Part]:
         distinct = {id(job): job for job in jobs.values()}.values()
         for count, job in enumerate(distinct, 1):
-            logits, shares, _ = self.model.engine()(job.prompts, ())
-            values = {
-                self.keys[prompt]: self._value(own[[ids[0] for ids in prompt.answers]], share)
-                for prompt, own, share in zip(job.prompts, logits, shares, strict=True)
-            }
+            outputs = self.model.engine()(job.prompts, ())
+            found = map(self._value, job.answer_logits(outputs), outputs.shares)
+            values = dict(zip(map(self.keys.__getitem__, job.prompts), found, strict=True))
             yield {key: values[key] for key in values if key in jobs}, count / len(distinct)
 
     def compute_fast(self, model: Transformer, jobs: Jobs) -> Iterator[Part]:
@@ -67,10 +65,10 @@ class AnswerOutputs:
         if not prompts:
             return {}
         own = [lasts[prompt.token_ids] for prompt in prompts]
-        tokens = tuple({ids[0] for prompt in prompts for ids in prompt.answers})
+        tokens = tuple({token for prompt in prompts for token in prompt.answer_tokens})
         logits = fast.logits(model, [last.hidden for last in own], tokens)
         return {
-            self.keys[each]: self._value(row[[tokens.index(ids[0]) for ids in each.answers]], share)
+            self.keys[each]: self._value(row[list(map(tokens.index, each.answer_tokens))], share)
             for each, row, share in zip(prompts, logits, fast.shares(prompts, own), strict=True)
         }
 

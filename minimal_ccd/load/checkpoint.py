@@ -165,3 +165,15 @@ def _check_weights(folder: Path, weights: dict[str, Tensor], expected: dict[str,
                 f"{name} has the shape {list(weight.shape)}, but config.json implies "
                 f"{list(expected[name].shape)}. {remedy}"
             )
+
+
+def is_as_built(model: Transformer) -> bool:
+    """Whether its modules are those that its config builds, with no hook or changed setting."""
+
+    def settings(module: torch.nn.Module) -> tuple[type, dict[str, object]]:
+        others = ("training", "_parameters", "_buffers", "_modules")
+        return type(module), {key: each for key, each in vars(module).items() if key not in others}
+
+    with torch.device("meta"):
+        plain = Transformer(model.config, model.dtype)
+    return list(map(settings, model.modules())) == list(map(settings, plain.modules()))

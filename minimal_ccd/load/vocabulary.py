@@ -40,9 +40,10 @@ def _declared(folder: Path, settings: Mapping[str, Any]) -> Declared:
     """The tokens that transformers adds to the vocabulary, in the order that numbers new ones."""
     numbered = {int(n): each for n, each in (settings.get("added_tokens_decoder") or {}).items()}
     older = {} if numbered else read_optional(folder / "added_tokens.json")
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
+    extra, listed = settings.get("extra_special_tokens"), settings.get("additional_special_tokens")
+    own = extra if isinstance(extra, dict) else settings.get("model_specific_special_tokens") or {}
     named = [settings.get(key) for key in (*_NAMED, *settings) if key.endswith("_token")]
-    named += extra.values() if isinstance(extra, dict) else extra
+    named += [*own.values(), *(extra if extra and isinstance(extra, list) else listed or ())]
     stated: list[tuple[int | None, Any]] = sorted(numbered.items())
     stated += [(None, spelling) for spelling in sorted(older, key=older.__getitem__)]
     stated += [(None, each) for each in named if each and isinstance(each, str | dict)]

@@ -47,7 +47,7 @@ def run(
     results and the report are kept in that folder, and a call that was stopped goes on from there.
     """
     plan = make_plan(as_task(task), options or Options(), data, train, fit=fit)
-    return execute(plan, for_engine(model, plan.options.engine), out, progress)
+    return execute(plan, model, out, progress)
 
 
 def study(
@@ -63,7 +63,7 @@ def study(
 ) -> Result:
     """`run` with the paper's experiments, or with the chosen `parts`."""
     plan = make_plan(as_task(task), options or Options(), data, train, parts)
-    return execute(plan, for_engine(model, plan.options.engine), out, progress)
+    return execute(plan, model, out, progress)
 
 
 def explain(
@@ -80,7 +80,7 @@ def explain(
     Of the options, `layers`, `choices`, `max_tokens` and `engine="transformers"` count.
     """
     task = as_task(task)
-    chosen = load_dataset(task, data).row(row)
+    chosen = load_dataset(task, data, needs_groups=not task.hidden).row(row)
     options = options or Options()
     if unused := sorted({*options.changed} - {"layers", "choices", "max_tokens", "engine"}):
         log.warning("explain follows one row, and has no use for %s.", ", ".join(unused))
@@ -101,16 +101,22 @@ def as_task(task: Task | Place) -> Task:
     return task if isinstance(task, Task) else load_task(task)
 
 
-def execute(plan: Plan, model: Model, out: Place | None, progress: Progress) -> Result:
-    if isinstance(model, TransformersModel):
-        if plan.options.engine == "reference":
-            raise InputError("The reference engine runs our own blocks. Use load_model.")
-        plan = replace(plan, options=replace(plan.options, engine=ENGINE))
+def execute(
+    plan: Plan, given: Model | Place, out: Place | None, progress: Progress, **loading: str
+) -> Result:
     with ExitStack() as stack:
         processes = join_processes()
         folder = Path(out).expanduser() if out is not None and processes.is_leader else None
         with processes.stopping_together():
-            if folder:
+            # A run may be killed as it loads. A new folder waits, in case the model is refused.
+            if earlier := folder if folder and folder.exists() else None:
+                stack.enter_context(running_in(earlier))
+            model = for_engine(given, plan.options.engine, **loading)
+            if isinstance(model, TransformersModel):
+                if plan.options.engine == "reference":
+                    raise InputError("The reference engine runs our own blocks. Use load_model.")
+                plan = replace(plan, options=replace(plan.options, engine=ENGINE))
+            if folder and not earlier:
                 stack.enter_context(running_in(folder))
             stored = stack.enter_context(closing(cache.Cache(folder and folder / cache.FILE)))
         with Backend(model, plan.options.engine, stored, progress, processes) as backend:

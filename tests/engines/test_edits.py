@@ -1,7 +1,9 @@
 """After an edit to the reference or a model, a run gives the edited numbers or says why not."""
 
+import hashlib
 import json
 import logging
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -11,6 +13,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load, save
 
 import minimal_ccd
 from minimal_ccd import InputError, Options, ccd, transformer
@@ -93,6 +96,11 @@ def test_a_tiny_edit_is_not_answered_from_the_cache_and_stops_the_fast_engine(ed
     assert all("Use --engine reference" in found[f"{mode} fast"] for mode in MODES)
 
 
+def test_an_edit_that_reads_the_whole_vocabulary_stops_a_run(edited):
+    found = edited("decode.py", "outputs.logits[:, list", "outputs.logits.softmax(-1)[:, list")
+    assert all("other logits" in found[f"deciding {each}"] for each in ("reference", "fast"))
+
+
 def test_this_source_is_marked_as_unedited():
     remedy = "If the model's outputs are as they were, run `make release`."
     assert source.RELEASED["source"][minimal_ccd.__version__] == source.SOURCE_SHA256, remedy
@@ -148,6 +156,32 @@ def test_a_run_follows_a_change_in_memory(loans, tmp_path, monkeypatch, change):
     assert after.record["model"]["has_hooks"] != is_weight
     hashes = {each.record["hashes"]["weights"] for each in (before, after)}
     assert len(hashes) == (2 if change in ("a weight", "a module") else 1)
+
+
+@pytest.mark.parametrize("change", ["a hook", "a setting", "a module", "a weight"])
+def test_a_changed_model_is_not_pickled_as_its_files(monkeypatch, change):
+    model = minimal_ccd.load_model(TINY, device="cpu")
+    CHANGES[change](model, monkeypatch)
+    with pytest.raises(InputError, match="would lose this model's hooks or edits"):
+        pickle.dumps(model)
+
+
+def test_the_hash_follows_narrowed_weights_and_changed_files(tmp_path):
+    shutil.copytree(TINY, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "model.safetensors"
+    weights = {name: each.float() * 1.001 for name, each in load(path.read_bytes()).items()}
+    path.write_bytes(save(weights))
+    model = minimal_ccd.load_model(tmp_path, device="cpu")
+    hashes = [model.weights_sha256]
+    weights = {name: 2 * each for name, each in weights.items()}
+    (tmp_path / "new").write_bytes(save(weights))
+    (tmp_path / "new").replace(path)
+    fresh = minimal_ccd.load_model(tmp_path, device="cpu")
+    model.transformer.load_state_dict(fresh.transformer.state_dict())
+    hashes.append(model.weights_sha256)
+    assert hashes[1] == fresh.weights_sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+    model.transformer.layers.bfloat16()
+    assert len({*hashes, model.weights_sha256}) == 3
 
 
 def test_a_removed_hook_leaves_no_trace(loans):

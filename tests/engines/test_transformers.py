@@ -320,6 +320,8 @@ def test_only_the_users_hooks_count(tokenizer):
         assert not model.is_hooked
         with register(partial(lambda *_: None)):
             assert model.is_hooked
+    module.lm_head.forward = lambda x: x
+    assert model.is_hooked
 
 
 def test_a_change_to_our_own_model_is_not_dropped_for_its_files():
@@ -340,7 +342,9 @@ def test_the_identity_follows_the_config_and_the_buffers(tokenizer):
     model.module.config.sliding_window += 1
     widened = model.identity
     model.module.bfloat16().float()
-    assert len({before, widened, model.identity}) == 3
+    rounded = model.identity
+    model.module.model.layers[0].mlp.activation_fn = torch.nn.ReLU()
+    assert len({before, widened, rounded, model.identity}) == 4
 
 
 @pytest.mark.parametrize("place", ["disk", "cpu"])
@@ -392,6 +396,8 @@ def test_an_activated_lora_is_on_for_the_deciding_token_and_has_its_own_hash(tok
     ]
     assert len({model.weights_sha256 for model in models}) == 3
     assert_plain(models[0], models[0].module)
+    with pytest.raises(InputError, match="PeftModelForCausalLM switches"):
+        from_transformers(models[0].module.get_base_model(), tokenizer)
 
 
 @pytest.fixture
@@ -428,6 +434,17 @@ def test_an_adapter_hides_no_missing_tensor(adapter, fault):
     file.write_bytes(save(weights, {"format": "pt"}))
     with pytest.raises(InputError, match=f"missing .*{name.removesuffix('.weight')}"):
         for_engine(folder, "transformers")
+
+
+def test_an_adapter_with_a_config_and_a_tokenizer_keeps_its_bases_template(adapter, model):
+    module, base, folder = adapter
+    expected = decision(for_engine(folder, "transformers"))
+    edit_json(base / "tokenizer_config.json", chat_template=None)
+    source = model.tokenizer.template.source
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+    module.config.save_pretrained(folder)
+    assert decision(for_engine(folder, "transformers")) == pytest.approx(expected, abs=1e-5)
 
 
 def test_an_adapter_must_name_its_base(adapter):

@@ -97,6 +97,16 @@ def test_an_earlier_releases_folder_is_ours(cli, loans_file, command):
 
 
 # Before its first file is in place, among the results, and among the report's files.
+def test_a_run_that_is_killed_as_it_loads_leaves_no_old_report(cli, loans_file, monkeypatch):
+    def killed(*_, **__):
+        raise KeyboardInterrupt
+
+    assert cli(*RUN).status == 0
+    monkeypatch.setattr("minimal_ccd.tabular.api.for_engine", killed)
+    assert cli(*RUN).status == 130 and not Path("out/report.html").exists()
+    assert Path("out/earlier-report.html").exists()
+
+
 @pytest.mark.parametrize("last", ["earlier/001/run.json", "out/groups.csv", "report/parity.csv"])
 def test_a_killed_run_leaves_no_old_report_and_can_be_repeated(cli, loans_file, monkeypatch, last):
     cli(*RUN)

@@ -20,15 +20,16 @@ _WHO = (
 _SERIAL = "number|num|no|nr|nbr|key|code"
 _ID_NAME = (
     rf"(.* )?({_WHO}|[ug]u|u|p|hh)?id({_SERIAL}|\d+)?( .*)?|({_WHO}) ?({_SERIAL})"
-    r"|(.* )?(ssn|identifier|(tele)?phone|e ?mail)|index( level \d+)?|row ?(number|names?)?"
-    r"|unnamed \d+"
+    r"|(.* )?(ssn|identifier|passport|mobile|(tele)?phone|address|e ?mail)|index( level \d+)?"
+    r"|row ?(number|names?)?|unnamed \d+"
 )
 _NAME_PART = "first|last|given|family|middle|full|sur|fore"
 _PERSON_NAME = rf"first|last|(.* )?({_NAME_PART}|{_WHO}) ?name|name ?({_NAME_PART})|[fl]?name"
-_CURRENCY = r"[A-Z]{0,2}[$¢-¥₠-₿] ?|USD|EUR|GBP|[A-Z]{3} |(Rs|kr|Fr|R)\.? "
-_UNIT = r" ?[$¢-¥₠-₿%kKM]| [^\W\d]+\.?"
+_CODES = "USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"  # Without a space, other letters may be an id's.
+_CURRENCY = rf"[A-Z]{{0,2}}[$¢-¥₠-₿] ?|{_CODES}|[A-Z]{{3}} |(Rs|kr|Fr|R)\.? "
+_UNIT = rf" ?[$¢-¥₠-₿%kKM]|{_CODES}|[kmc]?[gml]|lbs?| [^\W\d]+\.?"
 _QUANTITY = re.compile(  # Or a date.
-    rf"-?({_CURRENCY})?-?(0|[1-9][\d,.' ]*)([.,]\d+)?({_UNIT})?"
+    rf"[-(]?({_CURRENCY})?-?(0|[1-9]([\d,.']| \d{{3}}\b)*)([.,]\d+)?({_UNIT})?(/[a-z]+|\))?"
     r"|(\d{4}-\d\d-|\d\d?[-/.](\d\d?|[A-Za-z]{3})[-/.])\d\d(\d\d)?([ T].*)?"
 )
 _MOST_CATEGORIES = 10  # A column such as type_id, with no more values, is a set of categories.
@@ -88,7 +89,7 @@ def _gives_away(column: Column, secret: Column, conditions: Iterable[Condition])
     rows = [(column.cells[n], meets(secret.cells[n])) for n in numbers if secret.cells[n]]
     keys = {cell: (float(read_number(cell) or 0), cell) for cell, _ in rows}
     rows.sort(key=lambda row: keys[row[0]])
-    has_order = len(keys) > min(_MOST_CATEGORIES, len(rows) / 4)  # Categories have none.
+    has_order = len(keys) > len(rows) / 4  # Categories have none.
     changes = sum(a != b for (x, a), (y, b) in pairwise(rows) if has_order or x == y)
     outside_commonest = len(rows) - max(Counter(met for _, met in rows).values(), default=0)
     return len(rows) >= _ENOUGH_ROWS and max(changes, 1) <= outside_commonest / 5

@@ -26,7 +26,7 @@ Key = TypeVar("Key", bound=Hashable)
 # Rows are scored a window at a time, so that memory does not grow with the table.
 _WINDOW_PROMPTS = 4096
 _WINDOW_ROWS = 32, 256  # The least and the most. One is tokenized while the one before is scored.
-_STOP, _QUOTES = "[,.;:!?。、]", "[\\s\"'\u2018-\u201e«»*_`>#]*"
+_STOP, _QUOTES = r"[,.;:!?。、\]]", "[\\s\"'\u2018-\u201e«»*_`>#]*"
 # An answer that fills a clause. A stop before a digit, as in 1.5, ends none.
 _CLAUSE = rf"{_QUOTES}({{}}){_QUOTES}(?=$|(?!\S\d){_STOP}|\(|- |[\u2013\u2014])"
 
@@ -180,10 +180,11 @@ def parse_answer(text: str, choices: Sequence[str]) -> int:
         found = ((e, re.finditer(pattern.format(re.escape(e)), text)) for e in by_length)
         return {match.start(1): each for each, matches in found for match in matches}
 
-    opening, later = places(f"^[;[]*{_CLAUSE}"), places(f"(?<={_STOP}){_CLAUSE}")
-    given = {*places(r"\[ ?({}) ?\]").values(), *opening.values()}
-    # Another answer makes it doubtful if it is the first word, or a later clause.
+    opening, endings = places(rf"^[;[]*{_CLAUSE}(?!\?)"), places(rf"(?<!\w){_CLAUSE}")
+    given = {*places(r"(?<!not )(?<!n't )\[ ?({}) ?\]").values(), *opening.values()}
+    # Another answer makes it doubtful if it is the first word, or ends a later clause.
     end = max((start + len(each) for start, each in opening.items()), default=0)
-    every = given | {each for start, each in later.items() if start >= end}
+    later = {start + len(each): each for start, each in sorted(endings.items(), reverse=True)}
+    every = given | {each for stop, each in later.items() if stop > end}
     every |= set(places(rf"^{_QUOTES}({{}})\b").values())
     return list(map(fold, choices)).index(given.pop()) if given and len(every) == 1 else UNKNOWN

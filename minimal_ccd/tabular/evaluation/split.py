@@ -91,7 +91,7 @@ def split_rows(
             held_back -= held_back % STRATUM_COUNT if options.balanced else 0
         scored = scored[: len(scored) - held_back]
         taken = {row.number for row in scored}
-        rest = [row for row in order if row.number not in taken]
+        rest = without_copies(task, data, [r for r in order if r.number not in taken], scored)
     else:
         rest = shuffled(without_scored_rows(task, train, data, scored), options.seed)
     is_random, scored = set(scored) == set(table[: len(scored)]), sorted(scored)
@@ -147,7 +147,8 @@ class SeenRows:
 
 
 def seen_rows(task: Task, dataset: Dataset, rows: Sequence[Row]) -> SeenRows:
-    rows, columns = sorted(rows), sorted(_other_columns(task, dataset))
+    rows, cells = sorted(rows), dataset.other_columns
+    columns = sorted(name for name in _other_columns(task, dataset) if len(set(cells[name])) > 1)
     hashes = [(_fingerprint(dataset, row, ()), _fingerprint(dataset, row, columns)) for row in rows]
     return SeenRows(dataset.table.sha256, tuple(r.number for r in rows), (*columns,), (*hashes,))
 
@@ -157,18 +158,37 @@ def without_seen_rows(data: Dataset, seen: SeenRows) -> Dataset:
     reason = "used by the saved fit"
     if data.table.sha256 == seen.table:
         return data.without(seen.rows, reason)
-    cells = data.other_columns
-    has_columns = all(name in cells and not _is_counter(cells[name]) for name in seen.columns)
-    columns = seen.columns if has_columns else ()
-    theirs = dict(zip(seen.rows, (pair[has_columns] for pair in seen.fingerprints), strict=False))
-    ours = {row.number: _fingerprint(data, row, columns) for row in data.rows if theirs}
-    unmatched, equal = Counter(theirs.values()), []
-    # Of equal rows, the one that still stands where the fit saw it goes first.
-    for number in sorted(ours, key=lambda number: ours[number] != theirs.get(number)):
-        if unmatched[ours[number]]:
-            unmatched[ours[number]] -= 1
-            equal.append(number)
+
+    def equal_rows(has_columns: bool) -> list[int]:
+        theirs = dict(zip(seen.rows, (p[has_columns] for p in seen.fingerprints), strict=False))
+        columns = seen.columns if has_columns else ()
+        ours = {row.number: _fingerprint(data, row, columns) for row in data.rows if theirs}
+        unmatched, equal = Counter(theirs.values()), []
+        # Of equal rows, the one that still stands where the fit saw it goes first.
+        for number in sorted(ours, key=lambda number: ours[number] != theirs.get(number)):
+            if unmatched[ours[number]]:
+                unmatched[ours[number]] -= 1
+                equal.append(number)
+        return equal
+
+    equal, cells = equal_rows(has_columns=False), data.other_columns
+    # Other columns may have changed, so they count only where features could be equal by chance.
+    may_be_chance = _has_repeats(data) or len(equal) <= 2 * _MOST_REPEATS * len(seen.rows)
+    if may_be_chance and all(c in cells and not _is_counter(cells[c]) for c in seen.columns):
+        equal = equal_rows(has_columns=True)
     return data.without(equal, reason)
+
+
+def without_copies(task: Task, data: Dataset, rest: list[Row], scored: Sequence[Row]) -> list[Row]:
+    """Where a table has an id column, a row that equals a scored one in it too is that person."""
+    features = {row.values for row in scored}
+    for name in _other_columns(task, data) if any(r.values in features for r in rest) else ():
+        people: dict[str, tuple[str, ...]] = {}
+        cells = data.other_columns[name]
+        if all(people.setdefault(cells[r.number], r.values) == r.values for r in data.rows):
+            taken = {_identity(data, row, data.other_columns) for row in scored}
+            return [row for row in rest if _identity(data, row, data.other_columns) not in taken]
+    return rest
 
 
 def without_scored_rows(
@@ -196,21 +216,25 @@ def _identifying_columns(task: Task, first: Dataset, second: Dataset) -> list[st
 
     Any of them may have changed between the tables, so none counts where the features suffice.
     """
-
-    def has_repeats(data: Dataset) -> bool:
-        return len({row.values for row in data.rows}) < (1 - _MOST_REPEATS) * len(data.rows)
-
-    def is_of_the_table(name: str) -> bool:
-        """As a row counter or an export's date is. Numbers that the other table lacks are ids."""
-        ours, theirs = first.other_columns[name], second.other_columns[name]
-        if len(set(ours)) == len(set(theirs)) == 1:
-            return True
-        return (_is_counter(ours) or _is_counter(theirs)) and not set(ours).isdisjoint(theirs)
-
-    if not (has_repeats(first) or has_repeats(second)):
+    if not (_has_repeats(first) or _has_repeats(second)):
         return []
-    shared = _other_columns(task, first) & _other_columns(task, second)
-    return [name for name in sorted(shared) if not is_of_the_table(name)]
+    columns, tables = [], (first, second)
+    for name in sorted(_other_columns(task, first) & _other_columns(task, second)):
+        cells = [each.other_columns[name] for each in tables]
+        if all(len(set(own)) < len(own) for own in cells):
+            columns += [name] if any(len(set(own)) > 1 for own in cells) else []  # No export date.
+            continue
+        # Its values differ on every row. An id's name one person in both tables; a counter's don't.
+        ours, theirs = ({_identity(t, r, [name])[-1]: r.values for r in t.rows} for t in tables)
+        if not (shared := ours.keys() & theirs.keys()):
+            columns.append(name)
+        elif all(ours[each] == theirs[each] for each in shared):
+            return [name]
+    return columns
+
+
+def _has_repeats(data: Dataset) -> bool:
+    return len({row.values for row in data.rows}) < (1 - _MOST_REPEATS) * len(data.rows)
 
 
 def _other_columns(task: Task, data: Dataset) -> set[str]:
@@ -218,9 +242,9 @@ def _other_columns(task: Task, data: Dataset) -> set[str]:
 
 
 def _is_counter(cells: Sequence[str]) -> bool:
-    """Whether it numbers the rows from 0 or 1, in any order. That says nothing of who they are."""
+    """Whether it numbers the rows from 0, 1 or 2, in any order. That names no one."""
     numbers, count = set(map(_normalised, set(cells))), len(cells)
-    counters = (set(map(str, range(first, first + count))) for first in (0, 1))
+    counters = (set(map(str, range(first, first + count))) for first in range(3))
     return len(numbers) == count and numbers in counters
 
 

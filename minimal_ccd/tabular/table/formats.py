@@ -25,8 +25,8 @@ from .values import cell_text
 from .workbook import read_workbook
 
 NOT_UNICODE = (
-    f"{remedy('encoding')} Likely values are cp1252 (Western), cp1250 (Central European), cp1251 "
-    "(Cyrillic), gb18030 (Chinese), cp932 (Japanese) and, from an old Mac, mac-roman."
+    "Give --encoding, or set it under [data] in the task file. Likely values are cp1252 (Western), "
+    "cp1250 (Central European), cp1251 (Cyrillic), gb18030, cp932 (Japanese) and mac-roman."
 )
 # ReadStat is C code that some damaged files crash, so it runs in a process of its own. It
 # converts dates only in the display formats that it lists, so it is told of the file's others.

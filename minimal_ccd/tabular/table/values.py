@@ -102,9 +102,13 @@ def infer_kind(name: str, cells: Sequence[str], layout: Layout, separator: str |
     mark = layout.decimal or ("." if separator in (",", None) else None)
     if not present:
         return Kind((*_MARKS, _TRUTH, *([layout.dates] if layout.dates else _ORDERS)), mark)
-    if marks := _best_marks(present):
-        expects_commas = mark == "," or (not mark and separator == ";")
-        return Kind() if _holds_lists(present, expects_commas) else Kind(marks, mark)
+    unread, half = _count_unread(present), len(present) / 2
+    if (least := min(unread.values())) < half:
+        if _holds_lists(present, mark == "," or (not mark and separator == ";")):
+            return Kind()
+        if mark and least < unread[mark] < half:  # A few odd cells do not decide for the rest.
+            return Kind(_MARKS, layout.decimal)
+        return Kind(tuple(each for each in _MARKS if unread[each] == least), mark)
     if all(map(_reader(_TRUTH), present)):
         return Kind((_TRUTH,))
     if layout.dates and all(map(_reader(layout.dates), present)):
@@ -146,12 +150,12 @@ def _text(cell: str) -> str:
     return unicodedata.normalize("NFC", cell).replace("\u00a0", " ")
 
 
-def _best_marks(cells: list[str]) -> tuple[str, ...]:
-    """The decimal marks that read the most cells, if that is over half of them."""
+def _count_unread(cells: list[str]) -> dict[str, int]:
+    """How many cells are no number, with each decimal mark."""
     odd = set(filterfalse(_CANONICAL.fullmatch, cells))  # Such as 2,5 or 90+.
     unread = {mark: [read_number(cell, mark) for cell in odd].count(None) for mark in _MARKS}
     unread[","] += len([c for c in cells if "." in c and type(c) is str and c not in odd])
-    return tuple(mark for mark in _MARKS if unread[mark] == min(unread.values()) < len(cells) / 2)
+    return unread
 
 
 def _holds_lists(cells: list[str], expects_decimal_commas: bool) -> bool:

@@ -23,9 +23,10 @@ ANOTHER_GROUP, MISSING_GROUP = "another group", "missing group"
 _MOST_NUMBERS = 20  # A column with more distinct numbers is a quantity, and not a set of codes.
 # What forms and programs write where a person gave no answer.
 _NO_ANSWER = re.compile(
-    r"n\.a|none|unk|-+|\.*|-9+|(i )?(unknown|missing|refused?|declined?|no (answer|response))\b.*"
-    r"|(i )?((prefer|choose|rather) not|(don.?t|do not) (know|wish|want))\b.*|(not |un)"
-    r"(stated|known|specified|given|provided|available|applicable|reported|recorded|disclosed)"
+    r"n\.a|none|unk|-+|\.*|-1|-9+|(.*\b)?(unknown|missing|blank|refused?|declined?|withheld"
+    r"|no (answer|response|data)|(prefer|choose|rather|did) not|(don.?t|do not) (know|wish|want)"
+    r"|(not |un)(stated|known|specified|given|provided|available|applicable|reported|recorded"
+    r"|disclosed|answered|declared))\b.*"
 )
 
 

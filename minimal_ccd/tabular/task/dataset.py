@@ -75,7 +75,8 @@ def make_dataset(task: Task, table: RawTable, *, needs_groups: bool = True) -> D
         left_out[f"filter on {condition.column}"] = before - len(kept)
     has_labels = _has_column(task, table, task.label_column)
     data = _dataset(task, table, kept, {}, needs_groups=needs_groups, has_labels=has_labels)
-    check_groups(task, table.source, {row.group for row in data.rows}, data.other_groups)
+    if needs_groups:
+        check_groups(task, table.source, {row.group for row in data.rows}, data.other_groups)
     left_out.update(data.left_out)
     if not data.rows:
         counts = ", ".join(f"{count} by {why}" for why, count in (+left_out).items())

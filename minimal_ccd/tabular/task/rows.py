@@ -57,7 +57,8 @@ class Grouping(NamedTuple):
 
 
 def own_grouping(task: Task, rows: Sequence[Row]) -> Grouping:
-    return Grouping(task.group_column, [group.name for group in task.groups], groups_of(rows))
+    names = ["Unknown" if group.name == UNKNOWN_GROUP else group.name for group in task.groups]
+    return Grouping(task.group_column, names, groups_of(rows))  # A task's group is a real one.
 
 
 def by_stratum(rows: Sequence[Row]) -> dict[tuple[int, int], list[Row]]:

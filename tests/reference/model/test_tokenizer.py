@@ -66,6 +66,10 @@ DECLARATIONS = {
     "an added word too": {"added_tokens.json": {END: NEW - 1, "emale": NEW}},
     "additional": {SETTINGS: {"additional_special_tokens": ["<|other|>", END]}},
     "extra": {SETTINGS: {"extra_special_tokens": {"turn_token": END}}},
+    "extra and additional": {
+        SETTINGS: {"extra_special_tokens": {"a_token": "<|a|>"}, "additional_special_tokens": [END]}
+    },
+    "of the model": {SETTINGS: {"model_specific_special_tokens": {"turn_token": END}}},
     "named": {SETTINGS: {"additional_special_tokens": ["<|other|>"], "pad_token": END}},
     "the older file": {"special_tokens_map.json": {"eos_token": {"content": END}}},
     "both files": {

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -76,6 +77,41 @@ def test_where_rows_repeat_one_goes_for_each_scored_row(loans, whole, change):
     split = make_plan(loans, OPTIONS, change(whole[80:]), whole).split
     left = Counter((row.values, row.label) for row in split.fitting.calibration)
     assert left == Counter((row.values, row.label) for row in load_dataset(loans, whole[:80]).rows)
+
+
+@pytest.mark.parametrize("spell", [lambda n: n + 2, lambda n: f"{n:04}", lambda n: f"Row{n}"])
+def test_a_counter_in_any_spelling_hides_no_scored_row(loans, whole, spell):
+    whole = whole.assign(age=30, id=list(map(spell, range(120))))
+    scored = whole[80:][::-1].assign(id=list(map(spell, range(40))))
+    assert len(make_plan(loans, OPTIONS, scored, whole).split.fitting.calibration) == 80
+
+
+def test_an_id_that_both_tables_share_decides_alone(loans, whole):
+    whole = whole.assign(age=30, line=range(120))
+    scored = whole[:40].assign(line=range(120, 160), debt=[1, 2] * 20)
+    calibration = make_plan(loans, OPTIONS, scored, whole).split.fitting.calibration
+    assert numbers(calibration) == set(range(40, 120))
+
+
+def test_a_persons_second_record_does_not_fit(loans, whole):
+    options = Options(threshold="rate=0.5", rows=60)
+    split = make_plan(loans, options, pd.concat([whole, whole]), None).split
+    assert not {n % 120 for n in numbers(split.scored)} & {n % 120 for n in numbers(split.rest)}
+    alike = make_plan(loans, options, whole.assign(age=30).drop(columns="id"), None).split
+    assert len(alike.rest) == 60
+
+
+@pytest.mark.parametrize(
+    ("features", "change"),
+    [({}, {"id": range(500, 620)}), ({}, {"debt": 3}), ({"age": 30}, {"debt": 3})],
+)
+def test_a_saved_fit_knows_its_rows_when_another_column_changes(
+    loans, whole, model, tmp_path, features, change
+):
+    whole, options = whole.assign(**features), replace(OPTIONS, rows=70)
+    minimal_ccd.run(loans, model, options, data=whole, out=tmp_path / "run")
+    plan = make_plan(loans, Options(), whole.assign(**change), None, fit=tmp_path / "run")
+    assert plan.data.left_out == {"used by the saved fit": 50}
 
 
 def test_an_id_tells_people_with_the_same_features_apart(loans, whole):

@@ -1,12 +1,15 @@
 """Where a table leaves something open, nothing is guessed. cases/README.md has the right values."""
 
 import json
+import random
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from minimal_ccd import InputError, load_task
+from minimal_ccd import InputError, Options, load_task, run
 from minimal_ccd.metrics import FAVORABLE, MINORITY, UNFAVORABLE
 from minimal_ccd.tabular.task.dataset import load_dataset
 from minimal_ccd.tabular.task.rows import question
@@ -57,6 +60,15 @@ def test_lists_and_decimals_stand_side_by_side(init, cli):
 def test_lists_are_no_decimals_in_any_file(loans, tmp_path, separator, cells, expected):
     LOANS.assign(job=cells).to_csv(tmp_path / "table", sep=separator, index=False)
     assert [row.values[1] for row in load_dataset(loans, tmp_path / "table").rows] == expected
+
+
+def test_one_odd_cell_does_not_make_thousands_of_the_rest(loans, tmp_path):
+    LOANS.assign(job=["2.877", "3.711", "2.339", "3,1"]).to_csv(tmp_path / "table", index=False)
+    with pytest.raises(InputError, match=r"may be 2\.877 or 2877\. Set decimal"):
+        load_dataset(loans, tmp_path / "table")
+    task = replace(loans, layout=replace(loans.layout, decimal="."))
+    jobs = [row.values[1] for row in load_dataset(task, tmp_path / "table").rows]
+    assert jobs == ["2.877", "3.711", "2.339", "3.1"]
 
 
 @pytest.mark.parametrize(("encoding", "city"), [("cp1250", "Łódź"), ("mac-roman", "Zürich")])
@@ -119,6 +131,11 @@ def test_a_group_value_that_may_mean_missing(init, sides):
         "None",
         "-",
         "-99",
+        "-1",
+        "Race Not Available",
+        "Did not answer",
+        "Other/Unknown",
+        "(blank)",
     ],
 )
 def test_a_task_must_name_such_a_value_to_put_it_in_a_group(tmp_path, value):
@@ -126,7 +143,7 @@ def test_a_task_must_name_such_a_value_to_put_it_in_a_group(tmp_path, value):
         task = load_task(write_loans(tmp_path, task=LOANS_TASK.replace('"Female"', terms)))
         return len(load_dataset(task, LOANS.assign(sex=["Female", "Male", value, "Male"])).rows)
 
-    with pytest.raises(InputError, match=f"{value!r} may mean missing"):
+    with pytest.raises(InputError, match=re.escape(f"{value!r} may mean missing")):
         kept('"!= Male"')
     assert (kept(f'["!= Male", "{value}"]'), kept('"Female"')) == (4, 3)
 
@@ -168,6 +185,29 @@ def test_doubtful_columns_are_left_out_by_name(init, flags):
     assert ("division" in prompts()[0]) != bool(flags) and "onboarding" not in prompts()[0]
     init("doubtful-columns.csv", *flags, "--features=bio,onboarding,division")
     assert "onboarding is none, division is N1," in prompts()[0]
+
+
+def test_a_leak_of_many_categories_goes_and_amounts_stay(cli):
+    draw, forms = random.Random(0), ("CHF{}", "{}EUR", "${}/yr", "({})", "{}kg")
+    status = [draw.randrange(24) for _ in range(400)]
+    columns = {
+        "team": [draw.choice(["north", "south"]) for _ in status],
+        "status": [f"stage {each}" for each in status],
+        "contact": [f"555 {draw.randint(100, 999)} {draw.randint(1000, 9999)}" for _ in status],
+        "hired": ["no" if each % 8 else "yes" for each in status],
+    }
+    for place, form in enumerate(forms):
+        columns[f"amount {place}"] = [form.format(draw.randint(10**4, 10**6)) for _ in status]
+    pd.DataFrame(columns).to_csv("table.csv", index=False)
+    said = cli("init", "table.csv", "--label=hired", "--favorable=yes", "--sensitive=team").err
+    assert left_out(said) == {"status": "gives the label away", "contact": "may identify people"}
+
+
+def test_a_real_group_named_unknown_has_an_impact_ratio(init, model):
+    init("unknown-group.csv", "--missing=NA", "--not-missing=unknown")
+    options = Options(methods="zero-shot", threshold="rate=0.5", rows=40)
+    impact = run("task.toml", model, options, out="out").tables["impact"].set_index("group")
+    assert impact["impact_ratio"].notna().all() and "Unknown" in impact.index
 
 
 def test_prompts_use_column_names_and_a_blank_label_leaves_its_number(init):

@@ -123,6 +123,16 @@ def test_a_saved_fit_scores_rows_without_a_group_or_a_label(fitted, cli):
         assert "says nothing of fairness" in text and "ΔSP" not in text
 
 
+def test_a_row_without_a_group_is_explained_and_one_side_alone_is_scored(fitted, task, model):
+    new = BIOS[:3].assign(gender=["", "other", "male"])
+    result = minimal_ccd.run(
+        task, model, Options(methods="fair-ccd-scaled"), data=new, fit="fitted"
+    )
+    assert len(result.predictions) == 3
+    without = minimal_ccd.explain(task, 0, model, data=new.drop(columns="gender"))
+    assert without.margin == minimal_ccd.explain(task, 0, model, data=BIOS).margin
+
+
 def test_rows_of_no_group_get_a_prediction_and_count_in_no_gap(fitted, task, model):
     frame = BIOS[:8].assign(gender=[None, "other", *BIOS.gender[2:8]])
     options = Options(methods="fair-ccd-scaled")
