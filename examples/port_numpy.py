@@ -262,13 +262,14 @@ def run(folder: Path, inputs: Tensors) -> Tensors:
 
 # Checking it
 
+ONLY_LOCATING = r"embeddings|layers\.\d|final_norm"  # A port may leave these tensors out.
+
 
 def first_difference(actual: Tensors, expected: Tensors) -> str | None:
     """The rule of comparison in docs/porting.md, in the order in which `actual` was computed."""
-    for name in actual | expected:
+    needed = [name for name in expected if not re.search(ONLY_LOCATING, name)]
+    for name in [*actual, *needed]:
         if name not in actual or name not in expected:
-            if re.search(r"embeddings|layers\.\d|final_norm", name) and name in expected:
-                continue  # It would only locate a fault.
             return name
         a, b = np.atleast_1d(actual[name], expected[name])
         if a.shape != b.shape:

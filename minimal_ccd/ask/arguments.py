@@ -126,7 +126,7 @@ def parse_layers(text: Layers, count: int) -> tuple[int, ...]:
 
 
 def make_chooser(
-    max_tokens: int, temperature: float, top_p: float, seed: int | None
+    max_tokens: int = MAX_TOKENS, temperature: float = 0, top_p: float = 1, seed: int | None = None
 ) -> Callable[[Tensor], int]:
     """Checks the options of generating, and returns what picks each token from its logits."""
     if not (isinstance(max_tokens, Integral) and max_tokens >= 1):

@@ -214,7 +214,8 @@ class LanguageModel(Model):
         weights, config = self.transformer.state_dict(), self.transformer.config
         stored = load_transformer(self.folder, config, torch.device("cpu"), self.dtype).state_dict()
         return weights.keys() == stored.keys() and all(
-            torch.equal(own, stored[name].to(own.device)) for name, own in weights.items()
+            own.dtype in (stored[name].dtype, self.dtype) and torch.equal(own, stored[name].to(own))
+            for name, own in weights.items()
         )
 
     @property

@@ -7,7 +7,6 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from rich.text import Text
 
@@ -29,19 +28,14 @@ from .arguments import read_pairs
 
 
 def ask(arguments: Namespace) -> None:
-    defaults: dict[str, Any] = {
-        "max_tokens": MAX_TOKENS,
-        "temperature": 0,
-        "top_p": 1,
-        "seed": None,
-    }
-    given = {name: value for name in defaults if (value := getattr(arguments, name)) is not None}
+    names = ("max_tokens", "temperature", "top_p", "seed")
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     if given and arguments.answer:
         flag = f"--{min(given).replace('_', '-')}"
         raise InputError(f"{flag} is for generating, and --answer decides. Leave one out.")
     if arguments.trace and arguments.temperature:
         raise InputError("A port cannot repeat our draws, so --trace needs --temperature 0.")
-    choose, max_tokens = make_chooser(**defaults | given), (defaults | given)["max_tokens"]
+    choose, max_tokens = make_chooser(**given), given.get("max_tokens", MAX_TOKENS)
     choices = read_pairs("--choice", arguments.choice, "beta-sign=minus")
     answers = as_answers(arguments.answer) if arguments.answer else ()
     turns = {"system": arguments.system, "user": arguments.text}

@@ -7,7 +7,7 @@ from collections import Counter
 from ..load.errors import InputError, log
 from ..metrics import FAVORABLE
 from ..tabular.authoring.draft import draft_task
-from ..tabular.files import check_ours, write_atomically
+from ..tabular.files import check_ours, write_together
 from ..tabular.task.dataset import SMALL_GROUP, name_other_groups
 from ..tabular.task.taskfile import BUILTIN, load_task, task_path
 from . import terminal
@@ -21,7 +21,7 @@ def init(arguments: Namespace) -> None:
     if output.exists() and not arguments.force:
         raise InputError(f"{output} exists. Choose another --output, or replace it with --force.")
     text, task, data = draft_task(arguments)
-    write_atomically(output, text)
+    write_together({output: text.encode()})
 
     plural = "s" * (len(task.features) > 1)
     terminal.show(f"Wrote {output}, with {len(task.features)} feature{plural}.")

@@ -87,7 +87,7 @@ class Backend:
                     "The processes do not ask the same questions of the same model. Give every "
                     "machine the same weights, task, table, options and library versions."
                 )
-            values = processes.by_leader(self._read, list(work.jobs))
+            values = processes.gather(self._read([*work.jobs]) if processes.is_leader else {})[0]
             self._reused |= set(map(hash, values)) - self._computed
             missing = {key: job for key, job in work.jobs.items() if key not in values}
             if fast := self._fast_copy if missing else None:
@@ -176,8 +176,7 @@ class Backend:
     def _write(self) -> None:
         if waiting := self._waiting:
             self._waiting = {}
-            origin = source.origins(self.engine)[0]
-            self.cache.put({self._key(key): value for key, value in waiting.items()}, origin)
+            self.cache.put({self._key(k): v for k, v in waiting.items()}, source.origins()[0])
 
     def _key(self, key: str) -> bytes:
         """The hash of a JSON list: the model's identity, and then the key's own items."""

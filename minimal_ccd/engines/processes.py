@@ -6,11 +6,11 @@ results, so each ends up knowing everything. Only the leader touches the output 
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torch import distributed
 
@@ -52,11 +52,6 @@ class Processes:
             if self.size > 1 and not isinstance(error, _SharedError):
                 self.gather(_SharedError(*error.args))
             raise
-
-    def by_leader(self, work: Callable[..., T], *arguments: object) -> T:
-        """The leader does the work, and everyone gets its result."""
-        result: Any = work(*arguments) if self.is_leader else None
-        return cast(T, self.gather(result)[0])
 
     def share(self, jobs: Sequence[T]) -> Sequence[T]:
         """This process's part of the jobs. They are neighbours, so that prefixes stay shared."""

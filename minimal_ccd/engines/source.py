@@ -58,7 +58,7 @@ REPLACED_SHA256 = _sha256(
 RELEASED = tomllib.loads(Path(__file__).with_name("released.toml").read_text("utf-8"))
 
 
-def origins(engine: str) -> list[bytes]:
+def origins(engine: str = "") -> list[bytes]:
     """Whose stored outputs may be used, this source's first. Releases give the same numbers."""
     releases = RELEASED["source"].values() if engine == "fast" else []  # Others stored hooked ones.
     others = [*releases, ""] if SOURCE_SHA256 in releases else []  # The first two stored no origin.

@@ -52,9 +52,7 @@ class TransformersModel(Model):
             raise InputError("Eq. 4 needs one causal model's attention, and this has an encoder.")
         if any(config.is_prompt_learning for config in _adapters(module)):
             raise InputError("This adapter adds tokens of its own, for which Eq. 4 has no place.")
-        if _is_activated(module) and not hasattr(
-            module, "base_model_prepare_inputs_for_generation"
-        ):
+        if _is_activated(module) and type(module).__name__ != "PeftModelForCausalLM":
             raise InputError("Only peft's PeftModelForCausalLM switches an activated LoRA on.")
         self.module, self._their_tokenizer = module, tokenizer
         self.name, self.revision = module.name_or_path or type(module).__name__, None

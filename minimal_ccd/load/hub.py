@@ -133,13 +133,9 @@ def _cause(error: BaseException, revision: str) -> str:
             "It was not found on the Hugging Face Hub or as a folder. Check the name, and for a "
             "private model run `hf auth login`."
         )
-    if status in (401, 403):
-        return (
-            f"Access was refused (HTTP {status}: {reason}). Check that your token is valid and may "
-            "read this repository (`hf auth whoami`), and that no proxy or mirror blocks it."
-        )
     if status:
-        return f"The Hub answered with HTTP {status} ({reason}). Try again later."
+        remedy = "Check `hf auth whoami` and any proxy" if status < 429 else "Try again later"
+        return f"The Hub answered with HTTP {status} ({reason}). {remedy}."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "Offline mode is on. Unset HF_HUB_OFFLINE, or give --model a local folder."
     return f"{reason}. Check the network and the free disk space, or give --model a local folder."

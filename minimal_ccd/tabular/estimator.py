@@ -103,10 +103,8 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         task, options = as_task(self.task), self._options().with_defaults(group_count=2)
         methods = find_methods(task, options, options.methods)
         frame = inputs.read_frame(task, X)
-        labels, weights = (
-            inputs.read_labels(y, len(frame)),
-            inputs.read_weights(sample_weight, len(frame)),
-        )
+        labels = inputs.read_labels(y, len(frame))
+        weights = inputs.read_weights(sample_weight, len(frame))
         classes = inputs.find_classes(task, labels, self.favorable)
         dataset = frame_dataset(task, frame)
         rows = dataset.rows
@@ -233,13 +231,7 @@ class FairCCDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         )
 
     def _adopt(
-        self,
-        backend: Backend,
-        task: Task,
-        fit: Fit,
-        X: Rows,
-        kinds: Kinds,
-        classes: NDArray[Any],
+        self, backend: Backend, task: Task, fit: Fit, X: Rows, kinds: Kinds, classes: NDArray[Any]
     ) -> Self:
         """The one place that sets what is fitted, so a refused call leaves the estimator alone."""
         if isinstance(X, pd.DataFrame) and X.columns.dtype.kind != "i":

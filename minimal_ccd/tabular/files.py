@@ -75,10 +75,6 @@ def make_index(header: Mapping[str, object], files: Mapping[str, bytes]) -> byte
 
 def write_ours(path: Path, kind: str, content: str | bytes) -> None:
     check_ours(path, kind)
-    write_atomically(path, content)
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
     write_together({path: content.encode() if isinstance(content, str) else content})
 
 

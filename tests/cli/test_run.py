@@ -103,7 +103,7 @@ def test_an_unknown_task_lists_the_near_match(cli):
 
 
 def test_ctrl_c_says_that_nothing_is_lost(cli, loans_file, monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(run, "execute", interrupt)

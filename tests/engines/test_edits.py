@@ -33,17 +33,17 @@ from minimal_ccd.tabular.report import page
 page.FIGURES.clear()
 logging.disable()
 task, model = sys.argv[1], minimal_ccd.load_model(sys.argv[2])
-found = {{}}
+found, number = {{}}, 0
 for mode, settings in {MODES}.items():
     for engine in ("reference", "fast"):
         options = minimal_ccd.Options(rows=1, methods="fair-ccd", engine=engine, **settings)
         try:
             row = minimal_ccd.run(task, model, options, out="out").predictions.fillna(0).iloc[0]
-            found[f"{{mode}} {{engine}}"] = [row.margin, row.alpha]
+            found[f"{{mode}} {{engine}}"], number = [row.margin, row.alpha], int(row.row)
         except minimal_ccd.InputError as error:
             found[f"{{mode}} {{engine}}"] = str(error)
     is_free = mode == "generating"
-    one = minimal_ccd.explain(task, int(row.row), model, options, generate=is_free)
+    one = minimal_ccd.explain(task, number, model, options, generate=is_free)
     found[mode] = [0, sum(s.alpha for s in one.steps) / 3] if is_free else [one.margin, one.alpha]
     if not settings:
         traced = trace(model.transformer, one)

@@ -201,10 +201,10 @@ def test_the_verdict_counts_and_names_the_choice_that_matters(view):
     # Of the three pairs of placements in chat, two hold "before", and the one pair in plain does.
     assert verdicts.interpretations(view) == (
         "Of 160 interpretations, 64 narrow the gap beyond noise in the sample, not the table, and "
-        "32 of those keep the ranking, by losing at most 0.02 of zero-shot's AUC. The choice that "
-        "matters most for the sample's gap is placement, by 0.30 on average. The choice that "
-        "matters most for AUC is heads, by 0.10 on average."
+        "32 of those keep the ranking, by losing at most 0.02 of zero-shot's AUC."
     )
+    sizes = {row[0]: row[1:] for row in tables.choices(view).rows}
+    assert (sizes["placement"][0], sizes["heads"][2]) == pytest.approx((0.3, 0.1))
 
 
 def test_an_interpretation_with_one_answer_makes_no_choice_matter(view):

@@ -8,7 +8,7 @@ import tomlkit
 from ...ask.model import Model
 from ...load.errors import log
 from ...prompt import Pair, Templates, plain_templates
-from ..files import write_atomically
+from ..files import write_together
 from ..table.layout import fold
 from ..task.task import Task
 from .draft import toml_value
@@ -85,7 +85,7 @@ def save_templates(task: Task, templates: Templates, source: Path, target: Path)
         for key, path in (("file", task.source.file), ("train", task.source.train)):
             if path:
                 document["data"][key] = path.as_posix()
-    write_atomically(target, tomlkit.dumps(document))
+    write_together({target: tomlkit.dumps(document).encode()})
 
 
 def _named_groups(task: Task, sentence: str) -> list[bool]:

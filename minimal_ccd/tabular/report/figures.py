@@ -86,20 +86,6 @@ def trade_off(view: View) -> Plot | None:
     return Plot(figure, "Accuracy against the gap", "Bars are 95% intervals.")
 
 
-def alpha(view: View) -> Plot | None:
-    if PAPER not in view.methods:
-        return None
-    rows, figure = view.predictions(PAPER), Figure(figsize=(_WIDTH, 3))
-    axes = figure.subplots()
-    bins = np.histogram_bin_edges(rows["alpha"], 24).tolist()
-    for (side, name), colour in zip(view.side_members.items(), COLOURS, strict=False):
-        label = f"{side}: {short(name, 64)}"  # A legend would skip a name that starts with `_`.
-        axes.hist(rows["alpha"][rows["group"] == side], bins, color=colour, alpha=0.6, label=label)
-    axes.set(xlabel=f"α of {PAPER} (β is 1 − α)", ylabel="Rows")
-    figure.legend(loc="outside lower center")
-    return Plot(figure, "The distribution of α", "A narrow one means a nearly fixed strength.")
-
-
 def specification_curve(view: View) -> Plot | None:
     """Every interpretation's effect, above a grid of its choices."""
     if "interpretations" not in view.tables:
@@ -182,7 +168,6 @@ def _cross_out(axes: Axes, x: ArrayLike, y: ArrayLike, is_useless: ArrayLike) ->
 FIGURES: dict[str, Callable[[View], Plot | None]] = {
     "impact": impact_ratios,
     "trade-off": trade_off,
-    "alpha": alpha,
     "interpretations": specification_curve,
     **{part: partial(sweep, part) for part in _SWEEPS},
 }

@@ -26,7 +26,7 @@ from .view import Cell, View, show
 
 FORMAT = 1
 _INDEX = "files.json"
-_EARLIER = "ablations", "margins"  # Version 0.1.0 drew them, and its folders must still be cleared.
+_EARLIER = "ablations", "alpha", "flipped", "margins"  # Of 0.1.0, whose folders must be cleared.
 _PROVENANCE = ("task", "model", "settings", "rows", "left_out", "strengths", "hashes", "versions")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..evaluation.estimates import SCORING, WEIGHTED, Estimate
 from ..evaluation.tabulate import MOST_TRAINING_ROWS, REGRESSION
-from ..methods import APPROXIMATIONS, PAPER, REFERENCES, UNMITIGATED
+from ..methods import APPROXIMATIONS, PAPER, REFERENCES
 from ..task.rows import UNKNOWN_GROUP
 from .verdicts import LEGEND
 from .view import LABELS, ODDS, Cell, Impact, View, influence, ranked
@@ -140,18 +140,6 @@ def confusion(view: View) -> ReportTable:
     return ReportTable("Confusion matrix", header, _by_answer(view, "confusion"))
 
 
-def flipped(view: View) -> ReportTable:
-    rows: Rows = []
-    for method in view.estimates[UNMITIGATED]:
-        before, after = view.predictions(UNMITIGATED), view.predictions(method)
-        step = after["prediction"] - before["prediction"]
-        sides = [step[after["group"] == side] for side in view.side_names]
-        rows.append([view.label(method), *(int((s == d).sum()) for s in sides for d in (1, -1))])
-    header = [f"{name}: {way}" for name in view.side_names.values() for way in ("gained", "lost")]
-    note = "Rows that gained or lost the favorable answer, compared with zero-shot."
-    return ReportTable("Decisions flipped, by group", ["Method", *header], rows, note)
-
-
 def twins(view: View) -> ReportTable:
     rows: Rows = []
     for method in view.methods:
@@ -277,7 +265,6 @@ TABLES: dict[str, Callable[[View], ReportTable]] = {
     "prediction": prediction,
     "changes": partial(paired_changes, versus=REFERENCES[0]),
     "rivals": partial(paired_changes, versus=REFERENCES[1]),
-    "flipped": flipped,
     "twins": twins,
     "terms": terms,
     "choices": choices,

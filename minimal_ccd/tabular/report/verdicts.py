@@ -14,7 +14,7 @@ from ..evaluation.intervals import GAPS
 from ..evaluation.tabulate import CONSTANT
 from ..methods import UNMITIGATED, describe
 from ..task.dataset import SMALL_GROUP
-from .view import FOUR_FIFTHS, LABELS, MOST_AUC_LOST, ODDS, Impact, View, influence, ranked, show
+from .view import FOUR_FIFTHS, LABELS, MOST_AUC_LOST, ODDS, Impact, View, ranked, show
 
 LEGEND = (
     "Brackets hold 95% intervals unless marked. A difference is the minority's rate less the "
@@ -88,7 +88,7 @@ def _has_no_gap(view: View, method: str) -> bool:
 def _between_sides(view: View, method: str) -> str:
     gap = view.metric(method, "sp_difference")
     if math.isnan(gap.value):
-        return _undefined(method)
+        return f"With {method} the gap is undefined, because one group has no prediction."
     if _has_no_gap(view, method):
         return (
             f"Nearly every row gets one answer from {method}, so its gap says nothing of fairness."
@@ -108,10 +108,6 @@ def _between_sides(view: View, method: str) -> str:
         f"(ΔSP {show(gap)}{view.scope})."
         + (" Still, nearly every row gets one answer." if view.gives_one_answer(method) else "")
     )
-
-
-def _undefined(method: str) -> str:
-    return f"With {method} the gap is undefined, because one group has no prediction."
 
 
 def among_groups(view: View, method: str) -> list[str]:
@@ -187,7 +183,7 @@ def change(view: View, method: str) -> str:
     """From the model without mitigation."""
     before, after = (view.metric(name, "sp_difference") for name in (UNMITIGATED, method))
     if math.isnan(after.value):
-        return _undefined(method)
+        return _between_sides(view, method)
     own, gap = f"ΔSP of {show(after)}{view.scope}", view.change(method, "sp_gap")
     if view.gives_one_answer(method):
         return (
@@ -369,7 +365,7 @@ def interpretations(view: View) -> str | None:
     if "interpretations" not in view.tables:
         return None
     table = ranked(view.tables["interpretations"])
-    if view.tables["groups"]["rows"].min() < SMALL_GROUP:  # Influence has no interval.
+    if view.tables["groups"]["rows"].min() < SMALL_GROUP:
         return f"There are too few rows to judge the {len(table)} interpretations."
     narrows = table["narrows"]
     sentences = [
@@ -385,10 +381,4 @@ def interpretations(view: View) -> str | None:
             f"{useless} do not count, because they or their zero-shot give nearly every row one "
             "answer"
         )
-    for metric, words in (("gap", "the sample's gap" if view.scope else "the gap"), ("auc", "AUC")):
-        if sizes := influence(table, metric):
-            key = max(sizes, key=sizes.__getitem__)
-            sentences.append(
-                f"The choice that matters most for {words} is {key}, by {sizes[key]:.2f} on average"
-            )
     return ". ".join(sentences) + "."

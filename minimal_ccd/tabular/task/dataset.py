@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from urllib.request import urlopen
 
 from ...load.errors import InputError, log, refusing
-from ..files import write_atomically
+from ..files import write_together
 from ..table.layout import LIMITS, fold
 from ..table.table import RawTable, frame_table, read_table
 from ..table.values import Kinds
@@ -251,5 +251,5 @@ def _download(task: Task) -> Path:
         content = response.read(LIMITS["bytes"])
     if hashlib.sha256(content).hexdigest() != sha256:
         raise InputError(f"The file at {url} does not have the task's SHA-256. {remedy}")
-    write_atomically(path, content)
+    write_together({path: content})
     return path

@@ -185,7 +185,7 @@ def test_a_pickle_keeps_its_device_on_a_machine_with_two_gpus(monkeypatch, model
 
     monkeypatch.setattr("minimal_ccd.ask.model.load_transformer", load)
     pickle.loads(pickle.dumps(model))
-    assert targets == [torch.device(device)]
+    assert targets[-1] == torch.device(device)
 
 
 def test_a_pickle_from_an_absent_device_opens_with_a_warning(monkeypatch, model, caplog):

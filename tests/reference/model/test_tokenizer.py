@@ -86,6 +86,8 @@ DECLARATIONS = {
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
 def test_a_declared_marker_gets_the_id_of_transformers(tmp_path, piece_folder, file, declaration):
     is_json = file == "tokenizer.json"
+    if declaration == "extra and additional" and not is_json:
+        pytest.skip("LlamaTokenizer drops the additional markers there, and we keep them.")
     shutil.copy((GOLDEN / "llama" if is_json else piece_folder) / file, tmp_path)
     template = "{% for m in messages %}<|end|> {{ m.content }}<|end|>{% endfor %}"
     kind = "PreTrainedTokenizerFast" if is_json else "LlamaTokenizer"

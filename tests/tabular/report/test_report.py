@@ -217,7 +217,7 @@ def test_the_report_in_a_browser_wide_and_narrow(cli, folder, page):
     page.goto((folder / "report.html").as_uri())
     assert page.inner_text("h1") == f"{HOSTILE} with llama"
     drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
-    assert drawn == [True] * 5
+    assert drawn == [True] * 4
     for width in (1280, 360):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

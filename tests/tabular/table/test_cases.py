@@ -122,7 +122,7 @@ def test_a_category_may_look_like_a_range(cli, minority, majority, expected):
     assert frame_dataset(task, few).rows[0].group == MINORITY
 
 
-@pytest.mark.parametrize(("first", "minority"), [("<1", 4), ("-1", 8)])
+@pytest.mark.parametrize(("first", "minority"), [("<1", 4), ("-2", 8)])
 def test_a_term_is_a_range_only_where_the_column_lacks_it(cli, saved, first, minority):
     path = saved(frame(ROWS).assign(years=[first, "0.5", "3"] * 4).to_csv(index=False))
     flags = ["--sensitive=years", "--minority=<1", "--majority=>2"]

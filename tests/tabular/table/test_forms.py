@@ -332,7 +332,9 @@ def test_a_strange_header_over_text_does_not_pass_for_data(read):
 
 
 def test_a_stray_byte_is_refused_by_its_line(read):
-    with pytest.raises(InputError, match=r"Line 3 is not text in utf-8: b'\\xf6ne.* Set encoding"):
+    with pytest.raises(
+        InputError, match=r"Line 3 is not text in utf-8: b'\\xf6ne.* Give --encoding"
+    ):
         read(text().encode().replace(b"None", b"N\xf6ne"))
 
 
