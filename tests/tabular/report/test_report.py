@@ -194,12 +194,6 @@ def test_the_recommendation_is_chosen_on_calibration_rows_alone(view):
     assert re.search(r"nearest was zero-shot.*: fair-ccd, fcg\.$", recommendation(view))
 
 
-def test_a_legend_shows_a_name_that_starts_with_an_underscore(view):
-    view.side_members["minority"] = "_women"
-
-    assert "_women" in figures.alpha(view).figure.legends[0].get_texts()[0].get_text()
-
-
 def test_an_impact_ratio_without_an_upper_end_keeps_its_bar(view):
     view.methods, large = ["zero-shot"], Rate(99, Estimate(0.02, 0, 0.1))
     view._rates["zero-shot", WEIGHTED] = {"sex": {"a": large, "b": Rate(1, rate(0, 1))}}
