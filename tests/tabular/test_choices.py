@@ -217,9 +217,8 @@ def test_an_interpretation_with_one_answer_makes_no_choice_matter(view):
     table.loc[(table.metric == "sp_gap_change") & is_minus & ~is_plain, "value"] = 0.1
     assert "64 do not count" in verdicts.interpretations(view)
     gaps = {key: gap for key, gap, *_ in tables.choices(view).rows}
-    assert max(gaps, key=gaps.get) == "beta-sign" and gaps["beta-sign"] == pytest.approx(
-        0.1, abs=5e-3
-    )
+    assert max(gaps, key=gaps.get) == "beta-sign"
+    assert gaps["beta-sign"] == pytest.approx(0.1)
 
 
 def test_a_choice_that_reverses_the_gap_shows_in_the_signed_column(view):

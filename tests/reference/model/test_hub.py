@@ -319,7 +319,11 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub):
         (401, {"X-Error-Code": "GatedRepo"}, "is gated"),
         (403, {"X-Error-Message": "Token lacks scope"}, r"HTTP 403 \(Token lacks scope.*whoami"),
         (403, {}, "HTTP 403.*whoami"),
-        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "401.*whoami"),
+        (
+            401,
+            {"X-Error-Message": "Invalid credentials in Authorization header"},
+            r"HTTP 401 \(Invalid credentials.*whoami",
+        ),
         (404, {"X-Error-Code": "RepoNotFound"}, "was not found"),
     ],
 )
